@@ -8,15 +8,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from eg_proxies.proxies.kernel_manager import ManagedMappingKernelManager
-    from eg_proxies.proxies.kubernetes import ManagedKubernetesProcessProxy
-    from eg_proxies.proxies.spark_operator import ManagedSparkOperatorProcessProxy
+    from eg_proxies.gateway.mapping_manager import ManagedMappingKernelManager
+    from eg_proxies.gateway.process_proxy import ManagedKubernetesProcessProxy
+    from eg_proxies.gateway.spark_operator import ManagedSparkOperatorProcessProxy
 
 __all__ = ["ManagedKubernetesProcessProxy", "ManagedMappingKernelManager", "ManagedSparkOperatorProcessProxy"]
 
 _MODULES = {
-    "ManagedKubernetesProcessProxy": "kubernetes",
-    "ManagedMappingKernelManager": "kernel_manager",
+    "ManagedKubernetesProcessProxy": "process_proxy",
+    "ManagedMappingKernelManager": "mapping_manager",
     "ManagedSparkOperatorProcessProxy": "spark_operator",
 }
 
@@ -24,4 +24,4 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"eg_proxies has no {name!r}; it offers {', '.join(__all__)}")
-    return getattr(import_module(f"eg_proxies.proxies.{_MODULES[name]}"), name)
+    return getattr(import_module(f"eg_proxies.gateway.{_MODULES[name]}"), name)

@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from eg_proxies.cli import kernel_json
-from eg_proxies.cli.rehearsal import proxy_stanza, rehearse
-from eg_proxies.cli.site import KUBERNETES, SPARK_OPERATOR, ConfigFile, read_site
+from eg_proxies.cli.dry_run import proxy_stanza, rehearse
+from eg_proxies.cli.gateway_config import KUBERNETES, SPARK_OPERATOR, ConfigFile, read_site
 from eg_proxies.cli.terminal import say
-from eg_proxies.rules import templates
-from eg_proxies.rules.errors import Refusal, quoted
-from eg_proxies.rules.structures import Json
-from eg_proxies.rules.variables import LAUNCH_SCRIPTS
+from eg_proxies.config.variables import LAUNCH_SCRIPTS
+from eg_proxies.manifests import templates
+from eg_proxies.model.errors import Refusal, quoted
+from eg_proxies.model.types import Json
 
 _STOCK = "enterprise_gateway.services.processproxies"
 _SUCCESSORS = {

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eg_proxies.rules.settings import Settings
-from eg_proxies.rules.traits import Setting
+from eg_proxies.config.settings import Settings
+from eg_proxies.config.traits import Setting
 
 TRAITS: dict[str, Setting[Any]] = {name: item for name, item in vars(Settings).items() if isinstance(item, Setting)}

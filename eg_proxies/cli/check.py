@@ -13,13 +13,13 @@ import typer
 from eg_proxies.cli import kernel_json
 from eg_proxies.cli.catalogue import TRAITS
 from eg_proxies.cli.display_names import states_rule, with_rule
-from eg_proxies.cli.rehearsal import BY_SCRIPT, LANGUAGES, Rehearsal, proxy_stanza, rehearse
-from eg_proxies.cli.site import ConfigFile, Site, read_site
+from eg_proxies.cli.dry_run import BY_SCRIPT, LANGUAGES, Rehearsal, proxy_stanza, rehearse
+from eg_proxies.cli.gateway_config import ConfigFile, Site, read_site
 from eg_proxies.cli.terminal import AsJson, print_json, print_table, say
-from eg_proxies.rules.errors import Refusal, quoted
-from eg_proxies.rules.precedence import GATEWAY_KEYS, Origin, variable
-from eg_proxies.rules.scalars import is_blank
-from eg_proxies.rules.structures import Json
+from eg_proxies.config.parsing.scalars import is_blank
+from eg_proxies.config.precedence import GATEWAY_KEYS, Origin, variable
+from eg_proxies.model.errors import Refusal, quoted
+from eg_proxies.model.types import Json
 
 _TOP_KEYS = ("argv", "display_name", "language", "env", "interrupt_mode", "metadata")
 _IN_PROCESS_ONLY = ("priority_class", "scheduler_name", "node_selector", "tolerations", "labels", "annotations")

@@ -11,8 +11,8 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import typer
 
-from eg_proxies.rules.errors import Refusal
-from eg_proxies.rules.structures import Json
+from eg_proxies.model.errors import Refusal
+from eg_proxies.model.types import Json
 
 TIMEOUT = 15
 

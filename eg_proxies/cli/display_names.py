@@ -2,10 +2,10 @@
 
 import re
 
-from eg_proxies.rules.durations import duration_label
-from eg_proxies.rules.policy import Policy
-from eg_proxies.rules.quantities import memory_label
-from eg_proxies.rules.settings import Settings
+from eg_proxies.config.parsing.durations import duration_label
+from eg_proxies.config.parsing.quantities import memory_label
+from eg_proxies.config.policy import Policy
+from eg_proxies.config.settings import Settings
 
 _RULE = re.compile(r" \((?:[0-9.]+ \w*B|(?:[0-9.]+ \w*B, )?(?:(?:sleeps|stops) after [^()]+|no idle timeout))\)$")
 

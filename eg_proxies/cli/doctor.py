@@ -17,14 +17,14 @@ from packaging.requirements import Requirement
 import eg_proxies
 from eg_proxies.cli.check import Verdict, judge
 from eg_proxies.cli.findings import Finding
+from eg_proxies.cli.gateway_config import KUBERNETES, SPARK_OPERATOR, ConfigFile, Site, read_site
 from eg_proxies.cli.permissions import examine_cluster
-from eg_proxies.cli.site import KUBERNETES, SPARK_OPERATOR, ConfigFile, Site, read_site
 from eg_proxies.cli.terminal import AsJson, print_json, print_table
-from eg_proxies.records.history import history_file
-from eg_proxies.rules.errors import Refusal
-from eg_proxies.rules.names import check_name
-from eg_proxies.rules.precedence import resolve
-from eg_proxies.rules.settings import Settings
+from eg_proxies.config.parsing.names import check_name
+from eg_proxies.config.precedence import resolve
+from eg_proxies.config.settings import Settings
+from eg_proxies.model.errors import Refusal
+from eg_proxies.telemetry.history import history_file
 
 _GATEWAY = "jupyter-enterprise-gateway"
 

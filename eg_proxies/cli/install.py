@@ -14,14 +14,14 @@ from eg_proxies.cli import kernel_json
 from eg_proxies.cli.catalogue import TRAITS
 from eg_proxies.cli.display_names import with_rule
 from eg_proxies.cli.terminal import say
-from eg_proxies.rules.errors import Refusal, quoted
-from eg_proxies.rules.names import check_image
-from eg_proxies.rules.policy import decide
-from eg_proxies.rules.precedence import resolve
-from eg_proxies.rules.quantities import memory_text, parse_memory
-from eg_proxies.rules.scalars import is_blank
-from eg_proxies.rules.settings import Settings
-from eg_proxies.rules.structures import Json
+from eg_proxies.config.parsing.names import check_image
+from eg_proxies.config.parsing.quantities import memory_text, parse_memory
+from eg_proxies.config.parsing.scalars import is_blank
+from eg_proxies.config.policy import decide
+from eg_proxies.config.precedence import resolve
+from eg_proxies.config.settings import Settings
+from eg_proxies.model.errors import Refusal, quoted
+from eg_proxies.model.types import Json
 
 DEFAULT = "python_managed"
 _ASCENDING = ("memory_request", "memory_limit", "max_memory_limit")

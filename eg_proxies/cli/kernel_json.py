@@ -9,8 +9,8 @@ from pathlib import Path
 from jupyter_client.kernelspec import KernelSpec
 from traitlets import TraitError
 
-from eg_proxies.rules.errors import Refusal
-from eg_proxies.rules.structures import Json
+from eg_proxies.model.errors import Refusal
+from eg_proxies.model.types import Json
 
 NAME = "kernel.json"
 

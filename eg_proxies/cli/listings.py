@@ -7,12 +7,12 @@ import typer
 
 from eg_proxies.cli.client import Token, Url, fetch
 from eg_proxies.cli.terminal import AsJson, print_json, print_table, say
-from eg_proxies.records.history import MOST_RECORDS, USUAL_RECORDS
-from eg_proxies.rules.causes import RECORDED_CAUSES
-from eg_proxies.rules.durations import duration_label, parse_duration
-from eg_proxies.rules.errors import Refusal, quoted
-from eg_proxies.rules.quantities import memory_text
-from eg_proxies.rules.structures import Json
+from eg_proxies.config.parsing.durations import duration_label, parse_duration
+from eg_proxies.config.parsing.quantities import memory_text
+from eg_proxies.model.causes import RECORDED_CAUSES
+from eg_proxies.model.errors import Refusal, quoted
+from eg_proxies.model.types import Json
+from eg_proxies.telemetry.history import MAX_RECORDS, USUAL_RECORDS
 
 
 def history(
@@ -21,9 +21,7 @@ def history(
     cause: Annotated[
         str | None, typer.Option("--cause", metavar="CAUSE", help=f"Only {', '.join(RECORDED_CAUSES)}.")
     ] = None,
-    limit: Annotated[
-        int, typer.Option(min=1, max=MOST_RECORDS, metavar="N", help="Only the newest N.")
-    ] = USUAL_RECORDS,
+    limit: Annotated[int, typer.Option(min=1, max=MAX_RECORDS, metavar="N", help="Only the newest N.")] = USUAL_RECORDS,
     url: Url = None,
     token: Token = "",
     as_json: AsJson = False,

@@ -12,7 +12,7 @@ from eg_proxies.cli.doctor import doctor
 from eg_proxies.cli.install import install
 from eg_proxies.cli.listings import history, kernels
 from eg_proxies.cli.terminal import say
-from eg_proxies.rules.errors import Refusal
+from eg_proxies.model.errors import Refusal
 
 _EXAMPLES: dict[Callable[..., None], str] = {
     install: "--sys-prefix --name python_large --memory-limit 6Gi --cull-idle-timeout 30m",

@@ -1,1 +1,1 @@
-"""The only code that touches private parts of Enterprise Gateway and jupyter_server."""
+"""The adapter to Enterprise Gateway (EG). No other package imports EG or touches its objects."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from tornado.web import HTTPError
 
-from eg_proxies.rules.errors import Refusal
+from eg_proxies.model.errors import Refusal
 
 
 class Refused(HTTPError):

@@ -7,8 +7,8 @@ from typing import Any
 
 from eg_proxies.gateway.errors import Refused
 from eg_proxies.gateway.managed import Managed, View, managed
-from eg_proxies.gateway.sessions import Sessions, StoreError
-from eg_proxies.rules.errors import Refusal
+from eg_proxies.gateway.session_store import Sessions, StoreError
+from eg_proxies.model.errors import Refusal
 
 
 def hook_kernel_manager(shared: Any, sessions: Sessions) -> None:

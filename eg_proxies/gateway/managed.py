@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from eg_proxies.rules.messages import Message
+from eg_proxies.messaging.message import Message
 
 ATTRIBUTE = "_eg_proxies_kernel"  # on the kernel manager, which outlives every proxy
 

@@ -12,14 +12,14 @@ from jupyter_server.utils import url_path_join
 from prometheus_client import CONTENT_TYPE_LATEST
 from tornado.web import HTTPError, RequestHandler
 
+from eg_proxies.config.parsing.durations import parse_duration
+from eg_proxies.config.parsing.scalars import parse_count
+from eg_proxies.config.variables import read
 from eg_proxies.gateway.errors import Refused
-from eg_proxies.records.history import MOST_RECORDS, USUAL_RECORDS, History
-from eg_proxies.rules.causes import RECORDED_CAUSES
-from eg_proxies.rules.durations import parse_duration
-from eg_proxies.rules.errors import Refusal, quoted
-from eg_proxies.rules.scalars import parse_count
-from eg_proxies.rules.structures import Json
-from eg_proxies.rules.variables import read
+from eg_proxies.model.causes import RECORDED_CAUSES
+from eg_proxies.model.errors import Refusal, quoted
+from eg_proxies.model.types import Json
+from eg_proxies.telemetry.history import MAX_RECORDS, USUAL_RECORDS, History
 
 T = TypeVar("T")
 
@@ -64,8 +64,8 @@ class _History(_Route):
         # get_argument would turn a username's control characters into spaces.
         user = self.decode_argument(self.request.query_arguments.get("user", [b""])[-1]) or None
         cause = self.get_argument("cause", "").lower() or None
-        if most > MOST_RECORDS:
-            raise Refused(Refusal(f"limit={most} is above the most that one reply holds, {MOST_RECORDS}."))
+        if most > MAX_RECORDS:
+            raise Refused(Refusal(f"limit={most} is above the most that one reply holds, {MAX_RECORDS}."))
         if cause and cause not in RECORDED_CAUSES:
             raise Refused(Refusal(f"cause={quoted(cause)} is none of {', '.join(RECORDED_CAUSES)}."))
         try:

@@ -44,7 +44,7 @@ class Access(Api):
         try:
             await self._call("POST", path("rolebindings", namespace), {"dryRun": "All"}, binding)
         except ApiError as error:
-            if error.passing:
+            if error.retryable:
                 raise
             return "it holds rights that the gateway lacks" if "not currently held" in str(error) else str(error)
         return None

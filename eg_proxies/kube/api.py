@@ -15,7 +15,7 @@ from urllib.parse import urlencode
 import urllib3
 from kubernetes import client, config
 
-from eg_proxies.rules.structures import Json
+from eg_proxies.model.types import Json
 
 THREADS = 16
 REQUEST_TIMEOUT = 4.0  # also bounds how long the threads can delay the gateway's exit
@@ -34,7 +34,7 @@ class ApiError(Exception):
         self.retry_after = retry_after
 
     @property
-    def passing(self) -> bool:
+    def retryable(self) -> bool:
         # 401 too: the token may have been replaced a moment ago.
         return self.status in (0, 401, 408, 429) or self.status >= 500
 

@@ -8,8 +8,8 @@ import asyncio
 from collections.abc import Callable
 
 from eg_proxies.kube.paths import path
-from eg_proxies.kube.pod_group import PodGroup
-from eg_proxies.rules.pods import Pod
+from eg_proxies.kube.pod import Pod
+from eg_proxies.kube.pod_cache import PodCache
 
 GRACE = 1  # the shortest that is not a force delete
 REREAD_EVERY = 3.0  # in case the watch has silently stalled
@@ -22,7 +22,7 @@ def confirmed(pod: Pod) -> bool:
 class PodDeletion:
     """Deletes the group's pods, those that appear meanwhile too. Each method may be repeated after an ApiError."""
 
-    def __init__(self, group: PodGroup, doomed: Callable[[Pod], bool] = lambda _: True) -> None:
+    def __init__(self, group: PodCache, doomed: Callable[[Pod], bool] = lambda _: True) -> None:
         self._group = group
         self._doomed = doomed
         self._asked: dict[str, int] = {}  # the grace that each UID was given

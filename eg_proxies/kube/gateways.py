@@ -2,11 +2,11 @@
 
 from eg_proxies.kube.api import METADATA_ONLY, Api, ApiError
 from eg_proxies.kube.paths import path
-from eg_proxies.rules.ownership import Maker
+from eg_proxies.manifests.ownership import GatewayIdentity
 
 
-async def is_gone(api: Api, address: str, pod: str, asker: Maker) -> bool:
-    """`address` and `pod` are as that gateway's Maker gave them."""
+async def is_gone(api: Api, address: str, pod: str, asker: GatewayIdentity) -> bool:
+    """`address` and `pod` are as that gateway's GatewayIdentity gave them."""
     if address == asker.address:
         return True
     if pod.count("/") != 2:

@@ -5,8 +5,8 @@ import asyncio
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.objects import belongs_to, create_once
 from eg_proxies.kube.paths import path
-from eg_proxies.rules.errors import Refusal
-from eg_proxies.rules.manifests import Stamp
+from eg_proxies.manifests.pod import OwnerMetadata
+from eg_proxies.model.errors import Refusal
 
 
 class StillTerminating(ApiError):
@@ -26,7 +26,7 @@ async def is_intact(api: Api, name: str, kernel_id: str, cluster_role: str) -> b
     )
 
 
-async def ensure_namespace(api: Api, name: str, stamp: Stamp, service_account: str, cluster_role: str) -> None:
+async def ensure_namespace(api: Api, name: str, stamp: OwnerMetadata, service_account: str, cluster_role: str) -> None:
     manifest = {"apiVersion": "v1", "kind": "Namespace", "metadata": stamp.on({"name": name})}
     namespace = await create_once(api, "", manifest)
     if not belongs_to(namespace, stamp.labels["kernel_id"]):

@@ -2,10 +2,10 @@
 
 from eg_proxies.kube.api import METADATA_ONLY, Api, ApiError
 from eg_proxies.kube.paths import path, plural
-from eg_proxies.rules.names import INSTALLATION_LABEL
-from eg_proxies.rules.pods import read_pod
-from eg_proxies.rules.structures import Json
-from eg_proxies.rules.templates import PER_POD_KINDS
+from eg_proxies.kube.pod import read_pod
+from eg_proxies.manifests.names import INSTALLATION_LABEL
+from eg_proxies.manifests.templates import PER_POD_KINDS
+from eg_proxies.model.types import Json
 
 
 def belongs_to(item: Json, kernel_id: str) -> bool:
@@ -47,7 +47,7 @@ async def remove_claims(api: Api, namespace: str, kernel_id: str, claims: list[t
 
 
 async def remove_application(api: Api, namespace: str, name: str) -> None:
-    """Raises a passing ApiError for as long as the SparkApplication exists."""
+    """Raises a retryable ApiError for as long as the SparkApplication exists."""
     where = path("sparkapplications", namespace, name)
     if found := await api.get(where, METADATA_ONLY):
         await api.delete(where, found["metadata"]["uid"])

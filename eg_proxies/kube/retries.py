@@ -7,7 +7,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exp
 from eg_proxies.kube.api import ApiError
 
 LONGEST_RETRY_AFTER = 60
-MOST_REFUSALS = 10  # in one outage: a restarting API server answers 403 until it has loaded its roles
+MAX_REFUSALS = 10  # in one outage: a restarting API server answers 403 until it has loaded its roles
 
 _backoff = wait_exponential(multiplier=0.1, max=2) + wait_random(0, 0.1)
 
@@ -22,7 +22,8 @@ def _wait(state: RetryCallState) -> float:
 
 
 def persistently(
-    on_error: Callable[[ApiError], object] | None = None, when: Callable[[ApiError], bool] = lambda error: error.passing
+    on_error: Callable[[ApiError], object] | None = None,
+    when: Callable[[ApiError], bool] = lambda error: error.retryable,
 ) -> AsyncRetrying:
     """Use as `await persistently()(function, *arguments)`."""
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.retries import persistently
-from eg_proxies.rules.structures import Json
+from eg_proxies.model.types import Json
 
 # The server ends each stream after this long, so a longer silence means a dead connection.
 STREAM_SECONDS = 30

@@ -1,1 +1,1 @@
-"""What Enterprise Gateway names in a kernelspec or a config file: its calls in, lifecycle out."""
+"""Other paths to the public classes, which a kernelspec's `class_name` may use."""

@@ -1,9 +1,5 @@
-"""The process proxy for kernels that the Spark operator runs."""
+"""Another path to `eg_proxies.ManagedSparkOperatorProcessProxy`."""
 
-from enterprise_gateway.services.processproxies.spark_operator import SparkOperatorProcessProxy
+from eg_proxies import ManagedSparkOperatorProcessProxy
 
-from eg_proxies.proxies.kubernetes import ManagedKubernetesProcessProxy
-
-
-class ManagedSparkOperatorProcessProxy(ManagedKubernetesProcessProxy, SparkOperatorProcessProxy):
-    """The same lifecycle, with a fresh SparkApplication for each launch, and confirmed deletion of it and its pods."""
+__all__ = ["ManagedSparkOperatorProcessProxy"]

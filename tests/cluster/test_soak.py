@@ -138,7 +138,10 @@ def test_no_kernel_ever_has_two_pods_and_nothing_is_left(make_gateway, namespace
             in_use = census.take(gateway)
             assert gateway.delete(kernel).status == 204
             until(lambda: not census.take(gateway)["object Kernel"], what="the first kernel to be freed", every=0.5)
-            until(lambda: {"object Link", "socket", "anon_inode"} <= set(in_use - census.take(gateway)), every=0.5)
+            until(
+                lambda: {"object KernelConnection", "socket", "anon_inode"} <= set(in_use - census.take(gateway)),
+                every=0.5,
+            )
             return gateway
 
         gateways = side_by_side(lambda: started({}), lambda: started(store.env), lambda: started(store.env))

@@ -14,7 +14,7 @@ from eglab.prometheus import MONITORING, PAGE, prometheus
 from eglab.shipping import PROMTOOL
 from eglab.waiting import until
 
-from eg_proxies.records.metrics import Metrics
+from eg_proxies.telemetry.metrics import Metrics
 
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 [ALERTS] = [group["rules"] for group in yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]]

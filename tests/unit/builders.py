@@ -2,11 +2,11 @@
 
 import pytest
 
-from eg_proxies.rules.errors import Refusal
-from eg_proxies.rules.pods import read_pod
-from eg_proxies.rules.policy import decide
-from eg_proxies.rules.precedence import resolve
-from eg_proxies.rules.settings import Settings
+from eg_proxies.config.policy import decide
+from eg_proxies.config.precedence import resolve
+from eg_proxies.config.settings import Settings
+from eg_proxies.kube.pod import read_pod
+from eg_proxies.model.errors import Refusal
 
 MIB, GIB = 2**20, 2**30
 IMAGE = "registry.test/kernel:1"

@@ -1,0 +1,79 @@
+"""What the operator has set, as a gateway that started in this environment would find it."""
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from jupyter_core.application import JupyterApp
+from traitlets.config import Config
+
+from eg_proxies.cli.catalogue import TRAITS
+from eg_proxies.config.precedence import unknown_variables
+from eg_proxies.model.errors import Refusal, quoted
+from eg_proxies.model.types import Json
+
+KUBERNETES = "ManagedKubernetesProcessProxy"
+SPARK_OPERATOR = "ManagedSparkOperatorProcessProxy"
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config", metavar="FILE", exists=True, dir_okay=False, help="The gateway's --config file, if it is given one."
+    ),
+]
+
+
+class _Gateway(JupyterApp):
+    name = "jupyter-enterprise-gateway"  # from which Jupyter derives the config file's name
+
+
+@dataclass(frozen=True)
+class Site:
+    config: Config
+    environ: Mapping[str, str]
+
+    def settings_for(self, proxy: str) -> Json:
+        """As traitlets merges them: a class's section over those of its bases."""
+        return {**self.config["Settings"], **self.config[KUBERNETES], **self.config[proxy]}
+
+    @property
+    def inherited(self) -> dict[str, str]:
+        """The gateway's own variables that every start gets."""
+        names = self.config["EnterpriseGatewayApp"].get("inherited_envs")
+        if not isinstance(names, list):
+            names = self.environ.get("EG_INHERITED_ENVS", self.environ.get("EG_ENV_PROCESS_WHITELIST", "")).split(",")
+        return {name: value for name, value in self.environ.items() if name in names}
+
+    def warnings(self) -> Iterator[str]:
+        """What looks like a setting of ours, and sets nothing."""
+        yield from unknown_variables(self.environ)
+        for section, values in self.config.items():
+            close = difflib.get_close_matches(section, (KUBERNETES, SPARK_OPERATOR), n=1)
+            if close and close != [section] and isinstance(values, dict) and values.keys() & TRAITS:
+                yield f"The gateway's config sets nothing under {quoted(section)}. Did you mean {close[0]}?"
+
+    @property
+    def gateway_timeout(self) -> float:
+        """The image's start script turns the variable into an option, which beats the config file."""
+        with suppress(KeyError, ValueError):
+            return float(self.environ["EG_CULL_IDLE_TIMEOUT"])
+        culler = {**self.config["MappingKernelManager"], **self.config["RemoteMappingKernelManager"]}
+        timeout = culler.get("cull_idle_timeout")
+        return timeout if isinstance(timeout, int) else 0
+
+
+def read_site(config_file: Path | None) -> Site:
+    if config_file and config_file.suffix not in (".py", ".json"):
+        raise Refusal(f"The gateway would pass over {config_file}. Its config file must end in .py or .json.")
+    gateway = _Gateway(config_file=str(config_file.absolute()) if config_file else "", raise_config_file_errors=True)
+    try:
+        gateway.load_config_file()
+    except Exception as error:  # a .py file can raise anything
+        where = config_file or " or ".join(gateway.config_file_paths)
+        raise Refusal(f"The gateway's config in {where} cannot be loaded: {type(error).__name__}: {error}") from None
+    return Site(gateway.config, os.environ)

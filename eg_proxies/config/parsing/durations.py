@@ -1,0 +1,53 @@
+"""Lengths of time as people type and read them."""
+
+import re
+
+from eg_proxies.config.parsing.scalars import NUMBER, OFF, tidy
+
+LONGEST = 100 * 365 * 86400
+
+_UNITS = {
+    name: seconds
+    for names, seconds in (
+        ("ms", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+        ("w week weeks", 604800),
+    )
+    for name in names.split()
+}
+_PART = re.compile(rf"({NUMBER})\s*([a-z]+)\s*(?:and\s+)?")
+_ISO = re.compile(r"p((?:[0-9.]+[wd])*)(?:t((?:[0-9.]+[hms])+))?")
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, with 0 for "off"."""
+    text = tidy(value)
+    if text in OFF:
+        return 0.0
+    if iso := _ISO.fullmatch(text):
+        text = iso[1] + (iso[2] or "")
+    if re.fullmatch(NUMBER, text):
+        text += "s"
+    parts = _PART.findall(text)
+    if not parts or _PART.sub("", text) or any(unit not in _UNITS for _, unit in parts):
+        raise ValueError("is not a length of time. Write it like 90s, 15m, 2h or never")
+    seconds: float = sum(float(number) * _UNITS[unit] for number, unit in parts)
+    if seconds > LONGEST:
+        raise ValueError("is over 100 years. Write never")
+    return seconds
+
+
+def duration_label(seconds: float) -> str:
+    """The two largest units: 45 s, 15 min, 1 h 30 min."""
+    if seconds < 10:
+        return f"{round(seconds, 1):g} s"
+    left = round(seconds)
+    parts: list[str] = []
+    for name, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count} {name}" if count else "")
+    return " ".join(parts[:2]).strip()

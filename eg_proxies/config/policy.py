@@ -1,0 +1,142 @@
+"""What one kernel may have and for how long: the settings, with its user's choices applied."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from eg_proxies.config.parsing.durations import duration_label, parse_duration
+from eg_proxies.config.parsing.quantities import (
+    LEAST_MEMORY,
+    cpu_quantity,
+    memory_quantity,
+    memory_text,
+    parse_cpu,
+    parse_memory,
+)
+from eg_proxies.config.precedence import Origin, Resolution
+from eg_proxies.config.settings import Settings
+from eg_proxies.config.variables import read
+from eg_proxies.model.errors import Refusal
+
+
+@dataclass(frozen=True)
+class ResourceLimits:
+    """In bytes or millicores."""
+
+    request: int | None = None
+    limit: int | None = None
+    ceiling: int | None = None
+
+
+@dataclass(frozen=True)
+class Policy:
+    memory: ResourceLimits
+    cpu: ResourceLimits
+    idle_timeout: float | None  # None follows the gateway's culler, and 0 is never
+
+
+@dataclass(frozen=True)
+class _Resource:
+    name: str
+    variable: str
+    parse: Callable[[object], int]
+    quantity: Callable[[int], str]  # for Kubernetes
+    show: Callable[[int], str]  # for a person
+    scale: int  # from the setting's unit to the allowance's
+    least: int
+
+
+@dataclass(frozen=True)
+class _Given:
+    name: str
+    amount: int
+    origin: Origin
+
+
+_MEMORY = _Resource("memory", "KERNEL_MEMORY", parse_memory, memory_quantity, memory_text, 1, LEAST_MEMORY)
+_CPU = _Resource("cpu", "KERNEL_CPUS", parse_cpu, cpu_quantity, cpu_quantity, 1000, 1)
+
+
+def decide(
+    settings: Settings,
+    resolution: Resolution,
+    env: Mapping[str, str],
+    gateway_timeout: float = 0,
+    *,
+    spark: bool = False,
+) -> Policy:
+    """Spark spreads the ceiling over several pods, so there it is no default limit."""
+    return Policy(
+        memory=_allowance(_MEMORY, settings, resolution, env, ceiling_is_default=not spark),
+        cpu=_allowance(_CPU, settings, resolution, env, ceiling_is_default=True),
+        idle_timeout=_idle_timeout(settings, env, gateway_timeout),
+    )
+
+
+def policy_variables(policy: Policy) -> dict[str, str]:
+    """The policy in canonical quantities, under EG's names and JupyterHub's."""
+    env = {}
+    for resource, allowance in ((_MEMORY, policy.memory), (_CPU, policy.cpu)):
+        if allowance.request:
+            env[resource.variable] = resource.quantity(allowance.request)
+        if allowance.limit:
+            env[f"{resource.variable}_LIMIT"] = resource.quantity(allowance.limit)
+    if policy.memory.limit:
+        env["MEM_LIMIT"] = str(policy.memory.limit)
+    if policy.cpu.limit:
+        env["CPU_LIMIT"] = str(policy.cpu.limit / 1000)
+    return env
+
+
+def _allowance(
+    resource: _Resource, settings: Settings, resolution: Resolution, env: Mapping[str, str], ceiling_is_default: bool
+) -> ResourceLimits:
+    """Two values from one source that disagree are refused. Otherwise the weaker source gives way."""
+
+    def setting(name: str) -> _Given | None:
+        value = getattr(settings, name)
+        return _Given(name, round(value * resource.scale), resolution.origin(name)) if value else None
+
+    def chosen(name: str) -> _Given | None:
+        amount = read(env, name, resource.parse)
+        return _Given(name, amount, Origin.REQUEST) if amount else None
+
+    def conflict(high: _Given, low: _Given) -> Refusal:
+        above, bound = resource.show(high.amount), resource.show(low.amount)
+        return Refusal(f"{high.name}={above} is above {low.name}={bound}. Ask for {bound} or less.")
+
+    request = chosen(resource.variable) or setting(f"{resource.name}_request")
+    limit = chosen(f"{resource.variable}_LIMIT") or setting(f"{resource.name}_limit")
+    ceiling = setting(f"max_{resource.name}_limit")
+
+    for given in (limit, request):
+        if given and ceiling and given.amount > ceiling.amount and given.origin in (Origin.REQUEST, ceiling.origin):
+            raise conflict(given, ceiling)
+    if request and limit and request.amount > limit.amount:
+        if request.origin == limit.origin:
+            raise conflict(request, limit)
+        request = limit = min(request, limit, key=lambda given: given.origin)
+
+    def capped(given: _Given | None) -> int | None:
+        return min(given.amount, (ceiling or given).amount) if given else None
+
+    if ceiling and not limit and ceiling_is_default:
+        # Kubernetes takes a missing request to equal the limit, which would reserve the whole ceiling.
+        return ResourceLimits(capped(request) or resource.least, ceiling.amount, ceiling.amount)
+    return ResourceLimits(capped(request), capped(limit), capped(ceiling))
+
+
+def _idle_timeout(settings: Settings, env: Mapping[str, str], gateway_timeout: float) -> float | None:
+    default, ceiling = settings.cull_idle_timeout, settings.max_cull_idle_timeout
+    applies = (gateway_timeout if default is None else default) or math.inf
+    most = applies if ceiling is None else ceiling or math.inf
+    asked = read(env, "KERNEL_CULL_IDLE_TIMEOUT", parse_duration)
+    if asked is None:
+        return most if applies > most else default
+    if (asked or math.inf) > most:
+        wanted = f"{duration_label(asked)} ({asked:.10g} s)" if asked else "never"
+        raise Refusal(
+            f"KERNEL_CULL_IDLE_TIMEOUT of {wanted} is above max_cull_idle_timeout, "
+            f"{duration_label(most)} ({most:.10g} s). Ask for that or less."
+        )
+    return asked

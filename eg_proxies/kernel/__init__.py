@@ -1,0 +1,1 @@
+"""One kernel across all its pods: its states, its events and its deadlines."""

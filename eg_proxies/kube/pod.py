@@ -1,0 +1,139 @@
+"""The little that we keep of a pod. Its environment and its log are not part of that."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from eg_proxies.config.parsing.quantities import read_quantity
+from eg_proxies.model.types import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Reason:
+    """A reason and a message, as Kubernetes gives them in many places."""
+
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    name: str
+    image: str
+    running: bool = False
+    waiting: Reason | None = None
+    exit_code: int | None = None
+    exit_reason: str = ""
+    last_line: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    uid: str
+    version: int
+    name: str
+    namespace: str
+    is_kernel: bool  # as against one of Spark's executors
+    created: float
+    node: str
+    ip: str
+    node_ip: str
+    phase: str
+    status: Reason
+    deleting: bool
+    has_finalizers: bool
+    disruption: Reason | None
+    unschedulable: Reason | None
+    main: Container
+    sidecars: tuple[Container, ...]
+    inits: tuple[Container, ...]
+    memory_limit: int | None
+    cpu_limit: int | None
+    needs: tuple[tuple[str, str], ...]  # (plural, name) of what its volumes cannot do without
+    gone: bool = False
+
+    @property
+    def running(self) -> bool:
+        return self.main.running and bool(self.ip)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the kubelet has reported that none of its processes runs, or ever will."""
+        if any(container.running for container in (self.main, *self.sidecars, *self.inits)):
+            return False
+        exited = all(container.exit_code is not None for container in (self.main, *self.sidecars))
+        return self.phase in ("Succeeded", "Failed") or (self.deleting and (exited or not self.node))
+
+
+def read_pod(pod: Json) -> Pod:
+    meta, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
+    labels = meta.get("labels", {})
+    conditions = {(item["type"], item["status"]): _reason(item) for item in status.get("conditions", ())}
+    states = {
+        item["name"]: item for item in (*status.get("containerStatuses", ()), *status.get("initContainerStatuses", ()))
+    }
+    main = _kernel_container(spec["containers"])
+    inits = spec.get("initContainers", ())
+    # An init container that is always restarted is a sidecar: it runs beside the kernel, and is killed after it.
+    beside = [*spec["containers"], *(item for item in inits if item.get("restartPolicy") == "Always")]
+    limits = main.get("resources", {}).get("limits", {})
+    return Pod(
+        uid=meta["uid"],
+        version=int(meta["resourceVersion"]),
+        name=meta["name"],
+        namespace=meta["namespace"],
+        is_kernel=labels.get("component") == "kernel",
+        created=datetime.strptime(meta["creationTimestamp"], "%Y-%m-%dT%H:%M:%S%z").timestamp(),
+        node=spec.get("nodeName", ""),
+        ip=status.get("podIP", ""),
+        node_ip=status.get("hostIP", ""),
+        phase=status.get("phase", "Pending"),
+        status=_reason(status),
+        deleting="deletionTimestamp" in meta,
+        has_finalizers=bool(meta.get("finalizers")),
+        disruption=conditions.get(("DisruptionTarget", "True")),
+        unschedulable=conditions.get(("PodScheduled", "False")),
+        main=_container(main, states, with_restarts=True),
+        sidecars=tuple(_container(item, states) for item in beside if item is not main),
+        inits=tuple(_container(item, states) for item in inits if item not in beside),
+        memory_limit=int(read_quantity(limits.get("memory", "0"))) or None,
+        cpu_limit=int(read_quantity(limits.get("cpu", "0")) * 1000) or None,
+        needs=tuple(need for volume in spec.get("volumes", ()) if (need := _need(volume))),
+    )
+
+
+def _kernel_container(containers: list[Json]) -> Json:
+    """A service mesh may inject its sidecar in first place, so look for the one that was given the kernel's id."""
+    given_id = (item for item in containers if any(entry["name"] == "KERNEL_ID" for entry in item.get("env", ())))
+    return next(given_id, containers[0])
+
+
+def _container(spec: Json, states: dict[str, Json], *, with_restarts: bool = False) -> Container:
+    status = states.get(spec["name"], {})
+    state = status.get("state", {})
+    ended = state.get("terminated", {})
+    if with_restarts and not ended:  # a container that the kubelet has restarted is no longer the same kernel
+        ended = status.get("lastState", {}).get("terminated", {})
+    return Container(
+        name=spec["name"],
+        image=spec.get("image", ""),
+        running="running" in state,
+        waiting=_reason(state["waiting"]) if "waiting" in state else None,
+        exit_code=ended.get("exitCode"),
+        exit_reason=ended.get("reason", ""),
+        last_line=ended.get("message", "").strip().rpartition("\n")[2].strip(),
+    )
+
+
+def _reason(source: Json) -> Reason:
+    return Reason(source.get("reason", ""), source.get("message", ""))
+
+
+def _need(volume: Json) -> tuple[str, str] | None:
+    for kind, plural, key in (
+        ("secret", "secrets", "secretName"),
+        ("configMap", "configmaps", "name"),
+        ("persistentVolumeClaim", "persistentvolumeclaims", "claimName"),
+    ):
+        if key in volume.get(kind, ()) and not volume[kind].get("optional"):
+            return plural, volume[kind][key]
+    return None

@@ -1,0 +1,74 @@
+"""One kernel's pods, as last seen by the shared watch or by a direct read."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from eg_proxies.kube.api import Api
+from eg_proxies.kube.paths import path
+from eg_proxies.kube.pod import Pod, read_pod
+from eg_proxies.model.types import Json
+
+GONE_KEPT = 4  # so that a late reply cannot bring a deleted pod back
+
+
+class PodCache:
+    def __init__(self, api: Api, namespace: str, kernel_id: str, on_change: Callable[[], None]) -> None:
+        self.api = api
+        self.namespace = namespace
+        self.kernel_id = kernel_id
+        self._on_change = on_change
+        self._pods: dict[str, Pod] = {}
+        self._changed = asyncio.Event()
+
+    def get(self, uid: str) -> Pod | None:
+        return self._pods.get(uid)
+
+    def present(self) -> list[Pod]:
+        return [pod for pod in self._pods.values() if not pod.gone]
+
+    def known(self) -> list[Pod]:
+        return list(self._pods.values())
+
+    def observe(self, raw: Json, deleted: bool = False) -> Pod:
+        pod = read_pod(raw)
+        known = self._pods.get(pod.uid)
+        if known and (known.gone or (known.version >= pod.version and not deleted)):
+            return known
+        # An object deleted at once carries no deletionTimestamp.
+        return self._keep(replace(pod, gone=True, deleting=True) if deleted else pod)
+
+    def mark_gone(self, uid: str) -> None:
+        if (pod := self._pods.get(uid)) and not pod.gone:
+            self._keep(replace(pod, gone=True))
+
+    async def refresh(self) -> None:
+        """Ask the API server. Only a pod that was known before asking can be found missing."""
+        expected = {pod.uid for pod in self.present()}
+        items = await self.api.items(path("pods", self.namespace), f"kernel_id={self.kernel_id}")
+        for uid in expected - {self.observe(item).uid for item in items}:
+            self.mark_gone(uid)
+
+    async def until(self, condition: Callable[[], object], timeout: float) -> None:
+        """Returns after `timeout` all the same."""
+
+        async def wait() -> None:
+            while not condition():
+                self._changed.clear()
+                await self._changed.wait()
+
+        waiting = asyncio.ensure_future(wait())
+        try:
+            await asyncio.wait([waiting], timeout=timeout)
+        finally:
+            waiting.cancel()
+
+    def _keep(self, pod: Pod) -> Pod:
+        self._pods.pop(pod.uid, None)
+        self._pods[pod.uid] = pod
+        alike = [item.uid for item in self._pods.values() if item.gone and item.is_kernel == pod.is_kernel]
+        for uid in alike[:-GONE_KEPT]:
+            del self._pods[uid]
+        self._changed.set()
+        self._on_change()
+        return pod

@@ -1,0 +1,76 @@
+"""Bounds the pods that are not running yet. Other launches wait their turn, in a queue that is fair between users."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+
+from eg_proxies.model.errors import Refusal
+
+TRY_AGAIN_IN = 10
+
+
+@dataclass(eq=False)
+class Ticket:
+    user: str
+    image: str
+    kernelspec: str
+    limit: int  # 0 is none
+    urgent: bool  # a restart or a wake
+    reason: str = "creating"  # why its pod is pending, as a metric label
+    turn: "asyncio.Future[None]" = field(default_factory=lambda: asyncio.get_running_loop().create_future())
+
+    @property
+    def image_limit(self) -> int:
+        """Some places stay free for other images, or one that is slow to pull would take them all."""
+        return max(1, self.limit - max(1, self.limit // 4))
+
+
+class Admission:
+    def __init__(self) -> None:
+        self.pending: set[Ticket] = set()
+        self.queue: list[Ticket] = []
+        self._turns: dict[str, int] = {}  # when each user last got a place
+        self._clock = 0
+
+    async def enter(self, ticket: Ticket, most_queued: int) -> None:
+        """Whatever the outcome, `leave` must follow. A `most_queued` of 0 is no bound."""
+        self.queue.append(ticket)
+        self._admit()
+        starts = [waiting for waiting in self.queue if not waiting.urgent]
+        if ticket in starts and 0 < most_queued < len(starts):
+            # The user with most in the queue gives way, so that one person's retries cannot fill it.
+            load = Counter(waiting.user for waiting in starts)
+            loser = max(reversed(starts), key=lambda waiting: load[waiting.user])
+            self.queue.remove(loser)
+            message = f"The launch queue is full. Try again in {TRY_AGAIN_IN} s. Ahead are {self.describe()}."
+            loser.turn.set_exception(Refusal(message, 429, "queue_full"))
+        await asyncio.shield(ticket.turn)
+
+    def leave(self, ticket: Ticket) -> None:
+        if ticket in self.queue:
+            self.queue.remove(ticket)
+        self.pending.discard(ticket)
+        self._admit()
+
+    def describe(self) -> str:
+        kinds = Counter((ticket.image, ticket.reason) for ticket in self.pending).most_common(3)
+        detail = "; ".join(f"{count} {reason.replace('_', ' ')}, image {image}" for (image, reason), count in kinds)
+        return f"{len(self.pending)} pending pods ({detail})"
+
+    def _admit(self) -> None:
+        while self.queue:
+            images = Counter(ticket.image for ticket in self.pending)
+            users = Counter(ticket.user for ticket in self.pending)
+            ready = [
+                (not ticket.urgent, users[ticket.user], self._turns.get(ticket.user, 0), position)
+                for position, ticket in enumerate(self.queue)
+                if not ticket.limit or (len(self.pending) < ticket.limit and images[ticket.image] < ticket.image_limit)
+            ]
+            if not ready:
+                return
+            chosen = self.queue.pop(min(ready)[-1])
+            self._clock += 1
+            self._turns[chosen.user] = self._clock
+            self.pending.add(chosen)
+            chosen.turn.set_result(None)
+        self._turns = {ticket.user: self._turns[ticket.user] for ticket in self.pending}

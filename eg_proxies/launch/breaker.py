@@ -1,0 +1,96 @@
+"""Stops launching an image that keeps failing for one reason, until a trial launch works."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from eg_proxies.config.settings import Settings
+from eg_proxies.model.errors import Refusal
+
+FORGET_AFTER = 600.0  # counted from the end of the cooldown
+_DECIDE_A_PULL = ("KERNEL_NAMESPACE", "KERNEL_SERVICE_ACCOUNT_NAME", "KERNEL_VOLUMES")  # a volume can be an image
+_CANNOT_BREAK_A_KERNEL = ("KERNEL_USERNAME", "KERNEL_ID", "KERNEL_LAUNCH_TIMEOUT", "KERNEL_POD_NAME")
+
+
+@dataclass
+class _Circuit:
+    refusal: Refusal
+    next_trial: float = 0.0
+    failures: int = 0
+    users: set[str] = field(default_factory=set)
+    open: bool = False
+    on_trial: bool = False
+
+
+class Breaker:
+    """A failure counts only against launches that would fail the same way.
+
+    A pull depends on the image and on whose credentials are used. An exit may depend on anything that the
+    user sent, so it counts against the same variables, and against other users once two have met it.
+    """
+
+    def __init__(self, clock: Callable[[], float], on_trip: Callable[[], None]) -> None:
+        self._clock = clock
+        self._on_trip = on_trip
+        self._circuits: dict[Hashable, _Circuit] = {}
+
+    def open_count(self) -> int:
+        self._forget_old()
+        return sum(circuit.open for circuit in self._circuits.values())
+
+    @contextmanager
+    def guard(
+        self, image: str, kernelspec: str, user: str, request: Mapping[str, str], settings: Settings
+    ) -> Iterator[None]:
+        """Refuse the launch inside, or learn from how it ends."""
+        inputs = frozenset(item for item in request.items() if item[0] not in _CANNOT_BREAK_A_KERNEL)
+        keys: dict[str, Hashable] = {
+            "image": (image, kernelspec, *map(request.get, _DECIDE_A_PULL)),
+            "exit": (image, kernelspec, hash(inputs)),
+        }
+        self._forget_old()
+        trials = [
+            circuit
+            for reason, key in keys.items()
+            if (circuit := self._circuits.get(key))
+            and circuit.open
+            and (reason == "image" or user in circuit.users or len(circuit.users) > 1)
+        ]
+        for circuit in trials:
+            wait = circuit.next_trial - self._clock()
+            if wait > 0 or circuit.on_trial:
+                raise Refusal(
+                    f"{circuit.refusal}\nThat happened {circuit.failures} times in a row, so this launch was not "
+                    f"tried. Try again in {max(1, math.ceil(wait))} s.",
+                    503,
+                    "breaker",
+                )
+        for circuit in trials:
+            circuit.on_trial = True
+        try:
+            yield
+        except Refusal as refusal:
+            # A failure inside another image, such as a user's own volume's, says nothing about this one.
+            if refusal.reason in keys and image in str(refusal) and settings.breaker_threshold:
+                self._count(keys[refusal.reason], refusal, user, settings)
+            raise
+        else:
+            for key in keys.values():
+                self._circuits.pop(key, None)
+        finally:
+            for circuit in trials:
+                circuit.on_trial = False
+
+    def _count(self, key: Hashable, refusal: Refusal, user: str, settings: Settings) -> None:
+        circuit = self._circuits.setdefault(key, _Circuit(refusal))
+        circuit.next_trial = self._clock() + settings.breaker_cooldown
+        circuit.failures += 1
+        circuit.users.add(user)
+        if circuit.failures >= settings.breaker_threshold and not circuit.open:
+            circuit.open = True
+            self._on_trip()
+
+    def _forget_old(self) -> None:
+        horizon = self._clock() - FORGET_AFTER
+        self._circuits = {key: item for key, item in self._circuits.items() if item.next_trial > horizon}

@@ -1,0 +1,107 @@
+"""Why a pod is not running yet: what can never come right, and what still may."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text
+from eg_proxies.config.policy import Policy
+from eg_proxies.config.variables import quotable
+from eg_proxies.kube.diagnosis import diagnose
+from eg_proxies.kube.pod import Container, Pod
+from eg_proxies.model.causes import Cause
+from eg_proxies.model.errors import Refusal
+
+_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff")
+# What registries and runtimes say when asking again is pointless.
+_HOPELESS_PULL = re.compile(
+    r"not found|manifest unknown|name unknown|does not exist|access denied|: denied|unauthorized"
+    r"|\b403 forbidden|no basic auth|no match for platform|no matching manifest|no such host",
+    re.IGNORECASE,
+)
+
+
+def fatal(pod: Pod, env: Mapping[str, str]) -> Refusal | None:
+    for container in (*pod.inits, pod.main, *pod.sidecars):
+        if refusal := _cannot_start(container):
+            return refusal
+    ending = diagnose(pod)
+    if ending is None:
+        return None
+    if ending.cause in (Cause.CRASHED, Cause.EXITED) and not pod.status.reason:
+        if failed := next((init for init in pod.inits if init.exit_code), None):
+            return _exited(f"Init container {failed.name}", failed, env)
+        if pod.main.exit_code is not None:
+            return _exited("Kernel", pod.main, env)
+    return Refusal(f"{ending.message} It had not finished starting.", 500, ending.cause.value)
+
+
+def _cannot_start(container: Container) -> Refusal | None:
+    if container.waiting is None:
+        return None
+    reason, words = container.waiting.reason, container.waiting.message
+    if reason == "InvalidImageName":
+        return Refusal(f"Image {container.image!r} is not a valid image name.", 400, "image")
+    if reason == "ErrImageNeverPull" or (reason in _PULL_ERRORS and _HOPELESS_PULL.search(words)):
+        return Refusal(f"Image {container.image} cannot be pulled: {words}", 400, "image")
+    if reason == "CreateContainerConfigError" and "timed out" not in words:
+        return Refusal(f"{words}: the container cannot be created.", 400, "missing_object")
+    return None
+
+
+def _exited(what: str, container: Container, env: Mapping[str, str]) -> Refusal:
+    line = quotable(container.last_line, env) if container.exit_code else ""
+    detail = f": {line}" if line else ""
+    return Refusal(
+        f"{what} exited with code {container.exit_code} at start{detail} (image {container.image})", 500, "exit"
+    )
+
+
+def waiting_for(pod: Pod) -> tuple[str, str]:
+    """A metric label, and words that begin a timeout's message."""
+    if pod.unschedulable:
+        return "unschedulable", f"No node for the pod: {pod.unschedulable.message or pod.unschedulable.reason}"
+    if not pod.node:
+        return "scheduling", f"No scheduler has placed pod {pod.name}"
+    for container in (*pod.inits, pod.main, *pod.sidecars):
+        if container.waiting and container.waiting.reason in _PULL_ERRORS:
+            return "pull_error", f"Image {container.image} keeps failing to pull: {container.waiting.message}"
+        if container.waiting and container.waiting.message:
+            return "creating", f"Container {container.name} cannot start yet: {container.waiting.message}"
+    if busy := next((init for init in pod.inits if init.running), None):
+        return "initializing", f"Init container {busy.name} is still running"
+    if pod.main.waiting is None and not pod.main.running:
+        return "creating", f"Node {pod.node} has not started pod {pod.name}"
+    return "pulling", f"Image {pod.main.image} is probably still being pulled (or a volume attached) on node {pod.node}"
+
+
+def over_ceiling(pods: Sequence[Pod], policy: Policy) -> str | None:
+    """A launch script may ignore our variables, and Spark adds executors later: judge the pods that exist.
+
+    A kernel's pods share the memory ceiling. The CPU ceiling is for the kernel's own.
+    """
+    memory, cpu = policy.memory.ceiling, policy.cpu.ceiling
+    for pod in pods:
+        if memory and not pod.memory_limit:
+            return f"No memory limit on pod {pod.name}, which escapes max_memory_limit={memory_text(memory)}."
+        if cpu and pod.is_kernel and (pod.cpu_limit or cpu + 1) > cpu:
+            has = f"a CPU limit of {cpu_quantity(pod.cpu_limit)}" if pod.cpu_limit else "no CPU limit"
+            return f"Above max_cpu_limit={cpu_quantity(cpu)}: pod {pod.name} has {has}."
+    total = sum(pod.memory_limit or 0 for pod in pods)
+    if memory and total > memory:
+        whose = f"pod {pods[0].name} has" if len(pods) == 1 else f"this kernel's {len(pods)} pods together have"
+        return f"Above max_memory_limit={memory_text(memory)}: {whose} a limit of {memory_text(total)}."
+    return None
+
+
+def rejected(words: str, status: int) -> Refusal:
+    """The API server's refusal to create something, with the offending value moved to the front."""
+    words = re.sub(r'^\S+ "[^"]*" is (forbidden|invalid): ', "", words)
+    if match := re.search(r'^namespaces "([^"]*)" not found', words):
+        return Refusal(f"Namespace {match[1]} does not exist.", 400, "missing_object")
+    if match := re.search(r'service account ([^/]*)/.*serviceaccount "([^"]*)" not found', words):
+        return Refusal(f"Service account {match[2]} does not exist in namespace {match[1]}.", 400, "service_account")
+    if re.match(r"exceeded quota|status unknown for quota", words):
+        return Refusal(words[0].upper() + words[1:], 403, "quota")
+    if match := re.search(r"denied (?:the )?request: (.*)", words, re.DOTALL):
+        words = f"{match[1]} ({words[: match.start()].strip()})"
+    return Refusal(f"Refused: {words[:1000]}", 403 if status == 403 else 400, "refused")

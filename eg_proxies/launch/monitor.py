@@ -1,0 +1,95 @@
+"""Watches a launch for what can never come right, so that it fails at once and not at its timeout."""
+
+import asyncio
+from collections import Counter
+from typing import NoReturn
+
+from eg_proxies.config.variables import quotable
+from eg_proxies.kube.api import METADATA_ONLY, ApiError
+from eg_proxies.kube.paths import path
+from eg_proxies.kube.pod import Pod
+from eg_proxies.launch.cleaner import PodCleaner
+from eg_proxies.launch.failures import fatal, over_ceiling, waiting_for
+from eg_proxies.launch.plan import Plan
+from eg_proxies.model.errors import Refusal
+
+ASK_EVERY = 1.5
+REREAD_EVERY = 4  # rounds of asking, in case the watch has silently stalled
+_NOUNS = {"secrets": "Secret", "configmaps": "ConfigMap", "persistentvolumeclaims": "Volume claim"}
+
+
+class StartupMonitor:
+    def __init__(self, lodging: PodCleaner, plan: Plan) -> None:
+        self._lodging = lodging
+        self._group = lodging.group
+        self._plan = plan
+        self._earlier = {pod.uid for pod in self._group.known()}
+        self._misses: Counter[tuple[str, str]] = Counter()
+        self._found: set[tuple[str, str]] = set()
+        self.api_trouble = ""
+
+    @property
+    def pod(self) -> Pod | None:
+        pods = [pod for pod in self._new() if pod.is_kernel]
+        if not self._plan.command and not self._plan.operator:
+            pods = [pod for pod in pods if pod.name == self._plan.name]
+        return pods[-1] if pods else None
+
+    async def running(self) -> Pod:
+        while not (pod := self.pod) or not pod.running:
+            await self._group.until(lambda: self.pod and self.pod.running, 60)
+        return pod
+
+    async def watch(self) -> NoReturn:
+        while not (refusal := self._verdict()):
+            await self._group.until(self._verdict, 60)
+        raise refusal
+
+    async def ask(self) -> NoReturn:
+        """Some obstacles show only in events, which the stock chart may not read."""
+        rounds = 0
+        while True:
+            await asyncio.sleep(ASK_EVERY)
+            rounds += 1
+            try:
+                if rounds % REREAD_EVERY == 0:
+                    await self._group.refresh()
+                    self.api_trouble = ""
+                await (self._check_application() if self._plan.operator else self._check_needs())
+            except ApiError as error:
+                self.api_trouble = str(error) if error.status == 0 else ""
+
+    def _new(self) -> list[Pod]:
+        return [pod for pod in self._group.known() if pod.uid not in self._earlier]
+
+    def _verdict(self) -> Refusal | None:
+        if excess := over_ceiling([pod for pod in self._new() if not pod.deleting], self._plan.policy):
+            return Refusal(excess, 403, "over_ceiling")
+        if (pod := self.pod) is None:
+            return None
+        if self._lodging.ticket:
+            self._lodging.ticket.reason = waiting_for(pod)[0]
+        return fatal(pod, self._plan.env)
+
+    async def _check_needs(self) -> None:
+        pod, script = self.pod, self._lodging.script
+        if not pod or pod.running or (script and script.running):  # Spark makes a pod's ConfigMap after the pod
+            return
+        for need in set(pod.needs) - self._found:
+            resource, name = need
+            if await self._group.api.get(path(resource, pod.namespace, name), METADATA_ONLY):
+                self._found.add(need)
+                continue
+            self._misses[need] += 1
+            if self._misses[need] > 1:  # a controller may be about to make it
+                message = f"{_NOUNS[resource]} {name} does not exist in namespace {pod.namespace}."
+                raise Refusal(message, 400, "missing_object")
+
+    async def _check_application(self) -> None:
+        application = await self._group.api.get(path("sparkapplications", self._plan.namespace, self._plan.name))
+        state = (application or {}).get("status", {}).get("applicationState", {})
+        if state.get("state") in ("SUBMISSION_FAILED", "FAILED"):
+            lines = state.get("errorMessage", "").strip().splitlines() or [""]
+            line = next((line for line in lines if "Exception" in line), lines[-1])
+            why = quotable(line, self._plan.env) or "see its status"
+            raise Refusal(f"The Spark operator failed: {why} (SparkApplication {self._plan.name})", 500, "script")

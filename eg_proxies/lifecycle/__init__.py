@@ -1,1 +1,0 @@
-"""One kernel across its pods, and the gateway's kernels together."""

@@ -1,0 +1,1 @@
+"""The Kubernetes objects that a kernel needs, as plain JSON."""

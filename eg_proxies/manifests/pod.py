@@ -1,0 +1,122 @@
+"""Kernel pods as plain JSON. No value passes through YAML text, so users' text stays text."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from eg_proxies.config.parsing.scalars import parse_count
+from eg_proxies.config.parsing.structures import parse_objects
+from eg_proxies.config.settings import Settings
+from eg_proxies.config.variables import literal, read
+from eg_proxies.manifests.names import LAUNCH_ANNOTATION
+from eg_proxies.manifests.templates import render
+from eg_proxies.model.types import Json
+
+_USERS_GROUP = 100  # owns the home directory in Jupyter's images
+
+
+@dataclass(frozen=True)
+class OwnerMetadata:
+    """What marks an object as one kernel's, and as one gateway's."""
+
+    labels: dict[str, str]
+    annotations: dict[str, str]
+
+    def on(self, metadata: Json) -> Json:
+        return metadata | {
+            "labels": (metadata.get("labels") or {}) | self.labels,
+            "annotations": (metadata.get("annotations") or {}) | self.annotations,
+        }
+
+
+def kernel_objects(
+    template: Path | None, env: Mapping[str, str], first_name: str, settings: Settings, stamp: OwnerMetadata
+) -> list[Json]:
+    """What to create, in order: the pod is last."""
+    if template is None:
+        return [completed(standard_pod(env), env, settings, stamp)]
+    objects = render(template, env, first_name)
+    pod = next(item for item in objects if item["kind"] == "Pod")
+    signed = OwnerMetadata(stamp.labels, stamp.annotations | {LAUNCH_ANNOTATION: env["KERNEL_POD_NAME"]})
+    others = [item | {"metadata": signed.on(item["metadata"])} for item in objects if item is not pod]
+    return [*others, completed(pod, env, settings, stamp)]
+
+
+def standard_pod(env: Mapping[str, str]) -> Json:
+    """What EG's template makes of the same variables, within Pod Security's "restricted" level."""
+    uid = int(env["KERNEL_UID"])
+    container: Json = {
+        "name": "kernel",
+        "image": env["KERNEL_IMAGE"],
+        "volumeMounts": read(env, "KERNEL_VOLUME_MOUNTS", parse_objects) or [],
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    if "KERNEL_WORKING_DIR" in env:
+        container["workingDir"] = env["KERNEL_WORKING_DIR"]
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}},
+        "spec": {
+            "serviceAccountName": env["KERNEL_SERVICE_ACCOUNT_NAME"],
+            "enableServiceLinks": False,
+            # The sandbox becomes PID 1, so SIGTERM ends even an image that has no init.
+            "shareProcessNamespace": True,
+            "securityContext": {
+                "runAsUser": uid,
+                "runAsGroup": int(env["KERNEL_GID"]),
+                "runAsNonRoot": uid != 0,
+                "fsGroup": _USERS_GROUP,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [container],
+            "volumes": read(env, "KERNEL_VOLUMES", parse_objects) or [],
+        },
+    }
+
+
+def completed(pod: Json, env: Mapping[str, str], settings: Settings, stamp: OwnerMetadata) -> Json:
+    """Our pod or a site's, with its name, labels, variables, limits and placement."""
+    pod = copy.deepcopy(pod)
+    metadata = OwnerMetadata(settings.labels or {}, settings.annotations or {}).on(pod.get("metadata") or {})
+    metadata.pop("generateName", None)
+    pod["metadata"] = stamp.on(metadata) | {"name": env["KERNEL_POD_NAME"], "namespace": env["KERNEL_NAMESPACE"]}
+
+    spec = pod["spec"]
+    spec["restartPolicy"] = "Never"
+    spec.update(placement(settings, spec))
+
+    container = spec["containers"][0]
+    # The last log lines then show in the pod's status, and no right to read logs is needed.
+    container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    container["env"] = env_entries(env) + [entry for entry in container.get("env") or [] if entry["name"] not in env]
+    resources = container["resources"] = container.get("resources") or {}
+    for section, suffix in (("requests", ""), ("limits", "_LIMIT")):
+        resources[section] = (resources.get(section) or {}) | _amounts(env, suffix)
+    return pod
+
+
+def placement(settings: Settings, spec: Json) -> Json:
+    wanted = {
+        "priorityClassName": settings.priority_class,
+        "schedulerName": settings.scheduler_name,
+        "nodeSelector": (spec.get("nodeSelector") or {}) | (settings.node_selector or {}),
+        "tolerations": (spec.get("tolerations") or []) + (settings.tolerations or []),
+    }
+    return {key: value for key, value in wanted.items() if value}
+
+
+def env_entries(env: Mapping[str, str]) -> list[Json]:
+    return [{"name": name, "value": literal(value)} for name, value in env.items()]
+
+
+def _amounts(env: Mapping[str, str], suffix: str) -> dict[str, str]:
+    # Kubernetes refuses a GPU request that has no limit.
+    gpus = read(env, f"KERNEL_GPUS{suffix}", parse_count) or read(env, "KERNEL_GPUS", parse_count)
+    amounts = {
+        "cpu": env.get(f"KERNEL_CPUS{suffix}"),
+        "memory": env.get(f"KERNEL_MEMORY{suffix}"),
+        "nvidia.com/gpu": gpus,
+    }
+    return {name: str(amount) for name, amount in amounts.items() if amount}

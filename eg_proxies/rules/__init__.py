@@ -1,1 +1,0 @@
-"""Pure functions and values: no network, no clock, no gateway."""

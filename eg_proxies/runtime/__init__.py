@@ -1,0 +1,1 @@
+"""What all the kernels of one process share."""

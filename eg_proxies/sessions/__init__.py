@@ -1,0 +1,1 @@
+"""What a kernel keeps in the session store, and how replicas share it."""

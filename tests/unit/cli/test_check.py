@@ -1,0 +1,196 @@
+import json
+
+import pytest
+from jupyter_client.kernelspec import KernelSpec
+from traitlets import TraitError
+
+from ..commands import PACKAGED, cli, kernelspec
+
+STOCK = "enterprise_gateway.services.processproxies.k8s.KubernetesProcessProxy"
+CLEAN = (PACKAGED / "python_managed/kernel.json").read_text()
+
+
+def verdict(*arguments, **env):
+    result = cli("check", "--json", *arguments, **env)
+    [only] = json.loads(result.stdout)
+    assert result.exit_code == (1 if only["error"] else 0)
+    return only
+
+
+def test_each_value_says_where_it_came_from(tmp_path):
+    config = {"ManagedKubernetesProcessProxy": {"deletion_timeout": 10, "cull_warning": "1m"}}
+    (tmp_path / "jupyter_enterprise_gateway_config.json").write_text(json.dumps(config))
+    folder = kernelspec(tmp_path / "spec", env={"KERNEL_CPUS_LIMIT": "1500m"})
+    found = verdict(
+        folder, JUPYTER_CONFIG_DIR=tmp_path, EG_PROXIES_DELETION_TIMEOUT="20", EG_PROXIES_MAX_MEMORY_LIMIT="1Gi"
+    )
+    assert {name: (item["value"], item["source"]) for name, item in found["settings"].items()}.items() >= {
+        "cull_warning": (300, "kernelspec"),
+        "deletion_timeout": (10, "traitlets config"),
+        "max_memory_limit": (2**30, "EG_PROXIES_MAX_MEMORY_LIMIT"),
+        "memory_limit": (2**30, "max_memory_limit (kernelspec: 2Gi)"),
+        "cpu_limit": (1.5, "KERNEL_CPUS_LIMIT in the kernelspec's env"),
+        "breaker_threshold": (3, "default"),
+    }.items()
+    assert found["warnings"] == [
+        "The kernelspec's cull_warning overrides the operator's.",
+        "The display name is 'Python (2 GiB, sleeps after 1 h)', but the policy is 'Python (1 GiB, sleeps after 1 h)'.",
+    ]
+
+
+def test_a_named_config_file(tmp_path):
+    file = tmp_path / "site.py"
+    file.write_text("c.ManagedKubernetesProcessProxy.max_age = '12h'")
+    assert verdict(PACKAGED / "r_managed", "--config", file)["settings"]["max_age"]["value"] == 43200
+    file.write_text("c.ManagedKubernetesProcessProxy.max_age = 12 hours")
+    result = cli("check", PACKAGED / "r_managed", "--config", file)
+    assert result.exit_code == 1
+    assert "site.py cannot be loaded: SyntaxError" in result.stderr
+
+
+def test_a_config_file_that_sets_nothing_is_not_passed_over(tmp_path):
+    for name, said in (("site.py", "Did you mean ManagedKubernetesProcessProxy?"), ("site.cfg", "end in .py or .json")):
+        (tmp_path / name).write_text("c.ManagedKubernetesProxy.max_age = '12h'")
+        assert said in cli("check", PACKAGED / "r_managed", "--config", tmp_path / name).stderr
+
+
+def test_only_inherited_variables_fill_the_kernelspecs(tmp_path):
+    folder = kernelspec(tmp_path, env={"KERNEL_NAMESPACE": "${TEAM}"})
+    assert verdict(folder, TEAM="blue", EG_INHERITED_ENVS="PATH,TEAM")["error"] is None
+    assert "KERNEL_NAMESPACE='${TEAM}'" in verdict(folder, TEAM="blue")["error"]
+
+
+def test_a_variable_that_stops_the_gateway_is_named():
+    assert "EG_MIN_PORT_RANGE_SIZE=''" in verdict(PACKAGED / "r_managed", EG_MIN_PORT_RANGE_SIZE="")["error"]
+
+
+def test_names_that_kubernetes_allows_pass_as_people_paste_them(tmp_path):
+    image = "Example.org:5000/a_b/kernel:V1.2@sha256:" + "0f" * 32
+    config = {
+        "image_name": f" {image} ",
+        "priority_class": "\u201chigh.1\u201d ",
+        "labels": {"example.org/Team_1": "Data.Science", "bare": ""},
+        "annotations": {"Example.org/note": "any text: at all"},
+    }
+    found = verdict(kernelspec(tmp_path, config=config))
+    assert (found["error"], found["image"], found["settings"]["priority_class"]["value"]) == (None, image, "high.1")
+
+
+def test_one_bad_folder_fails_the_run_and_hides_no_other(tmp_path):
+    bad = kernelspec(tmp_path / "bad", config={"memory_limt": "1Gi"})
+    result = cli("check", bad, PACKAGED / "r_managed/kernel.json", EG_PROXIES_MAX_AEG="1h")
+    assert result.exit_code == 1
+    assert f"{bad}: refused. Unknown setting 'memory_limt'. Did you mean memory_limit?" in result.stderr
+    assert "Did you mean EG_PROXIES_MAX_AGE?" in result.stderr
+    assert ["memory_limit", "2Gi", "kernelspec"] in [line.split() for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"config": {"memory_limit": "1,5Gi"}}, "has a comma"),
+        ({"config": {"memory_limit": "9Gi"}}, "memory_limit=9Gi is above max_memory_limit=8Gi"),
+        ({"config": {"image_name": None}}, "Set image_name"),
+        ({"config": {"image_name": "https://example.org/kernel:1"}}, "'https://example.org/kernel:1' is not an image"),
+        ({"config": {"image_name": "team/Kernel"}}, "'team/Kernel' is not an image"),
+        ({"config": {"labels": {"team": "Data Science"}}}, "the value 'Data Science'"),
+        ({"config": {"node_selector": "{pool:gpu}"}}, "the key 'pool:gpu'"),
+        ({"config": {"annotations": "{pool=gpu}"}}, "the key 'pool=gpu'"),
+        ({"config": {"priority_class": "High Priority"}}, "'High Priority' is not a Kubernetes name"),
+        ({"config": {"port_range": "80..90"}}, "port_range='80..90'"),
+        ({"env": {"KERNEL_GPUS": 1}}, "'KERNEL_GPUS' in env must be a string"),
+        ({"env": {"KERNEL_GPUS": "many"}}, "KERNEL_GPUS='many'"),
+        ({"env": {"KERNEL_VOLUMES": "data"}}, "KERNEL_VOLUMES='data'"),
+        ({"env": {"KERNEL_CULL_IDLE_TIMEOUT": "2h"}}, "above max_cull_idle_timeout"),
+        ({"env": {"KERNEL_UID": "0"}}, "EG_PROHIBITED_UIDS"),
+        ({"env": {"KERNEL_NAMESPACE": "Team A"}}, "KERNEL_NAMESPACE='Team A'"),
+        ({"env": {"SPARK_OPTS": "--num-executors 9"}, "argv": ["run.sh"]}, "driver and 9 executors"),
+        ({"language": " python."}, "The language ' python.' makes the kernel's image exit. Write python."),
+        ({"argv": ["python", 3]}, "argv must hold strings"),
+        ({"class_name": "eg_proxies.ManagedKubernetesProxy"}, "Did you mean eg_proxies.ManagedKubernetesProcessProxy?"),
+        ({"class_name": "eg-proxies.ManagedSparkOperatorProcessProxy"}, "mean eg_proxies.ManagedSparkOperatorP"),
+        ({"class_name": STOCK}, "argv is empty"),
+        ({"metadata": {"process_proxy": "eg_proxies"}}, "process_proxy must be an object"),
+    ],
+)
+def test_a_refusal_names_the_cause(tmp_path, changes, cause):
+    assert cause in verdict(kernelspec(tmp_path, **changes))["error"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN.encode("utf-8-sig"), "byte-order mark"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.replace("true\n", "true,\n").encode(), "no comma before a closing bracket"),
+        (f"// ours\n{CLEAN}".encode(), "line 1, column 1: JSON allows no comments"),
+        (f"```json\n{CLEAN}```".encode(), "code fence"),
+        (CLEAN.replace('"python"', "\u201cpython\u201d").encode(), r"line 3, column 15: Expecting value, at '\u201c'"),
+        (CLEAN[:-3].encode(), "the end of the file"),
+        (CLEAN.replace('"argv": []', '"argv": null').encode(), "'argv'"),
+        (b"", "is empty"),
+        (b"[]", "one JSON object"),
+        (b"[" * 200_000, "nested too deeply"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_the_gateway_cannot_load(tmp_path, content, cause):
+    (tmp_path / "kernel.json").write_bytes(content)
+    with pytest.raises((ValueError, TypeError, TraitError, RecursionError)):
+        KernelSpec.from_resource_dir(str(tmp_path))
+    assert cause in verdict(tmp_path)["error"]
+
+
+@pytest.mark.parametrize(
+    "text", [CLEAN.replace("\n", "\r\n"), CLEAN.replace("  ", "\t"), CLEAN.replace('"2Gi"', '" 2048 MiB"')], ids=len
+)
+def test_a_file_as_people_save_it_gives_the_same_policy(tmp_path, text):
+    (tmp_path / "kernel.json").write_bytes(text.encode())
+    assert verdict(tmp_path) == verdict(PACKAGED / "python_managed") | {"path": str(tmp_path)}
+
+
+def test_a_missing_file(tmp_path):
+    assert f"There is no {tmp_path}/kernel.json" in verdict(tmp_path)["error"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "warning"),
+    [
+        ('"config"', '"confg"', "'confg' is ignored. Did you mean config?"),
+        ('"env": {}', '"cpu_limit": 2', "cpu_limit is ignored where it stands"),
+        ('"metadata": {', '"metadata": {"max_age": 1,', "max_age is ignored where it stands"),
+        ('"metadata": {', '"metadata": {"process-proxy": {},', "Did you mean process_proxy?"),
+        ('"env": {}', '"process_proxy": {}', "Move it into metadata."),
+        ('"argv": []', '"argv": ["launch.py"]', "script's pod does not get priority_class."),
+        ('"cull_connected"', '"idle_action": "shutdown", "cull_connected"', "'idle_action' is given more than once"),
+        ('"python"', '"python3"', "The language is 'python3'"),
+        ('"display_name"', '"title"', "no display_name"),
+    ],
+)
+def test_what_the_gateway_accepts_in_silence_is_a_warning(tmp_path, old, new, warning):
+    (tmp_path / "kernel.json").write_text(CLEAN.replace(old, new))
+    found = verdict(tmp_path, EG_KERNEL_IMAGE="fallback:1", EG_PROXIES_PRIORITY_CLASS="high")
+    assert found["error"] is None
+    assert warning in " ".join(found["warnings"])
+
+
+def test_a_stock_kernelspec_has_no_policy(tmp_path):
+    result = cli("check", kernelspec(tmp_path, STOCK, argv=["python", "launch_kubernetes.py"]))
+    assert result.exit_code == 0
+    assert "not managed" in result.stdout
+    assert "Only a managed class applies memory_request, memory_limit" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("kind: Pod\nspec:\n  containers:\n  - image: {{ kernel_image | yaml_safe }}", None),
+        ("kind: Pod\n{% if %}", "kernel-pod.yaml.j2, line 2"),
+        ("kind: Pod\nspec:\n  containers: [one]", "kernel-pod.yaml.j2"),
+        ("kind: Job", "kind 'Job'"),
+    ],
+)
+def test_a_sites_template_is_rendered(tmp_path, template, cause):
+    (kernelspec(tmp_path) / "kernel-pod.yaml.j2").write_text(template)
+    found = verdict(tmp_path)
+    assert cause in found["error"] if cause else found["launch"] == "in-process, from kernel-pod.yaml.j2"

@@ -1,0 +1,78 @@
+"""docs/settings.md and the commands' help agree with the code."""
+
+import json
+import os
+import re
+import shlex
+
+import pytest
+from eglab.paths import REPO
+from typer.main import get_command
+
+from eg_proxies.cli.catalogue import TRAITS
+from eg_proxies.cli.main import app
+from eg_proxies.config import variables
+from eg_proxies.config.parsing import durations, quantities, scalars, structures
+from eg_proxies.config.settings import Settings
+from eg_proxies.manifests import templates
+
+from ..commands import PACKAGED, cli, config_of
+
+PAGE = REPO / "docs/settings.md"
+COMMANDS = get_command(app).commands
+SPELLINGS = re.findall(r"^\| (\w+) \| (`.*`) \| (\S+)", PAGE.read_text().split("## Spellings")[1], re.M)
+
+
+def settings_table():
+    packaged = config_of(PACKAGED / "python_managed")
+    yield "Setting", "Kind", "Default", "Packaged", "Meaning"
+    for name, trait in TRAITS.items():
+        ours = trait.describe(trait.parse(packaged[name])) if name in packaged else ""
+        yield f"`{name}`", trait.kind, trait.describe(getattr(Settings(), name)), ours, trait.help
+
+
+def limits_table():
+    yield "Input", "Limit"
+    yield "A number with its unit, or a switch", f"{scalars.LONGEST_VALUE} characters"
+    yield "Memory", f"{quantities.LEAST_MEMORY // 2**20} MiB to {quantities.MAX_MEMORY // 2**50} PiB"
+    yield "CPU", f"1m to {quantities.MAX_MILLICORES // 1000:,} cores"
+    yield "A duration", f"{durations.LONGEST // (365 * 86400)} years"
+    size = f"{structures.LONGEST_TEXT:,} characters, {structures.DEEPEST_NESTING} levels deep"
+    yield "A list or a mapping given as text", f"{size}, with no YAML aliases"
+    yield "The variables of a start", f"{variables.MAX_VARIABLES}, of {variables.LONGEST_VARIABLE:,} bytes each"
+    yield f"A rendered `{templates.NAME}`", f"{templates.LONGEST_MANIFEST:,} characters"
+
+
+@pytest.mark.parametrize(("block", "table"), [("settings", settings_table), ("limits", limits_table)])
+def test_the_generated_tables_are_current(block, table):
+    header, *rows = (f"| {' | '.join(row)} |\n" for row in table())
+    body = "".join([header, "|---" * (header.count("|") - 1) + "|\n", *rows])
+    pattern = rf"(<!-- {block}: .*?-->\n).*?(<!-- end -->)"
+    current, found = re.subn(pattern, lambda match: match[1] + body + match[2], PAGE.read_text(), flags=re.S)
+    if os.environ.get("UPDATE_DOCS"):
+        PAGE.write_text(current)
+    assert found == 1
+    assert PAGE.read_text() == current, "docs/settings.md is stale. Run: UPDATE_DOCS=1 make unit"
+
+
+def test_every_documented_spelling_means_what_the_page_says():
+    parsers = {trait.kind: trait.parse for trait in TRAITS.values()}
+    assert {kind for kind, *_ in SPELLINGS} == {kind for kind in parsers if kind != "text" and " or " not in kind}
+    for kind, spellings, meaning in SPELLINGS:
+        for typed in re.findall(r"`([^`]+)`", spellings):
+            assert parsers[kind](typed) == json.loads(meaning), typed
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_ends_with_an_example_that_parses(name):
+    program, command, *arguments = shlex.split(cli(name, "--help").stdout.split("Example:")[1])
+    assert (program, command) == ("eg-proxies", name)
+    assert COMMANDS[name].make_context(name, arguments).params
+
+
+def test_the_page_names_every_option():
+    page = (REPO / "docs/commands.md").read_text()
+    for name, command in COMMANDS.items():
+        assert f"\n## {name}\n" in page
+        options = {flag for option in command.params if option.name not in TRAITS for flag in option.opts}
+        assert {flag for flag in options if flag.startswith("--")} <= set(re.findall(r"--[a-z-]+", page))

@@ -1,0 +1,53 @@
+"""What `doctor` finds without a cluster. tests/cluster/test_cli.py has the permissions."""
+
+import json
+
+import pytest
+
+from ..commands import cli, kernelspec
+
+
+@pytest.fixture
+def doctor(tmp_path, monkeypatch):
+    monkeypatch.setattr("jupyter_client.kernelspec.jupyter_path", lambda _: [str(tmp_path / "kernels")])
+
+    def run(**env):
+        """Findings that are not ok, by subject."""
+        result = cli("doctor", "--json", JUPYTER_DATA_DIR=tmp_path, IPYTHONDIR=tmp_path / "ipython", **env)
+        assert result.exit_code == 1
+        found = [item for item in json.loads(result.stdout) if item["status"] != "ok"]
+        return {item["subject"]: f"{item['status']}: {item['detail']}" for item in found}
+
+    return run
+
+
+def test_outside_a_cluster_only_the_cluster_is_missing(doctor, tmp_path):
+    assert "Run eg-proxies install" in doctor()["kernelspecs"]
+    kernelspec(tmp_path / "kernels/good")
+    [(subject, finding)] = doctor().items()
+    assert subject == "API server"
+    assert "Run this in the gateway's pod" in finding
+
+
+def test_kernelspecs_and_settings(doctor, tmp_path):
+    kernelspec(tmp_path / "kernels/hidden")
+    kernelspec(tmp_path / "kernels/offered")
+    kernelspec(tmp_path / "kernels/typo", config={"max_aeg": "1h"})
+    found = doctor(
+        EG_ALLOWED_KERNELS='["offered","typo"]',
+        EG_PROXIES_MEMORY_LIMT="1Gi",
+        EG_PROXIES_HISTORY_PATH=tmp_path / "kernels/typo/kernel.json/history.sqlite",
+    )
+    assert found.keys() == {"hidden", "typo", "settings", "history", "API server"}
+    assert "kernel.allowedKernels" in found["hidden"]
+    assert "Did you mean max_age?" in found["typo"]
+    assert "Did you mean EG_PROXIES_MEMORY_LIMIT?" in found["settings"]
+    assert "cannot be written" in found["history"]
+    assert doctor(EG_PROXIES_MAX_AGE="long")["settings"].startswith("problem: max_age='long'")
+
+
+def test_a_version_that_the_gateway_does_not_support(doctor, tmp_path, monkeypatch):
+    (tmp_path / "jupyter_client-8.6.0.dist-info").mkdir()
+    (tmp_path / "jupyter_client-8.6.0.dist-info/METADATA").write_text("Name: jupyter_client\nVersion: 8.6.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert doctor()["jupyter-client"] == "problem: 8.6.0 is not supported. Run: pip install 'jupyter-client<7,>=6.1.12'"

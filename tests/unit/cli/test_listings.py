@@ -1,0 +1,123 @@
+"""`history` and `kernels` against a canned server. tests/cluster/test_cli.py has the real gateway."""
+
+import json
+import socket
+import threading
+from dataclasses import asdict
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from eg_proxies.telemetry.history import Record
+
+from ..commands import cli
+
+RECORD = asdict(Record(86400.5, "end", "k1", "ada", "py", "ada-1", "n1", "oom_killed", "Out.", 300 * 2**20, 5400))
+KERNEL = {"id": "k1", "user": "ada", "kernelspec": "py", "state": "running", "pod": "ada-1", "limit": 2**31}
+KERNEL |= {"busy": False, "idle": 65, "time_left": 3535, "reason": ""}
+
+
+class Canned(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append((self.path, self.headers["Authorization"]))
+        self.send_response(self.server.status)
+        self.end_headers()
+        body = self.server.body
+        self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with HTTPServer(("127.0.0.1", 0), Canned) as server:
+        server.status, server.body, server.asked = 200, [], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_history(server):
+    server.body = [RECORD]
+    filters = ["--since", "2 days", "--user", "a&b=c", "--cause", "OOMKilled"]
+    assert cli("history", *filters, "--url", f"{server.url}/", "--token", "secret\n").stdout.splitlines() == [
+        "TIME (UTC)           USER  KERNELSPEC  KERNEL  POD    NODE  EVENT  CAUSE       LIMIT  AGE         MESSAGE",
+        "1970-01-02 00:00:00  ada   py          k1      ada-1  n1    end    oom_killed  300Mi  1 h 30 min  Out.",
+    ]
+    query = "since=172800.000000&user=a%26b%3Dc&cause=oom_killed&limit=1000"
+    assert server.asked == [(f"/api/eg-proxies/history?{query}", "token secret")]
+    assert "there may be more" in cli("history", "--limit", 1, "--url", server.url).stderr
+
+
+def test_kernels(server):
+    suspended = {"user": "李雷", "state": "suspended", "pod": None, "limit": None, "time_left": None, "reason": "Idle."}
+    server.body = [KERNEL | suspended, KERNEL | {"user": "bo", "busy": True}, KERNEL]
+    assert cli("kernels", "--url", server.url).stdout.splitlines() == [
+        "USER  KERNELSPEC  KERNEL  POD    STATE      LIMIT  IDLE       TIME LEFT    REASON",
+        "ada   py          k1      ada-1  running    2Gi    1 min 5 s  58 min 55 s  -",
+        "bo    py          k1      ada-1  running    2Gi    busy       58 min 55 s  -",
+        "李雷  py          k1      -      suspended  -      1 min 5 s  -            Idle.",
+    ]
+
+
+@pytest.mark.parametrize(("command", "row"), [("history", RECORD), ("kernels", KERNEL)])
+def test_users_text_stays_text(server, command, row):
+    server.body = [row | {"user": "[red]:smile:[/] Zoë\x1b[2J\r\n\x9b\u202e\ud800"}]
+    _, line = cli(command, "--url", server.url).stdout.splitlines()
+    assert r"[red]:smile:[/] Zoë\x1b[2J\r\n\x9b\u202e\ud800" in line
+    printed = cli(command, "--json", "--url", server.url).stdout
+    assert printed.isascii()
+    assert json.loads(printed) == server.body
+
+
+def test_in_the_gateways_pod_no_option_is_needed(server):
+    env = {"EG_PORT": server.server_port, "EG_BASE_URL": "/eg/", "EG_AUTH_TOKEN": "secret"}
+    # Through a proxy, the path would be a whole URL.
+    assert cli("kernels", **env, http_proxy=server.url, no_proxy="").stdout == "No managed kernels.\n"
+    assert server.asked == [("/eg/api/eg-proxies/kernels?", "token secret")]
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "cause"),
+    [
+        (401, {}, "refused the token"),
+        (403, {}, "EG_LIST_KERNELS=True"),
+        (404, b"<html>", "ManagedMappingKernelManager"),
+        (500, {"message": "The history cannot be read\x1b"}, r"answered 500: The history cannot be read\x1b"),
+        (502, b"<html>", "answered 502: Bad Gateway"),
+        (200, b"<html>", "is not a gateway"),
+    ],
+)
+def test_a_bad_reply_says_what_to_do(server, status, body, cause):
+    server.status, server.body = status, body
+    result = cli("history", "--url", server.url, "--token", "secret")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert cause in result.stderr
+    assert "secret" not in result.stderr
+
+
+def test_a_gateway_that_is_down():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        result = cli("kernels", "--url", address)
+    assert result.exit_code == 1
+    assert f"No answer from http://{address}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--since", "yesterday"], "--since 'yesterday' is not a length of time"),
+        (["--cause", "oom"], "--cause 'oom' is not one of oom_killed"),
+        (["--token", "secret\nmore"], "The token holds"),
+        (["--url", "{url}/?token=secret"], "A token goes in --token"),
+    ],
+)
+def test_bad_options_send_nothing(server, options, cause):
+    result = cli("history", "--url", server.url, *(option.format(url=server.url) for option in options))
+    assert (result.exit_code, server.asked) == (1, [])
+    assert cause in result.stderr
+    assert "secret" not in result.stderr

@@ -1,0 +1,89 @@
+import asyncio
+
+import pytest
+
+from eg_proxies.kube.api import ApiError
+from eg_proxies.kube.lock import ConfigMapLock, Held
+from eg_proxies.kube.retries import persistently
+from eg_proxies.manifests.ownership import GatewayIdentity
+
+from ..fake_api import DOWN
+
+pytestmark = pytest.mark.looptime
+
+
+def lease(api, address):
+    return ConfigMapLock(api, "k1", ["gateway", "team"], GatewayIdentity("instance", address, "", True), "site", 600)
+
+
+def expire(api):
+    [held] = api.objects.values()
+    held["data"]["expires"] = str(float(held["data"]["expires"]) - 601)
+
+
+def holders(api):
+    return [(where.split("/")[4], item["data"]["address"]) for where, item in api.objects.items()]
+
+
+async def test_replicas_take_turns(api):
+    api.latency = 0.01
+    turns = []
+
+    async def replica(address):
+        mine = lease(api, address)
+        await persistently()(mine.take)
+        turns.append(address)
+        await asyncio.sleep(5)
+        turns.append(address)
+        await mine.release()
+
+    await asyncio.gather(*map(replica, "abc"))
+    assert turns[::2] == turns[1::2]
+    assert (sorted(turns[::2]), api.objects) == (["a", "b", "c"], {})
+
+
+async def test_the_refusal_names_the_holder_and_the_loser_releases_nothing(api):
+    await lease(api, "a:8888").take()
+    loser = lease(api, "b:8888")
+    with pytest.raises(Held, match="a:8888"):
+        await loser.take()
+    await loser.release()
+    assert holders(api) == [("gateway", "a:8888")]
+
+
+@pytest.mark.parametrize("address", ["a", "b"], ids=["expired", "its holder was replaced"])
+async def test_a_stale_lease_is_broken_and_its_holder_cannot_release_the_next(api, address):
+    stale = lease(api, address)
+    await stale.take()
+    if address == "a":
+        expire(api)
+    await asyncio.wait_for(persistently()(lease(api, "b").take), 5)
+    await stale.release()
+    assert holders(api) == [("gateway", "b")]
+
+
+async def test_a_lease_whose_reply_was_lost_is_recognised(api):
+    api.lost_replies = 1
+    mine = lease(api, "a")
+    await persistently()(mine.take)
+    assert (holders(api), api.graces) == ([("gateway", "a")], [])
+
+
+async def test_a_lease_that_expired_before_its_reply_came_is_not_held(api):
+    api.lost_replies = 1
+    mine = lease(api, "a")
+    with pytest.raises(ApiError):
+        await mine.take()
+    expire(api)
+    with pytest.raises(Held):
+        await mine.take()
+
+
+async def test_without_rights_it_moves_to_the_next_namespace_but_not_in_an_outage(api):
+    api.refuse = lambda method, where: DOWN if "/gateway/" in where else None
+    with pytest.raises(ApiError):
+        await lease(api, "a").take()
+    assert holders(api) == []
+    api.refuse = lambda method, where: ApiError(403, "forbidden") if "/gateway/" in where else None
+    await lease(api, "a").take()
+    assert holders(api) == [("team", "a")]

@@ -1,0 +1,48 @@
+import pytest
+
+from eg_proxies.kube.pod import read_pod
+
+from ..builders import MIB, RUNNING, pod, raw_pod, terminated, waiting
+
+
+def test_the_kernels_container_is_found_behind_a_sidecar():
+    found = pod(sidecar=RUNNING, limits={"memory": "300Mi", "cpu": "1500m"})
+    assert (found.main.name, found.memory_limit, found.cpu_limit) == ("kernel", 300 * MIB, 1500)
+    assert found.created == 1735787045
+
+
+def test_neither_the_environment_nor_the_log_is_kept():
+    raw = raw_pod(terminated(1, message="TOKEN=hunter2\r\nthe last line\n\n"))
+    raw["spec"]["containers"][0]["env"].append({"name": "TOKEN", "value": "hunter2"})
+    assert read_pod(raw).main.last_line == "the last line"
+    assert "hunter2" not in repr(read_pod(raw))
+
+
+def test_only_required_volume_sources_are_needs():
+    raw = raw_pod()
+    raw["spec"]["volumes"] = [
+        {"secret": {"secretName": "s"}},
+        {"secret": {"secretName": "maybe", "optional": True}},
+        {"configMap": {"name": "c"}},
+        {"persistentVolumeClaim": {"claimName": "p"}},
+        {"emptyDir": {}},
+    ]
+    assert read_pod(raw).needs == (("secrets", "s"), ("configmaps", "c"), ("persistentvolumeclaims", "p"))
+
+
+@pytest.mark.parametrize(
+    ("seen", "stopped"),
+    [
+        (pod(terminated(0), phase="Succeeded"), True),
+        (pod(terminated(0), deleting=True), True),
+        (pod(None, node="", phase="Pending", deleting=True), True),
+        (pod(deleting=True), False),
+        (pod(phase="Failed"), False),
+        (pod(terminated(0), sidecar=RUNNING, deleting=True), False),
+        (pod(terminated(0), native_sidecar=RUNNING, deleting=True), False),
+        (pod(waiting("ContainerCreating"), phase="Pending", deleting=True), False),
+        (pod(None, node="", phase="Pending"), False),
+    ],
+)
+def test_stopped_means_that_no_process_runs_or_will(seen, stopped):
+    assert seen.stopped is stopped

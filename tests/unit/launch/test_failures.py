@@ -1,0 +1,122 @@
+import pytest
+
+from eg_proxies.launch.failures import fatal, over_ceiling, rejected, waiting_for
+
+from ..builders import IMAGE, RUNNING, disruption, pod, policy, terminated, waiting
+
+DIALOG = 60  # about what JupyterLab's dialog shows
+INITIALIZING = waiting("PodInitializing")
+
+
+def pending(state, **keywords):
+    return pod(state, phase="Pending", **keywords)
+
+
+@pytest.mark.parametrize(
+    ("stuck", "reason", "value"),
+    [
+        (pending(waiting("InvalidImageName")), "image", IMAGE),
+        (pending(waiting("ErrImageNeverPull")), "image", IMAGE),
+        (pending(waiting("ErrImagePull", "failed to resolve reference: not found")), "image", IMAGE),
+        (pending(waiting("ErrImagePull", "pull access denied, repository does not exist")), "image", IMAGE),
+        (pending(waiting("ImagePullBackOff", "Back-off: ErrImagePull: 401 Unauthorized")), "image", IMAGE),
+        (pending(INITIALIZING, init=waiting("ErrImagePull", "manifest unknown")), "image", "setup:1"),
+        (pending(waiting("CreateContainerConfigError", 'secret "db" not found')), "missing_object", '"db"'),
+        (
+            pod(terminated(3, message="A=b\nno such module\n"), phase="Failed"),
+            "exit",
+            "code 3 at start: no such module",
+        ),
+        (pod(INITIALIZING, init=terminated(2, message="no disk"), phase="Failed"), "exit", "setup exited with code 2"),
+        (pod(terminated(3), native_sidecar=terminated(143), phase="Failed"), "exit", "Kernel exited with code 3"),
+        (pod(INITIALIZING, native_sidecar=terminated(143), init=terminated(2), phase="Failed"), "exit", "setup"),
+        (pod(INITIALIZING, init=terminated(137), phase="Failed", reason="Evicted"), "evicted", "evicted"),
+        (pod(terminated(137, "OOMKilled"), phase="Failed"), "oom_killed", "300Mi"),
+        (pending(None, deleting=True, conditions=disruption("PreemptionByScheduler")), "preempted", "Preempted"),
+    ],
+)
+def test_what_cannot_come_right_is_named_first(stuck, reason, value):
+    refused = fatal(stuck, {})
+    assert refused.reason == reason
+    assert value in str(refused)[:DIALOG]
+
+
+@pytest.mark.parametrize("log", ["starting\nKERNEL_TOKEN=hunter2222", "bad token hunter2222"])
+def test_an_exit_quotes_no_secret(log):
+    message = str(fatal(pod(terminated(1, message=log), phase="Failed"), {"KERNEL_TOKEN": "hunter2222"}))
+    assert message.startswith("Kernel exited with code 1")
+    assert "hunter2222" not in message
+
+
+NO_ROOM = {"type": "PodScheduled", "status": "False", "message": "0/1 nodes are available: 1 Insufficient memory."}
+
+
+@pytest.mark.parametrize(
+    ("slow", "label", "words"),
+    [
+        (pending(None, node="", conditions=[NO_ROOM]), "unschedulable", "1 Insufficient memory"),
+        (pending(None, node=""), "scheduling", "No scheduler"),
+        (pending(None), "creating", "Node node-1 has not started"),
+        (pending(waiting("ContainerCreating")), "pulling", f"{IMAGE} is probably still being pulled"),
+        (pending(INITIALIZING, native_sidecar=RUNNING), "pulling", IMAGE),
+        (pending(INITIALIZING, init=RUNNING), "initializing", "setup"),
+        (pending(waiting("ErrImagePull", "503 Service Unavailable")), "pull_error", "503"),
+        (pending(waiting("ErrImagePull", "429 Too Many Requests")), "pull_error", "429"),
+        (pending(waiting("ImagePullBackOff", "dial tcp: i/o timeout")), "pull_error", "i/o timeout"),
+        (pending(waiting("CreateContainerConfigError", "failed to sync secret cache: timed out")), "creating", "sync"),
+    ],
+)
+def test_what_may_come_right_is_waited_for(slow, label, words):
+    assert fatal(slow, {}) is None
+    assert waiting_for(slow)[0] == label
+    assert words in waiting_for(slow)[1]
+
+
+def limited(memory, cpu="1", component="kernel"):
+    return pod(limits={"memory": memory, "cpu": cpu}, component=component)
+
+
+CEILINGS = policy({"max_memory_limit": "2Gi", "max_cpu_limit": 2})
+
+
+@pytest.mark.parametrize(
+    ("pods", "words"),
+    [
+        ([pod(limits={})], "No memory limit on pod jo-1"),
+        ([pod()], "no CPU limit"),
+        ([limited("2049Mi")], "max_memory_limit=2Gi: pod jo-1 has a limit of 2049Mi"),
+        ([limited("1Gi", "2001m")], "max_cpu_limit=2: pod jo-1 has a CPU limit of 2001m"),
+        ([limited("1Gi"), *[limited("1Gi", component="worker")] * 2], "3 pods together have a limit of 3Gi"),
+    ],
+)
+def test_pods_that_escape_the_ceiling(pods, words):
+    assert words in over_ceiling(pods, CEILINGS)
+    assert over_ceiling(pods, policy()) is None
+
+
+@pytest.mark.parametrize("pods", [[], [limited("2Gi", "2")], [limited("1Gi"), pod(component="worker")]])
+def test_pods_within_the_ceiling(pods):
+    assert over_ceiling(pods, CEILINGS) is None
+
+
+FORBIDDEN = 'pods "jo-1" is forbidden: '
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "expected"),
+    [
+        ('namespaces "nowhere" not found', 404, ("Namespace nowhere does not exist.", 400, "missing_object")),
+        (
+            FORBIDDEN + 'error looking up service account team/robot: serviceaccount "robot" not found',
+            403,
+            ("Service account robot does not exist in namespace team.", 400, "service_account"),
+        ),
+        (FORBIDDEN + "exceeded quota: small, requested: pods=1", 403, ("Exceeded quota: small", 403, "quota")),
+        (FORBIDDEN + 'violates PodSecurity "restricted"', 403, ("Refused: violates PodSecurity", 403, "refused")),
+        ('admission webhook "gate" denied the request: no GPUs', 400, ("Refused: no GPUs (admission", 400, "refused")),
+        ('Pod "jo-1" is invalid: spec.volumes[0].name: Required', 422, ("Refused: spec.volumes[0]", 400, "refused")),
+    ],
+)
+def test_the_api_servers_refusal_begins_with_its_cause(words, status, expected):
+    refused = rejected(words, status)
+    assert (str(refused)[: len(expected[0])], refused.status, refused.reason) == expected

@@ -1,0 +1,28 @@
+import pytest
+
+from eg_proxies.messaging.message import Message
+from eg_proxies.messaging.podless_replies import reply_content, reply_kind
+
+INFO = {"language_info": {"name": "R"}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "expected"),
+    [
+        ("kernel_info", {}, {"status": "ok"} | INFO),
+        ("comm_info", {}, {"status": "ok", "comms": {}}),
+        ("complete", {"cursor_pos": 3}, {"status": "ok", "matches": [], "cursor_start": 3, "cursor_end": 3}),
+        ("interrupt", {}, {"status": "ok"}),
+        ("debug", {"command": "debugInfo", "seq": 7}, {"success": True, "request_seq": 7}),
+        ("debug", {"command": "attach", "seq": 8}, {"success": False, "request_seq": 8}),
+        ("usage", {}, {"status": "error", "ename": "KernelSuspended"}),
+    ],
+)
+def test_every_request_to_a_kernel_with_no_pod_gets_its_reply(kind, content, expected):
+    request = Message.make("shell", f"{kind}_request", content)
+    assert reply_kind(request) == f"{kind}_reply"
+    assert reply_content(request, INFO).items() >= expected.items()
+
+
+def test_a_kernel_that_never_answered_still_has_a_protocol_version():
+    assert reply_content(Message.make("shell", "kernel_info_request", {}), {})["protocol_version"] == "5.3"

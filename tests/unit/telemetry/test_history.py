@@ -1,0 +1,204 @@
+import json
+import logging
+import resource
+import shutil
+import sqlite3
+import threading
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import pytest
+
+from eg_proxies.config.settings import Settings
+from eg_proxies.telemetry import history as module
+from eg_proxies.telemetry.history import History, Record, history_file
+
+RECORD = Record(100.5, "end", "k1", "Zoë", "python", "zoe-1", "node-1", "oom_killed", "Out of memory.", 314572800, 12.5)
+
+
+class Gateway:
+    def __init__(self, path, **settings):
+        self.failures = 0
+        self.settings = Settings(history_path=str(path), **settings)
+        self.history = History(logging.getLogger("gateway"), self.failed)
+        self.history.include(self.settings)
+
+    def failed(self):
+        self.failures += 1
+
+    def add(self, *times, **changes):
+        for time in times:
+            self.history.add(replace(RECORD, time=time, **changes), self.settings)
+
+    async def times(self, since=0, user=None, cause=None, most=1000):
+        return [record.time for record in await self.history.read(since, user, cause, most)]
+
+    async def exit(self):
+        await self.history.flush(60)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a folder?#%" / "history.sqlite"
+
+
+@pytest.fixture
+def version_1(path):
+    path.parent.mkdir()
+    with connect(path) as db:
+        db.executescript((Path(__file__).parents[1] / "fixtures/history-v1.sql").read_text("utf-8"))
+    return path
+
+
+def connect(path):
+    return closing(sqlite3.connect(path, isolation_level=None))
+
+
+async def test_a_record_is_one_log_line_and_outlives_the_gateway(path, caplog):
+    caplog.set_level(logging.INFO)
+    first = Gateway(path)
+    first.add(1, message="two\nlines")
+    await first.exit()
+    record = replace(RECORD, time=1, message="two\nlines")
+    assert await Gateway(path).history.read(0, None, None, 10) == [record]
+    [line] = caplog.text.splitlines()
+    assert json.loads(line.partition("eg-proxies ")[2]) == asdict(record)
+
+
+async def test_version_1_is_read_and_continued(version_1):
+    gateway = Gateway(version_1)
+    gateway.add(300)
+    woken = Record(200, "wake", "k2", "jo", "python", "", "", "woken", "", None, None)
+    assert await gateway.history.read(0, None, None, 10) == [RECORD, woken, replace(RECORD, time=300)]
+
+
+async def test_filters_take_text_as_text(path):
+    gateway = Gateway(path)
+    gateway.add(1, 2)
+    gateway.add(3, user="o'neil", cause="evicted")
+    assert await gateway.times(since=2) == await gateway.times(most=2) == [2, 3]
+    assert await gateway.times(user="o'neil") == await gateway.times(cause="evicted") == [3]
+    assert await gateway.times(user="%") == await gateway.times(user="' OR ''='") == []
+
+
+async def test_only_the_newest_are_kept(path):
+    gateway = Gateway(path, history_limit=3)
+    gateway.add(*range(10))
+    assert await gateway.times() == [7, 8, 9]
+
+
+async def test_a_limit_of_0_makes_no_file(path):
+    gateway = Gateway(path, history_limit=0)
+    gateway.add(1)
+    assert (await gateway.times(), path.exists(), gateway.failures) == ([], False, 0)
+
+
+async def test_reads_merge_every_file_once(path, tmp_path):
+    gateway = Gateway(path)
+    gateway.add(1, 3)
+    gateway.history.add(replace(RECORD, time=2), Settings(history_path=str(tmp_path / "other")))
+    (tmp_path / "link").symlink_to(path)
+    gateway.history.include(Settings(history_path=str(tmp_path / "link")))
+    assert await gateway.times() == [1, 2, 3]
+
+
+async def test_two_gateways_share_a_new_file(path, monkeypatch):
+    monkeypatch.setattr(module, "LOCK_WAIT", 60)
+    one, two = Gateway(path), Gateway(path)
+    for time in range(0, 40, 2):
+        one.add(time)
+        two.add(time + 1)
+    await two.exit()
+    assert (await one.times(), one.failures, two.failures) == (list(range(40)), 0, 0)
+
+
+async def test_a_gateway_killed_in_a_write_leaves_a_readable_file(version_1, tmp_path):
+    with connect(version_1) as db:
+        db.executescript("PRAGMA cache_size = 1; BEGIN; UPDATE history SET time = 0, message = zeroblob(200000)")
+        left = shutil.copytree(version_1.parent, tmp_path / "left")
+    assert (left / "history.sqlite-journal").exists()
+    assert await Gateway(left / "history.sqlite").times() == [100.5, 200]
+
+
+async def test_a_full_disk_costs_the_record_and_writing_resumes(version_1):
+    gateway = Gateway(version_1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        gateway.add(300, message="x" * 2**21)
+        assert await gateway.times() == [100.5, 200]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    gateway.add(400)
+    assert (await gateway.times(), gateway.failures) == ([100.5, 200, 400], 1)
+
+
+async def test_a_read_only_file_costs_the_record_and_is_still_read(version_1, caplog):
+    # Permissions do not stop root. SQLite treats a file as read-only if this header byte is above 2.
+    with version_1.open("r+b") as file:
+        file.seek(18)
+        file.write(b"\3")
+    gateway = Gateway(version_1)
+    gateway.add(300)
+    assert (await gateway.times(), gateway.failures) == ([100.5, 200], 1)
+    assert "readonly" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "notes.txt/history.sqlite", "."])
+async def test_a_path_that_cannot_be_a_history_costs_the_record(tmp_path, name, caplog):
+    (tmp_path / "notes.txt").write_text("someone's notes")
+    gateway = Gateway(tmp_path / name)
+    gateway.add(1)
+    await gateway.exit()
+    assert (gateway.failures, (tmp_path / "notes.txt").read_text()) == (1, "someone's notes")
+    assert "could not write its history" in caplog.text
+
+
+async def test_a_newer_schema_is_named_and_left_alone(version_1):
+    with connect(version_1) as db:
+        db.execute("PRAGMA user_version = 2")
+    before = version_1.read_bytes()
+    gateway = Gateway(version_1)
+    gateway.add(300)
+    with pytest.raises(sqlite3.Error, match="version 2, from a newer eg-proxies"):
+        await gateway.times()
+    assert (gateway.failures, version_1.read_bytes()) == (1, before)
+
+
+async def test_a_lock_that_is_never_released_costs_the_record(version_1, monkeypatch):
+    monkeypatch.setattr(module, "LOCK_WAIT", 0.01)
+    gateway = Gateway(version_1)
+    with connect(version_1) as db:
+        db.execute("BEGIN IMMEDIATE")
+        gateway.add(300)
+        assert (await gateway.times(), gateway.failures) == ([100.5, 200], 1)
+
+
+async def test_a_hung_disk_blocks_nobody_and_its_backlog_is_bounded(path, monkeypatch):
+    back = threading.Event()
+    monkeypatch.setattr(module, "MAX_UNWRITTEN", 3)
+    monkeypatch.setattr(Path, "mkdir", lambda *_, **__: back.wait())
+    gateway = Gateway(path)
+    try:
+        gateway.add(*range(5))
+        await gateway.history.flush(0.01)
+        assert gateway.failures == 2
+    finally:
+        back.set()
+
+
+async def test_a_record_that_comes_after_the_exit_is_only_counted(path):
+    gateway = Gateway(path)
+    await gateway.exit()
+    gateway.add(1)
+    await gateway.exit()
+    assert gateway.failures == 1
+
+
+def test_where_the_file_is(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert history_file(Settings()) == tmp_path / "data/eg-proxies/history.sqlite"
+    assert history_file(Settings(history_path="~/h.db")) == tmp_path / "h.db"
+    assert history_file(Settings(history_path="~no-such-user/h.db")) == Path("~no-such-user/h.db")
