@@ -1,9 +1,11 @@
 """Names and labels for what we create."""
 
+import hashlib
 import re
 import secrets
-import unicodedata
 from collections.abc import Mapping
+
+from anyascii import anyascii
 
 INSTALLATION_LABEL = "eg-proxies/installation"
 GATEWAY_LABEL = "eg-proxies/gateway"
@@ -11,21 +13,23 @@ LAUNCH_ANNOTATION = "eg-proxies/launch"  # the pod that a claim or a Secret was 
 
 # A name may have 63 characters. Ours add 13 to the stem, and Spark adds its own suffix, such as "-driver".
 LONGEST_STEM = 32
-
-_CYRILLIC = "а б в г д е ж з и к л м н о п р с т у ф х ц ч ш щ ъ ы ь э ю я і є ґ"  # noqa: RUF001
-_LATIN = "a b v g d e zh z i k l m n o p r s t u f kh ts ch sh shch _ y _ e yu ya i ye g"
-_GREEK = "α β γ δ ε ζ η θ ι κ λ μ ν ξ ο π ρ σ τ υ φ χ ψ ω ø æ œ ł đ ð þ ı"  # noqa: RUF001
-_LATIN_TOO = "a v g d e z i th i k l m n x o p r s t y f ch ps o o ae oe l d d th i"
-_SPELLED = {
-    ord(letter): spelling.strip("_")
-    for letter, spelling in zip(f"{_CYRILLIC} {_GREEK}".split(), f"{_LATIN} {_LATIN_TOO}".split(), strict=True)
-}
+LONGEST_LABEL = 63
+_HASH_LENGTH = 10
 
 
 def slug(text: str, longest: int = LONGEST_STEM) -> str:
     """What can be read of `text` in a Kubernetes name. It may be empty."""
-    letters = "".join(char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char))
-    return re.sub(r"[^a-z0-9]+", "-", letters.casefold().translate(_SPELLED)).strip("-")[:longest].rstrip("-")
+    # Transliteration writes some letters, such as the Cyrillic soft sign, as apostrophes inside a word.
+    letters = re.sub("['`]", "", anyascii(text)).lower()
+    return re.sub(r"[^a-z0-9]+", "-", letters).strip("-")[:longest].rstrip("-")
+
+
+def installation_label(name: str) -> str:
+    """The label value for an installation. Different names get different values, even if their slugs are equal."""
+    if name == slug(name, LONGEST_LABEL):
+        return name
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]
+    return f"{slug(name, LONGEST_LABEL - _HASH_LENGTH - 1)}-{digest}".lstrip("-")
 
 
 def fresh_name(env: Mapping[str, str]) -> str:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eg_proxies.config.parsing.names import check_name
-from eg_proxies.manifests.names import fresh_name, slug
+from eg_proxies.manifests.names import fresh_name, installation_label, slug
 
 from ..builders import refusal
 
@@ -34,7 +34,8 @@ def stem(**env):
         ("42", "42"),
         ("-", "kernel"),
         ("", "kernel"),
-        ("李雷", "kernel"),
+        ("李雷", "lilei"),
+        ("O\u2019Brien", "obrien"),
     ],
 )
 def test_a_name_begins_with_what_is_readable_of_the_username(username, expected):
@@ -72,6 +73,25 @@ def test_any_text_gives_a_valid_name_with_room_for_sparks_suffix(username, pod_n
 @given(st.text())
 def test_a_slug_is_its_own_slug(text):
     assert slug(slug(text)) == slug(text)
+
+
+@pytest.mark.parametrize("name", ["team-a", "42", "a" * 63])
+def test_an_installation_name_that_is_a_slug_is_its_own_label(name):
+    assert installation_label(name) == name
+
+
+def test_installations_with_one_slug_get_different_labels():
+    names = ["team-a", "Team_A", "team_a", "team--a", "李", "里", "-", "_", "\udc80", "a" * 63, "a" * 64, "a" * 65]
+    assert len(set(map(installation_label, names))) == len(names)
+
+
+def test_an_installations_label_is_the_same_in_every_release():
+    assert installation_label("Team_A") == "team-a-e61a548267"
+
+
+@given(st.text(min_size=1, max_size=200))
+def test_any_installation_name_gives_a_valid_label(name):
+    assert DNS_LABEL.fullmatch(installation_label(name))
 
 
 @pytest.mark.parametrize("name", ["team", "a", "42", "a-b", "a" * 63])
