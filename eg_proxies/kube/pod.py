@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from eg_proxies.config.parsing.quantities import read_quantity
+from kubernetes.utils import parse_quantity
+
 from eg_proxies.model.types import Json
 
 
@@ -95,8 +96,8 @@ def read_pod(pod: Json) -> Pod:
         main=_container(main, states, with_restarts=True),
         sidecars=tuple(_container(item, states) for item in beside if item is not main),
         inits=tuple(_container(item, states) for item in inits if item not in beside),
-        memory_limit=int(read_quantity(limits.get("memory", "0"))) or None,
-        cpu_limit=int(read_quantity(limits.get("cpu", "0")) * 1000) or None,
+        memory_limit=int(parse_quantity(limits.get("memory", "0"))) or None,
+        cpu_limit=int(parse_quantity(limits.get("cpu", "0")) * 1000) or None,
         needs=tuple(need for volume in spec.get("volumes", ()) if (need := _need(volume))),
     )
 

@@ -4,7 +4,8 @@ import re
 
 from eg_proxies.config.parsing.scalars import NUMBER, OFF, tidy
 
-LONGEST = 100 * 365 * 86400
+YEAR = 365 * 86400
+LONGEST = 100 * YEAR
 
 _UNITS = {
     name: seconds
@@ -15,11 +16,12 @@ _UNITS = {
         ("h hr hrs hour hours", 3600),
         ("d day days", 86400),
         ("w week weeks", 604800),
+        ("y yr yrs year years", YEAR),
     )
     for name in names.split()
 }
 _PART = re.compile(rf"({NUMBER})\s*([a-z]+)\s*(?:and\s+)?")
-_ISO = re.compile(r"p((?:[0-9.]+[wd])*)(?:t((?:[0-9.]+[hms])+))?")
+_ISO = re.compile(r"p((?:[0-9.]+[ywd])*)(?:t((?:[0-9.]+[hms])+))?")
 
 
 def parse_duration(value: object) -> float:
@@ -27,6 +29,8 @@ def parse_duration(value: object) -> float:
     text = tidy(value)
     if text in OFF:
         return 0.0
+    negative = text.startswith("-")
+    text = text.removeprefix("-")
     if iso := _ISO.fullmatch(text):
         text = iso[1] + (iso[2] or "")
     if re.fullmatch(NUMBER, text):
@@ -35,8 +39,8 @@ def parse_duration(value: object) -> float:
     if not parts or _PART.sub("", text) or any(unit not in _UNITS for _, unit in parts):
         raise ValueError("is not a length of time. Write it like 90s, 15m, 2h or never")
     seconds: float = sum(float(number) * _UNITS[unit] for number, unit in parts)
-    if seconds > LONGEST:
-        raise ValueError("is over 100 years. Write never")
+    if negative or seconds > LONGEST:
+        raise ValueError(f"is outside the range of 0 to {LONGEST // YEAR} years. Write it like 90s, 15m, 2h or never")
     return seconds
 
 

@@ -10,36 +10,46 @@ MIB = 2**20
 LEAST_MEMORY = 16 * MIB
 MAX_MEMORY = 2**60
 MAX_MILLICORES = 10**9
+_MEMORY_RANGE = f"the range of {LEAST_MEMORY // MIB} MiB to {MAX_MEMORY // 2**50} PiB"
+_CPU_RANGE = f"the range of 1m to {MAX_MILLICORES // 1000} cores"
 
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50}
 _DECIMAL = {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
 _SUFFIXES = _BINARY | _DECIMAL
 _TYPED_UNITS = {"": 1, "b": 1, "bytes": 1} | {
-    suffix.lower() + tail: size for suffix, size in _SUFFIXES.items() for tail in ("", "b")
+    suffix.lower() + tail: size
+    for suffix, size in (_SUFFIXES | {"Ei": 2**60, "E": 10**18}).items()
+    for tail in ("", "b")
 }
 _CPU_UNITS = {"m": 1, "millicores": 1} | dict.fromkeys(("", "core", "cores", "cpu", "cpus", "vcpu", "vcpus"), 1000)
 
 
 def _scaled(value: object, units: dict[str, int]) -> Decimal | None:
-    match = re.fullmatch(rf"({NUMBER})\s*([a-z]*)", tidy(value))
+    match = re.fullmatch(rf"((?:-(?!\+))?{NUMBER})\s*([a-z]*)", tidy(value))
     return Decimal(match[1]) * units[match[2]] if match and match[2] in units else None
 
 
 def parse_memory(value: object) -> int:
     """Bytes. `512m` is megabytes here, though Kubernetes would read half a byte."""
     size = _scaled(value, _TYPED_UNITS)
-    if size is None or size > MAX_MEMORY:
+    if size is None:
         raise ValueError("is not an amount of memory. Write it like 512Mi or 4Gi")
     if size < LEAST_MEMORY:
-        raise ValueError("is under 16 MiB (a bare number is bytes). Write it like 512Mi or 4Gi")
+        raise ValueError(
+            f"is under 16 MiB (a bare number is bytes), so outside {_MEMORY_RANGE}. Write it like 512Mi or 4Gi"
+        )
+    if size > MAX_MEMORY:
+        raise ValueError(f"is outside {_MEMORY_RANGE}. Write it like 512Mi or 4Gi")
     return math.ceil(size)
 
 
 def parse_cpu(value: object) -> int:
     """Millicores."""
     size = _scaled(value, _CPU_UNITS)
-    if size is None or not 1 <= size <= MAX_MILLICORES:
+    if size is None:
         raise ValueError("is not an amount of CPU. Write it like 500m or 2")
+    if not 1 <= size <= MAX_MILLICORES:
+        raise ValueError(f"is outside {_CPU_RANGE}. Write it like 500m or 2")
     return math.ceil(size)
 
 
@@ -68,11 +78,3 @@ def memory_label(size: int) -> str:
     if size > 2**30 and size % 2**28 == 0:
         return f"{size / 2**30:g} GiB"
     return re.sub(r"([0-9.]+)(.*)", r"\1 \2B", memory_text(size))
-
-
-def read_quantity(quantity: str) -> Decimal:
-    """A quantity that the API server wrote, by Kubernetes' own rules."""
-    for suffix, size in (_SUFFIXES | {"Ei": 2**60, "E": 10**18, "m": "1e-3", "u": "1e-6", "n": "1e-9"}).items():
-        if quantity.endswith(suffix):
-            return Decimal(quantity.removesuffix(suffix)) * Decimal(str(size))
-    return Decimal(quantity)

@@ -10,6 +10,8 @@ SPELLINGS = {
     86400: ["1d", "1 day", "24h", "P1D"],
     93600: ["P1DT2H", "1d2h"],
     604800: ["1w", "P1W"],
+    365 * 86400: ["1y", "1 year", "1 yr", "P1Y"],
+    LONGEST: ["100y", "100 Years", "36500d"],
     1_200_000: ["1.2e+06", 1.2e06, "1.2E6"],
     0.5: ["500ms", ".5", "0.5s"],
     0: [0, "0", "0s", "0.0", "never", "Never", "off", "OFF", "none", False],
@@ -27,6 +29,12 @@ def test_durations_as_people_type_them(typed, seconds):
 )
 def test_an_unreadable_duration_is_refused_with_a_good_spelling(typed):
     with pytest.raises(ValueError, match="like 90s"):
+        parse_duration(typed)
+
+
+@pytest.mark.parametrize("typed", ["101y", "100y 1s", "36501d", "P101Y", "-5", "-1h", -1])
+def test_a_duration_out_of_range_is_told_the_range(typed):
+    with pytest.raises(ValueError, match="is outside the range of 0 to 100 years"):
         parse_duration(typed)
 
 

@@ -15,7 +15,6 @@ from eg_proxies.config.parsing.quantities import (
     memory_text,
     parse_cpu,
     parse_memory,
-    read_quantity,
 )
 
 from ..builders import GIB, MIB
@@ -33,6 +32,7 @@ SPELLINGS = {
     512 * 10**6: ["512m", "512M", "512 mb"],
     16 * MIB: ["16Mi"],
     2**40: ["1Ti"],
+    MAX_MEMORY: ["1024Pi", "1Ei", "1 EiB"],
     1181116007: ["1.1Gi"],
 }
 
@@ -52,6 +52,18 @@ def test_memory_as_people_type_it(typed, size):
 def test_unreadable_memory_is_refused_with_a_good_spelling(typed):
     with pytest.raises(ValueError, match="like 512Mi or 4Gi"):
         parse_memory(typed)
+
+
+@pytest.mark.parametrize("typed", ["1025Pi", "2Ei", "2 EB", "1e99", "15Mi", "512", "0", "-1Gi"])
+def test_memory_out_of_range_is_told_the_range(typed):
+    with pytest.raises(ValueError, match="outside the range of 16 MiB to 1024 PiB"):
+        parse_memory(typed)
+
+
+@pytest.mark.parametrize("typed", ["0", "-1", "0.5m", "1000001", "1e20"])
+def test_cpu_out_of_range_is_told_the_range(typed):
+    with pytest.raises(ValueError, match="is outside the range of 1m to 1000000 cores"):
+        parse_cpu(typed)
 
 
 @pytest.mark.parametrize("typed", ["1,5Gi", "1,500Mi", "4,000,000,000", "1\uff0c5Gi"])
@@ -103,15 +115,10 @@ def test_what_a_person_reads_can_be_typed_back(size):
     assert parse_memory(memory_text(size)) == size
 
 
-@pytest.mark.parametrize("quantity", ["300Mi", "4G", "512m", "1k", "12e6", "1E", "1Ei", "100u", "5n", "2", "0"])
-def test_the_api_servers_quantities_are_read_as_its_client_reads_them(quantity):
-    assert read_quantity(quantity) == parse_quantity(quantity)
-
-
 @given(SIZES)
 def test_kubernetes_and_we_read_our_memory_quantity_alike(size):
     quantity = memory_quantity(size)
-    assert parse_memory(quantity) == read_quantity(quantity) == parse_quantity(quantity) == size
+    assert parse_memory(quantity) == parse_quantity(quantity) == size
 
 
 @given(st.integers(1, MAX_MILLICORES))

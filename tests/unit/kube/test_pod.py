@@ -11,6 +11,25 @@ def test_the_kernels_container_is_found_behind_a_sidecar():
     assert found.created == 1735787045
 
 
+@pytest.mark.parametrize(
+    ("written", "thousandths"),
+    [
+        *((f"3{suffix}i", 3000 * 1024**power) for power, suffix in enumerate("KMGTPE", 1)),
+        *((f"3{suffix}", 3000 * 1000**power) for power, suffix in enumerate("kMGTPE", 1)),
+        ("1288490188800m", 1288490188800),  # This is how the API server writes 1.2Gi.
+        ("2000000u", 2000),
+        ("2000000000n", 2000),
+        ("12e6", 12 * 10**9),
+        ("12E6", 12 * 10**9),
+        ("1500e-3", 1500),
+        ("9223372036854775807", 9223372036854775807000),
+    ],
+)
+def test_every_spelling_of_the_api_servers_quantities_is_read(written, thousandths):
+    found = pod(limits={"memory": written, "cpu": written})
+    assert (found.memory_limit, found.cpu_limit) == (thousandths // 1000, thousandths)
+
+
 def test_neither_the_environment_nor_the_log_is_kept():
     raw = raw_pod(terminated(1, message="TOKEN=hunter2\r\nthe last line\n\n"))
     raw["spec"]["containers"][0]["env"].append({"name": "TOKEN", "value": "hunter2"})
