@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 MAX_VARIABLES = 512
 LONGEST_VARIABLE = 130_000  # bytes; Linux runs no program that has one over 128 KiB
+# A pod is one etcd value, which may have 1.5 MiB by default. The rest is left for the pod's other fields.
+MAX_VARIABLES_SIZE = 1_400_000  # bytes
 VOLUME_LISTS = ("KERNEL_VOLUMES", "KERNEL_VOLUME_MOUNTS")
 # EG's scripts that copy their environment into a pod, where the kubelet expands it.
 LAUNCH_SCRIPTS = ("launch_kubernetes.py", "launch_custom_resource.py")
@@ -54,7 +56,7 @@ def checked(env: Mapping[str, object]) -> dict[str, str]:
     """The variables that a process can carry, with padding and blanks dropped from those that name things."""
     if len(env) > MAX_VARIABLES:
         raise Refusal(f"The start has {len(env)} variables, and the most is {MAX_VARIABLES}.")
-    # A request's JSON may hold a number, or the list of volumes itself.
+    # A program that uses EG as a library may pass a number, or the list of volumes itself.
     texts = {name: raw if isinstance(raw, str) else json.dumps(raw) for name, raw in env.items() if raw is not None}
     for name, value in texts.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]{0,255}", name):
@@ -63,11 +65,23 @@ def checked(env: Mapping[str, object]) -> dict[str, str]:
             raise Refusal(f"{name} holds a NUL or half a surrogate pair, which no process can be given.")
         if len(value.encode()) > LONGEST_VARIABLE:
             raise Refusal(f"{name} is longer than {LONGEST_VARIABLE} bytes, which no process can be given.")
-    return {
+    kept = {
         name: value.strip() if name in _BLANK_IS_UNSET else value
         for name, value in texts.items()
         if value.strip() or name not in _BLANK_IS_UNSET
     }
+    _check_total_size(kept)
+    return kept
+
+
+def _check_total_size(env: Mapping[str, str]) -> None:
+    sizes = {name: len(name) + len(literal(value).encode()) for name, value in env.items()}
+    if (total := sum(sizes.values())) > MAX_VARIABLES_SIZE:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise Refusal(
+            f"The start's variables take {total} bytes together, and the most that a pod can hold is "
+            f"{MAX_VARIABLES_SIZE}. The largest is {largest}. Pass large values in a file on a volume."
+        )
 
 
 def literal(value: str) -> str:

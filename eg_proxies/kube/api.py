@@ -23,6 +23,8 @@ CREATE_TIMEOUT = 12.0  # an admission webhook may take 10 s
 PAGE = 100
 
 METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1, application/json"
+# The API server passes on as a 500 what etcd, or its gRPC client, says of an object that is too large to store.
+_TOO_LARGE = ("request is too large", "larger than max")
 
 
 class ApiError(Exception):
@@ -35,6 +37,8 @@ class ApiError(Exception):
 
     @property
     def retryable(self) -> bool:
+        if self.status == 500 and any(words in str(self) for words in _TOO_LARGE):
+            return False
         # 401 too: the token may have been replaced a moment ago.
         return self.status in (0, 401, 408, 429) or self.status >= 500
 

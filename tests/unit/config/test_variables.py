@@ -4,7 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eg_proxies.config.variables import MAX_VARIABLES, checked, launch_timeout, literal, quotable, without_gateway
+from eg_proxies.config.variables import (
+    MAX_VARIABLES,
+    MAX_VARIABLES_SIZE,
+    checked,
+    launch_timeout,
+    literal,
+    quotable,
+    without_gateway,
+)
 
 from ..builders import refusal
 
@@ -60,6 +68,19 @@ def test_json_values_that_are_not_strings_become_their_json_text():
 )
 def test_what_no_process_can_carry_is_refused(env, cause):
     assert cause in str(refusal(checked, env))
+
+
+def test_variables_may_fill_a_pod_to_the_byte():
+    env = {f"KERNEL_{index:03}": "x" * (MAX_VARIABLES_SIZE // 500 - 10) for index in range(500)}
+    assert checked(env) == env
+    refused = refusal(checked, env | {"KERNEL_007": env["KERNEL_007"] + "x"})
+    assert refused.status == 400
+    assert re.search("1400001 bytes.* 1400000. The largest is KERNEL_007", str(refused))
+
+
+@pytest.mark.parametrize("character", ["$", "é"])
+def test_variables_are_measured_as_they_stand_in_the_pod(character):
+    assert "together" in str(refusal(checked, {f"KERNEL_{index}": character * 4096 for index in range(200)}))
 
 
 def test_the_gateways_own_environment_is_left_behind():

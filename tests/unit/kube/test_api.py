@@ -158,6 +158,9 @@ async def test_a_list_follows_its_pages(api, server):
     [
         (reply({"message": "slow down"}, 429, [("Retry-After", "7")]), 429, True, 7, "slow down"),
         (reply(b"<html>", 503, [("Retry-After", "Fri, 31 Dec 1999 23:59:59 GMT")]), 503, True, 0, "HTTP 503"),
+        (reply({"message": "etcdserver: request is too large"}, 500), 500, False, 0, "too large"),
+        (reply({"message": "trying to send message larger than max (3 vs. 2)"}, 500), 500, False, 0, "larger"),
+        (reply({"message": "etcdserver: leader changed"}, 500), 500, True, 0, "leader"),
         (reply({"message": "forbidden"}, 403), 403, False, 0, "forbidden"),
         (reply(b"", 302, [("Location", "/elsewhere")]), 302, False, 0, "HTTP 302"),
         (reply(b"<html>"), 0, True, 0, "no reply from https://127.0.0.1"),
