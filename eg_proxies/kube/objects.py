@@ -1,5 +1,7 @@
 """Creating and removing a kernel's objects so that any call can be repeated, and only ours are ever deleted."""
 
+from collections.abc import Callable
+
 from eg_proxies.kube.api import METADATA_ONLY, Api, ApiError
 from eg_proxies.kube.paths import path, plural
 from eg_proxies.kube.pod import read_pod
@@ -29,11 +31,30 @@ async def create_once(api: Api, namespace: str, manifest: Json) -> Json:
         raise
 
 
-async def remove_companions(api: Api, namespace: str, kernel_id: str) -> None:
-    """The Secret, ConfigMap and Service that we made from a site's template."""
+async def remove_companions(
+    api: Api, namespace: str, kernel_id: str, wanted: Callable[[Json], bool] = lambda _: True
+) -> None:
+    """Delete the Secrets, ConfigMaps and Services that we made from a site's template.
+
+    `wanted` is asked about each object just before its deletion, and spares it by answering False.
+    An error stops no other deletion. The first is raised at the end, but a retryable one goes before
+    any other, so that a caller who gives up on a refusal still tries again for what can be deleted.
+    """
+    errors: list[ApiError] = []
     for resource in map(plural, PER_POD_KINDS):
-        for item in await api.items(path(resource, namespace), f"kernel_id={kernel_id},{INSTALLATION_LABEL}"):
-            await api.delete(path(resource, namespace, item["metadata"]["name"]), item["metadata"]["uid"])
+        try:
+            items = await api.items(path(resource, namespace), f"kernel_id={kernel_id},{INSTALLATION_LABEL}")
+        except ApiError as error:
+            errors.append(error)
+            continue
+        for item in items:
+            try:
+                if wanted(item):
+                    await api.delete(path(resource, namespace, item["metadata"]["name"]), item["metadata"]["uid"])
+            except ApiError as error:
+                errors.append(error)
+    if errors:
+        raise next((error for error in errors if error.retryable), errors[0])
 
 
 async def remove_claims(api: Api, namespace: str, kernel_id: str, claims: list[tuple[str, str, str]]) -> bool:

@@ -89,6 +89,36 @@ async def test_only_the_companions_that_we_made_are_removed(api):
     assert kept == ["persistentvolumeclaims/ours", "secrets/a-scripts", "secrets/a-neighbours"]
 
 
+@pytest.mark.parametrize("refused", ["GET", "DELETE"])
+@pytest.mark.parametrize(
+    ("statuses", "raised"),
+    [
+        ({"secrets": 403}, "secrets"),
+        ({"secrets": 403, "configmaps": 403}, "secrets"),
+        ({"secrets": 403, "configmaps": 503}, "configmaps"),
+    ],
+)
+async def test_a_refusal_for_one_kind_is_raised_after_the_others_are_removed(api, refused, statuses, raised):
+    for resource in ("secrets", "configmaps", "services"):
+        put(api, resource, "ours", labels=STAMP.labels)
+
+    def refuse(method, where):
+        resource = where.split("/")[5]
+        return ApiError(statuses[resource], resource) if method == refused and resource in statuses else None
+
+    api.refuse = refuse
+    with pytest.raises(ApiError, match=raised):
+        await remove_companions(api, "team", "k1")
+    assert [where.split("/")[5] for where in api.objects] == list(statuses)
+
+
+async def test_each_companion_is_asked_about_just_before_its_deletion(api):
+    for name in ("first", "second"):
+        put(api, "secrets", name, labels=STAMP.labels)
+    await remove_companions(api, "team", "k1", wanted=lambda item: len(api.objects) == 2)
+    assert list(api.objects) == [path("secrets", "team", "second")]
+
+
 async def test_an_application_is_not_removed_while_a_finalizer_holds_it(api):
     put(api, "sparkapplications", "jo-1", finalizers=["example.com/hold"])
     with pytest.raises(ApiError, match="still being deleted"):
