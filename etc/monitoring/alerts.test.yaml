@@ -121,19 +121,20 @@ tests:
             exp_annotations:
               summary: The cluster keeps ending kernels. See eg-proxies history --cause node_lost.
 
-  - name: a deletion that is never confirmed
+  - name: a deletion that is confirmed late, then one that never is
     interval: 1m
     input_series:
-      - {series: 'eg_proxies_kernels{namespace="eg", state="stopping"}', values: 0x9 1x20}
-      - {series: 'eg_proxies_kernels{namespace="eg", state="running"}', values: 5x30}
+      - {series: 'eg_proxies_stuck_pods{namespace="eg", instance="a"}', values: 1x3 0x5 1x20}
+      - {series: 'eg_proxies_stuck_pods{namespace="eg", instance="b"}', values: 0x30}
     alert_rule_test:
-      - {alertname: KernelDeletionStuck, eval_time: 19m}
+      - {alertname: KernelDeletionStuck, eval_time: 3m}
+      - {alertname: KernelDeletionStuck, eval_time: 14m}
       - alertname: KernelDeletionStuck
-        eval_time: 20m
+        eval_time: 15m
         exp_alerts:
           - exp_labels: {namespace: eg, severity: warning}
             exp_annotations:
-              summary: Kernels stay in stopping, so a node may not be answering. See eg-proxies kernels.
+              summary: The deletion of a kernel's pod is not confirmed, so its node may not be answering. See eg-proxies kernels.
 
   - name: one lost record
     interval: 1m

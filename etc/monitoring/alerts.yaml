@@ -55,12 +55,12 @@ groups:
           summary: "The cluster keeps ending kernels. See eg-proxies history --cause {{ $labels.cause }}."
 
       - alert: KernelDeletionStuck
-        # A deletion that never ends reaches no histogram.
-        expr: sum by (namespace) (eg_proxies_kernels{state="stopping"}) > 0
-        for: 10m
+        # A kernel leaves the state "stopping" at its deletion_timeout, so only this gauge shows a pod that stays.
+        expr: sum by (namespace) (eg_proxies_stuck_pods) > 0
+        for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Kernels stay in stopping, so a node may not be answering. See eg-proxies kernels.
+          summary: The deletion of a kernel's pod is not confirmed, so its node may not be answering. See eg-proxies kernels.
 
       - alert: KernelHistoryFailing
         expr: increase(eg_proxies_history_failures_total[15m]) > 0
