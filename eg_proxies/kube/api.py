@@ -6,9 +6,10 @@ call signatures change between versions, and reject valid manifests, so they are
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterator, Mapping
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlencode
 
@@ -84,6 +85,37 @@ class Api:
 
     async def items(self, path: str, selector: str = "") -> list[Json]:
         return [item async for page in self.pages(path, selector) for item in page["items"]]
+
+    async def events(self, path: str, query: Mapping[str, str], silence: float) -> AsyncGenerator[Json, None]:
+        """The lines of `stream`, read in a thread. Closing the generator ends that thread at its next line."""
+        loop = asyncio.get_running_loop()
+        arrived: asyncio.Queue[Json | Exception] = asyncio.Queue()
+        abandoned = threading.Event()
+
+        def hand_over(item: Json | Exception) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(arrived.put_nowait, item)
+
+        def read() -> None:
+            try:
+                for event in self.stream(path, query, silence):
+                    if abandoned.is_set():
+                        return
+                    hand_over(event)
+            except Exception as error:  # The generator raises it in its caller.
+                hand_over(error)
+            else:
+                hand_over(StopAsyncIteration())
+
+        # The thread is a daemon, because a blocked read cannot be interrupted and must not delay the gateway's exit.
+        threading.Thread(target=read, name="eg-proxies-watch", daemon=True).start()
+        try:
+            while not isinstance(item := await arrived.get(), StopAsyncIteration):
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+        finally:
+            abandoned.set()
 
     def stream(self, path: str, query: Mapping[str, str], silence: float) -> Iterator[Json]:
         """Blocks: yields one JSON line after another, and raises if nothing comes for `silence` seconds."""

@@ -54,7 +54,9 @@ class PodReflector:
     def _watch(self, scope: str) -> None:
         if scope not in self._watches:
             listed, failed = partial(self._listed, scope), partial(self._failed, scope)
-            self._watches[scope] = Watch(self._api, path("pods", scope), "kernel_id", self._route, listed, failed)
+            self._watches[scope] = Watch(
+                self._api, self._log, path("pods", scope), "kernel_id", self._route, listed, failed
+            )
 
     def _route(self, pod: Json, deleted: bool) -> None:
         for group in self._groups.get(pod["metadata"].get("labels", {}).get("kernel_id"), ()):

@@ -1,10 +1,9 @@
 """One list-and-watch that never gives up. It knows nothing about kernels."""
 
 import asyncio
-import concurrent.futures
-import threading
+import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing
 
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.retries import persistently
@@ -24,6 +23,7 @@ class Watch:
     def __init__(
         self,
         api: Api,
+        log: logging.Logger,
         path: str,
         selector: str,
         on_object: Callable[[Json, bool], None],
@@ -31,6 +31,7 @@ class Watch:
         on_error: Callable[[ApiError], None],
     ) -> None:
         self._api = api
+        self._log = log
         self._path = path
         self._selector = selector
         self._on_object = on_object
@@ -55,18 +56,32 @@ class Watch:
             self.failing = True
 
     async def _follow(self) -> None:
-        if not self._version:
-            await self._list()
+        try:
+            if not self._version:
+                await self._list()
+            await self._stream()
+        except ApiError:
+            raise
+        except Exception as error:  # Without the watch no death is noticed, so it outlives even a bug.
+            self._log.exception("eg-proxies met an unexpected error while watching %s.", self._path)
+            raise ApiError(0, f"unexpected error: {error!r}") from None
+
+    async def _stream(self) -> None:
+        query = {
+            "watch": "true",
+            "labelSelector": self._selector,
+            "resourceVersion": self._version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(STREAM_SECONDS),
+        }
         loop = asyncio.get_running_loop()
         began = loop.time()
-        ended: concurrent.futures.Future[None] = concurrent.futures.Future()
-        ended.set_running_or_notify_cancel()
-        # A daemon, because a blocked read cannot be interrupted and must not delay the gateway's exit.
-        threading.Thread(target=self._read, args=(loop, ended), name="eg-proxies-watch", daemon=True).start()
         # A list that works proves too little: a proxy or a role may still refuse the stream.
         proven = loop.call_later(SHORTEST_STREAM, setattr, self, "failing", False)
         try:
-            await asyncio.wrap_future(ended)
+            async with aclosing(self._api.events(self._path, query, silence=STREAM_SECONDS + 5)) as events:
+                async for event in events:
+                    self._deliver(event)
         finally:
             proven.cancel()
         if loop.time() - began < SHORTEST_STREAM:
@@ -89,28 +104,14 @@ class Watch:
         self._version = version
         self._on_list(uids)
 
-    def _read(self, loop: asyncio.AbstractEventLoop, ended: concurrent.futures.Future[None]) -> None:
-        query = {
-            "watch": "true",
-            "labelSelector": self._selector,
-            "resourceVersion": self._version,
-            "allowWatchBookmarks": "true",
-            "timeoutSeconds": str(STREAM_SECONDS),
-        }
-        try:
-            for event in self._api.stream(self._path, query, silence=STREAM_SECONDS + 5):
-                if event["type"] == "ERROR":
-                    raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
-                if self._task.done():
-                    break
-                with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(self._deliver, event)
-        except Exception as error:
-            ended.set_exception(error if isinstance(error, ApiError) else ApiError(0, f"unreadable event: {error!r}"))
-        else:
-            ended.set_result(None)
-
     def _deliver(self, event: Json) -> None:
-        self._version = event["object"]["metadata"]["resourceVersion"]
-        if event["type"] != "BOOKMARK":
-            self._on_object(event["object"], event["type"] == "DELETED")
+        try:
+            kind, item = event["type"], event["object"]
+            if kind == "ERROR":
+                raise ApiError(item.get("code", 500), item.get("message", ""))
+            self._version = item["metadata"]["resourceVersion"]
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ApiError(0, f"unreadable event: {error!r}") from None
+        if kind != "BOOKMARK":
+            # As in a list, an error over one object is logged by the loop and does not end the watch.
+            asyncio.get_running_loop().call_soon(self._on_object, item, kind == "DELETED")

@@ -213,3 +213,39 @@ def test_a_stream_yields_each_line_at_once_and_fails_when_it_dies(api, server, e
     assert next(stream) == {"a": 1}
     with pytest.raises(ApiError, match="no reply"):
         next(stream)
+
+
+def watch_threads():
+    return {thread for thread in threading.enumerate() if thread.name == "eg-proxies-watch"}
+
+
+async def test_events_come_in_order_until_the_stream_ends(api, server):
+    server.replies.append(chunks(b'{"a": 1}\n{"b": 2}\n', b""))
+    assert [event async for event in api.events("/pods", {}, silence=20)] == [{"a": 1}, {"b": 2}]
+
+
+async def test_events_raise_the_streams_error_after_its_last_line(api, server):
+    server.replies.append(chunks(b'{"a": 1}\n'))
+    events = api.events("/pods", {}, silence=20)
+    assert await anext(events) == {"a": 1}
+    with pytest.raises(ApiError, match="no reply"):
+        await anext(events)
+
+
+async def test_abandoned_events_end_their_daemon_thread_at_the_next_line(api, server):
+    closed = threading.Event()
+
+    def one_more_line(handler):
+        closed.wait(20)
+        handler.wfile.write(b"3\r\n{}\n\r\n")
+        silence(handler)
+
+    server.replies.append(chunks(b"{}\n", then=one_more_line))
+    before = watch_threads()
+    events = api.events("/pods", {}, silence=60)
+    await anext(events)
+    [thread] = watch_threads() - before
+    await events.aclose()
+    closed.set()
+    await asyncio.to_thread(thread.join, 20)
+    assert (thread.daemon, thread.is_alive()) == (True, False)

@@ -1,4 +1,4 @@
-"""On the real clock, because a watch reads in a thread."""
+"""Most of these run on the real clock, because the fake's stream is read in a thread."""
 
 import asyncio
 import logging
@@ -177,3 +177,26 @@ async def test_a_restarting_servers_403s_are_not_taken_for_lost_rights(api, grou
     expire(api)
     await eventually(lambda: len(api.streams) == 2)
     assert api.streams[-1][0] == watched
+
+
+@pytest.mark.looptime
+async def test_a_watch_takes_its_time_from_the_loop_and_outlives_a_bug(api, caplog):
+    opened = []
+
+    async def events(where, query, silence):
+        opened.append(asyncio.get_running_loop().time())
+        if len(opened) == 1:
+            raise ZeroDivisionError
+        yield {"type": "ADDED", "object": raw_pod()}
+        await asyncio.sleep(int(query["timeoutSeconds"]))
+
+    api.events = events
+    feed = PodReflector(api, logging.getLogger("gateway"))
+    pods = join(feed, api)
+    await asyncio.sleep(1)
+    assert not feed.healthy
+    await asyncio.sleep(60)
+    feed.close()
+    assert (feed.healthy, len(pods.present())) == (True, 1)
+    assert opened == pytest.approx([0, 0.15, 30.15, 60.15])
+    assert "eg-proxies met an unexpected error" in caplog.text
