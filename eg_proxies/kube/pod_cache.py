@@ -19,6 +19,7 @@ class PodCache:
         self.kernel_id = kernel_id
         self._on_change = on_change
         self._pods: dict[str, Pod] = {}
+        self._versions_forgotten: set[str] = set()  # by UID
         self._changed = asyncio.Event()
 
     def get(self, uid: str) -> Pod | None:
@@ -33,10 +34,18 @@ class PodCache:
     def observe(self, raw: Json, deleted: bool = False) -> Pod:
         pod = read_pod(raw)
         known = self._pods.get(pod.uid)
-        if known and (known.gone or (known.version >= pod.version and not deleted)):
-            return known
+        forgotten = pod.uid in self._versions_forgotten
+        self._versions_forgotten.discard(pod.uid)
+        if known:
+            is_news = deleted or (pod != known if forgotten else pod.version > known.version)
+            if known.gone or not is_news:
+                return known
         # An object deleted at once carries no deletionTimestamp.
         return self._keep(replace(pod, gone=True, deleting=True) if deleted else pod)
+
+    def forget_versions(self) -> None:
+        """Believe the next report of each pod, even if its version is lower. A pod that is gone stays gone."""
+        self._versions_forgotten = set(self._pods)
 
     def mark_gone(self, uid: str) -> None:
         if (pod := self._pods.get(uid)) and not pod.gone:

@@ -18,6 +18,7 @@ class Watch:
     """`on_object` gets each object and whether it was deleted.
 
     A list cannot report deletions, so `on_list` gets the UIDs that it held, to be compared with those known.
+    `before_list` is called before each list, whose versions may be lower than those seen so far.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Watch:
         path: str,
         selector: str,
         on_object: Callable[[Json, bool], None],
+        before_list: Callable[[], None],
         on_list: Callable[[set[str]], None],
         on_error: Callable[[ApiError], None],
     ) -> None:
@@ -35,6 +37,7 @@ class Watch:
         self._path = path
         self._selector = selector
         self._on_object = on_object
+        self._before_list = before_list
         self._on_list = on_list
         self._on_error = on_error
         self._version = ""
@@ -88,6 +91,7 @@ class Watch:
             raise ApiError(0, "the watch was closed at once")
 
     async def _list(self) -> None:
+        self._before_list()
         uids = set()
         version = ""
         # As callbacks, so that an error over one object is logged by the loop and does not end the watch.

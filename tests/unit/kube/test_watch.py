@@ -32,36 +32,36 @@ async def feed(api, monkeypatch):
 
 
 def join(feed, api, kernel_id="k1", namespace="team", on_change=lambda: None):
-    group = PodCache(api, namespace, kernel_id, on_change)
-    feed.add(group)
-    return group
+    cache = PodCache(api, namespace, kernel_id, on_change)
+    feed.add(cache)
+    return cache
 
 
 @pytest.fixture
-async def group(api, feed):
+async def cache(api, feed):
     """A kernel with one pod, and a stream that is open."""
     api.put_pod()
-    group = join(feed, api)
+    cache = join(feed, api)
     await eventually(lambda: api.streams)
-    return group
+    return cache
 
 
 def expire(api):
     api.send("ERROR", {"kind": "Status", "code": 410, "message": "too old resource version"})
 
 
-async def test_one_list_and_one_stream_feed_every_kernel(api, feed, group):
+async def test_one_list_and_one_stream_feed_every_kernel(api, feed, cache):
     other = join(feed, api, "k2")
     api.send("ADDED", api.put_pod(name="stranger", kernel_id="k3"))
     api.send("ADDED", api.put_pod(name="namesake", namespace="elsewhere"))
     api.send("ADDED", api.put_pod(name="sam-1", kernel_id="k2"))
     api.send("DELETED", api.remove_pod())
-    await eventually(lambda: not group.present())
-    assert [pod.name for pod in (*group.known(), *other.known())] == ["jo-1", "sam-1"]
+    await eventually(lambda: not cache.present())
+    assert [pod.name for pod in (*cache.known(), *other.known())] == ["jo-1", "sam-1"]
     assert (api.calls, len(api.streams)) == ([("GET", EVERYWHERE)], 1)
 
 
-async def test_a_stream_resumes_from_its_last_bookmark_without_a_list(api, group):
+async def test_a_stream_resumes_from_its_last_bookmark_without_a_list(api, cache):
     api.send("BOOKMARK", {"metadata": {"resourceVersion": "77"}})
     api.close()
     await eventually(lambda: len(api.streams) == 2)
@@ -73,26 +73,35 @@ async def test_a_stream_resumes_from_its_last_bookmark_without_a_list(api, group
     assert len(api.calls) == 1
 
 
-async def test_a_410_lists_again_and_finds_what_was_missed(api, feed, group, caplog):
+async def test_a_410_lists_again_and_finds_what_was_missed(api, feed, cache, caplog):
     api.remove_pod()
     api.put_pod(terminated(1), name="jo-2")
     expire(api)
-    await eventually(lambda: group.get(UID).gone and len(api.streams) == 2)
-    assert [(pod.name, pod.main.exit_code) for pod in group.present()] == [("jo-2", 1)]
+    await eventually(lambda: cache.get(UID).gone and len(api.streams) == 2)
+    assert [(pod.name, pod.main.exit_code) for pod in cache.present()] == [("jo-2", 1)]
     assert (feed.healthy, caplog.text) == (True, "")
 
 
-async def test_a_pod_that_a_list_lacks_is_not_gone_until_a_read_says_so(api, group):
+async def test_updates_are_seen_after_etcd_is_restored_to_a_lower_revision(api, cache):
+    api.send("MODIFIED", raw_pod(version=1000))
+    await eventually(lambda: cache.get(UID).version == 1000)
+    expire(api)
+    await eventually(lambda: len(api.streams) == 2)
+    api.send("MODIFIED", api.put_pod(terminated(137, "OOMKilled")))
+    await eventually(lambda: cache.get(UID).main.exit_code == 137)
+
+
+async def test_a_pod_that_a_list_lacks_is_not_gone_until_a_read_says_so(api, cache):
     api.remove_pod()
     api.refuse = lambda method, where: DOWN if where != EVERYWHERE else None
     expire(api)
     await eventually(lambda: api.calls.count(("GET", path("pods", "team"))) > 3)
-    assert not group.get(UID).gone
+    assert not cache.get(UID).gone
     api.refuse = lambda method, where: None
-    await eventually(lambda: group.get(UID).gone)
+    await eventually(lambda: cache.get(UID).gone)
 
 
-async def test_closing_ends_a_read_that_is_being_retried(api, feed, group):
+async def test_closing_ends_a_read_that_is_being_retried(api, feed, cache):
     api.remove_pod()
     api.refuse = lambda method, where: DOWN if where != EVERYWHERE else None
     expire(api)
@@ -104,12 +113,12 @@ async def test_closing_ends_a_read_that_is_being_retried(api, feed, group):
 
 
 @pytest.mark.parametrize("failing", [("GET", "WATCH"), ("WATCH",)])
-async def test_an_outage_kills_no_kernel_and_is_logged_once(api, feed, group, caplog, monkeypatch, failing):
+async def test_an_outage_kills_no_kernel_and_is_logged_once(api, feed, cache, caplog, monkeypatch, failing):
     monkeypatch.setattr(watch, "SHORTEST_STREAM", 60)
     api.refuse = lambda method, where: DOWN if method in failing else None
     api.close()
     await eventually(lambda: len(api.calls) > 5)
-    assert (feed.healthy, len(group.present()), len(caplog.records)) == (False, 1, 1)
+    assert (feed.healthy, len(cache.present()), len(caplog.records)) == (False, 1, 1)
 
     def recover_at_a_list(method, where):
         """A stream that is already opening would miss the change, since the fake replays nothing."""
@@ -121,7 +130,7 @@ async def test_an_outage_kills_no_kernel_and_is_logged_once(api, feed, group, ca
 
     api.put_pod(terminated(137, "OOMKilled"))
     api.refuse = recover_at_a_list
-    await eventually(lambda: feed.healthy and group.get(UID).main.exit_code == 137)
+    await eventually(lambda: feed.healthy and cache.get(UID).main.exit_code == 137)
 
 
 async def test_a_stream_that_closes_at_once_is_a_failure_and_not_a_busy_loop(api, feed, monkeypatch, caplog):
@@ -135,13 +144,13 @@ async def test_a_stream_that_closes_at_once_is_a_failure_and_not_a_busy_loop(api
 async def test_an_unreadable_list_or_event_is_retried(api, feed):
     api.put_pod()
     real, api._list = api._list, lambda *_: {"status": "a proxy's page"}
-    group = join(feed, api)
+    cache = join(feed, api)
     await eventually(lambda: not feed.healthy)
     api._list = real
     await eventually(lambda: api.streams)
     api.streams[-1][2].put({"status": "a proxy's page"})
     await eventually(lambda: len(api.streams) == 2)
-    assert group.present()
+    assert cache.present()
 
 
 async def test_one_kernels_error_does_not_stop_the_watch(api, feed, caplog):
@@ -171,7 +180,7 @@ async def test_without_cluster_rights_each_namespace_is_watched_while_it_has_ker
 
 
 @pytest.mark.parametrize(("refusals", "watched"), [(3, EVERYWHERE), (reflector.MAX_REFUSALS, path("pods", "team"))])
-async def test_a_restarting_servers_403s_are_not_taken_for_lost_rights(api, group, refusals, watched):
+async def test_a_restarting_servers_403s_are_not_taken_for_lost_rights(api, cache, refusals, watched):
     errors = iter([FORBIDDEN] * refusals)
     api.refuse = lambda method, where: next(errors, None)
     expire(api)
