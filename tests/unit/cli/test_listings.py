@@ -8,11 +8,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from eg_proxies.telemetry.history import Record
+from eg_proxies.telemetry.history import HistoryRecord
 
 from ..commands import cli
 
-RECORD = asdict(Record(86400.5, "end", "k1", "ada", "py", "ada-1", "n1", "oom_killed", "Out.", 300 * 2**20, 5400))
+RECORD = asdict(
+    HistoryRecord(86400.5, "end", "k1", "ada", "py", "ada-1", "n1", "oom_killed", "Out.", 300 * 2**20, 5400)
+)
 KERNEL = {"id": "k1", "user": "ada", "kernelspec": "py", "state": "running", "pod": "ada-1", "limit": 2**31}
 KERNEL |= {"busy": False, "idle": 65, "time_left": 3535, "reason": ""}
 

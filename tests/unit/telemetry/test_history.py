@@ -3,6 +3,8 @@ import logging
 import resource
 import shutil
 import sqlite3
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -10,28 +12,37 @@ from pathlib import Path
 
 import pytest
 
-from eg_proxies.config.settings import Settings
 from eg_proxies.telemetry import history as module
-from eg_proxies.telemetry.history import History, Record, history_file
+from eg_proxies.telemetry import history_store
+from eg_proxies.telemetry.history import History, HistoryError, HistoryRecord, Retention, history_file
 
-RECORD = Record(100.5, "end", "k1", "Zoë", "python", "zoe-1", "node-1", "oom_killed", "Out of memory.", 314572800, 12.5)
+from ..fake_api import eventually
+
+RECORD = HistoryRecord(
+    100.5, "end", "k1", "Zoë", "python", "zoe-1", "node-1", "oom_killed", "Out of memory.", 314572800, 12.5
+)
 
 
 class Gateway:
-    def __init__(self, path, **settings):
+    def __init__(self, path, limit=10_000):
         self.failures = 0
-        self.settings = Settings(history_path=str(path), **settings)
+        self.retention = Retention(path, limit)
         self.history = History(logging.getLogger("gateway"), self.failed)
-        self.history.include(self.settings)
+        self.history.include(self.retention)
 
     def failed(self):
         self.failures += 1
 
     def add(self, *times, **changes):
         for time in times:
-            self.history.add(replace(RECORD, time=time, **changes), self.settings)
+            self.history.add(replace(RECORD, time=time, **changes), self.retention)
 
-    async def times(self, since=0, user=None, cause=None, most=1000):
+    async def times(self, **filters):
+        """What is read once the writer has nothing left to do."""
+        await eventually(lambda: not self.history._writer)
+        return await self.times_now(**filters)
+
+    async def times_now(self, since=0, user=None, cause=None, most=1000):
         return [record.time for record in await self.history.read(since, user, cause, most)]
 
     async def exit(self):
@@ -69,7 +80,7 @@ async def test_a_record_is_one_log_line_and_outlives_the_gateway(path, caplog):
 async def test_version_1_is_read_and_continued(version_1):
     gateway = Gateway(version_1)
     gateway.add(300)
-    woken = Record(200, "wake", "k2", "jo", "python", "", "", "woken", "", None, None)
+    woken = HistoryRecord(200, "wake", "k2", "jo", "python", "", "", "woken", "", None, None)
     assert await gateway.history.read(0, None, None, 10) == [RECORD, woken, replace(RECORD, time=300)]
 
 
@@ -83,13 +94,31 @@ async def test_filters_take_text_as_text(path):
 
 
 async def test_only_the_newest_are_kept(path):
-    gateway = Gateway(path, history_limit=3)
+    gateway = Gateway(path, limit=3)
     gateway.add(*range(10))
     assert await gateway.times() == [7, 8, 9]
 
 
+async def test_a_kernelspecs_limit_and_the_gateways_bound_different_records(path):
+    gateway = Gateway(path, limit=3)
+    gateway.add(1, 2)
+    for time in range(10, 15):
+        gateway.history.add(replace(RECORD, time=time, kernelspec="small"), Retention(path, 1, "small"))
+        gateway.history.add(replace(RECORD, time=time + 10, kernelspec="large"), Retention(path, 4, "large"))
+    assert await gateway.times() == [1, 2, 14, 21, 22, 23, 24]
+    gateway.add(31, 32, kernelspec="r")
+    assert await gateway.times() == [2, 14, 21, 22, 23, 24, 31, 32]
+
+
+async def test_an_included_limit_protects_records_from_before_a_restart(version_1):
+    gateway = Gateway(version_1, limit=1)
+    gateway.history.include(Retention(version_1, 5, "python"))
+    gateway.add(300, 400, kernelspec="r")
+    assert await gateway.times() == [100.5, 200, 400]
+
+
 async def test_a_limit_of_0_makes_no_file(path):
-    gateway = Gateway(path, history_limit=0)
+    gateway = Gateway(path, limit=0)
     gateway.add(1)
     assert (await gateway.times(), path.exists(), gateway.failures) == ([], False, 0)
 
@@ -97,14 +126,13 @@ async def test_a_limit_of_0_makes_no_file(path):
 async def test_reads_merge_every_file_once(path, tmp_path):
     gateway = Gateway(path)
     gateway.add(1, 3)
-    gateway.history.add(replace(RECORD, time=2), Settings(history_path=str(tmp_path / "other")))
+    gateway.history.add(replace(RECORD, time=2), Retention(tmp_path / "other", 10))
     (tmp_path / "link").symlink_to(path)
-    gateway.history.include(Settings(history_path=str(tmp_path / "link")))
+    gateway.history.include(Retention(tmp_path / "link", 10))
     assert await gateway.times() == [1, 2, 3]
 
 
-async def test_two_gateways_share_a_new_file(path, monkeypatch):
-    monkeypatch.setattr(module, "LOCK_WAIT", 60)
+async def test_two_gateways_share_a_new_file(path):
     one, two = Gateway(path), Gateway(path)
     for time in range(0, 40, 2):
         one.add(time)
@@ -145,14 +173,14 @@ async def test_a_read_only_file_costs_the_record_and_is_still_read(version_1, ca
     assert "readonly" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "notes.txt/history.sqlite", "."])
+@pytest.mark.parametrize("name", ["notes.txt/history.sqlite", ".", "a\0b"])
 async def test_a_path_that_cannot_be_a_history_costs_the_record(tmp_path, name, caplog):
     (tmp_path / "notes.txt").write_text("someone's notes")
     gateway = Gateway(tmp_path / name)
     gateway.add(1)
     await gateway.exit()
     assert (gateway.failures, (tmp_path / "notes.txt").read_text()) == (1, "someone's notes")
-    assert "could not write its history" in caplog.text
+    assert f"could not write its history to {tmp_path}" in caplog.text
 
 
 async def test_a_newer_schema_is_named_and_left_alone(version_1):
@@ -161,29 +189,102 @@ async def test_a_newer_schema_is_named_and_left_alone(version_1):
     before = version_1.read_bytes()
     gateway = Gateway(version_1)
     gateway.add(300)
-    with pytest.raises(sqlite3.Error, match="version 2, from a newer eg-proxies"):
+    with pytest.raises(HistoryError, match=r"history\.sqlite: it has schema version 2, from a newer eg-proxies"):
         await gateway.times()
     assert (gateway.failures, version_1.read_bytes()) == (1, before)
 
 
-async def test_a_lock_that_is_never_released_costs_the_record(version_1, monkeypatch):
-    monkeypatch.setattr(module, "LOCK_WAIT", 0.01)
+@pytest.mark.parametrize("holding", ["BEGIN IMMEDIATE", "BEGIN; SELECT * FROM history"])
+async def test_records_wait_for_a_locked_file_and_are_read_meanwhile(version_1, tmp_path, monkeypatch, caplog, holding):
+    monkeypatch.setattr(module, "QUIET_LOCK", 0)
     gateway = Gateway(version_1)
     with connect(version_1) as db:
-        db.execute("BEGIN IMMEDIATE")
+        db.executescript(holding)
+        gateway.add(300, 400)
+        gateway.add(500, user="sam", cause="evicted")
+        await eventually(lambda: f"{version_1}: database is locked" in caplog.text)
+        assert await gateway.times_now() == [100.5, 200, 300, 400, 500]
+        assert await gateway.times_now(since=400) == await gateway.times_now(most=2) == [400, 500]
+        assert await gateway.times_now(user="sam") == await gateway.times_now(cause="evicted") == [500]
+        gateway.history.add(RECORD, Retention(tmp_path / "free", 10))
+        await eventually((tmp_path / "free").exists)
+    await gateway.exit()
+    assert (await Gateway(version_1).times(), gateway.failures) == ([100.5, 200, 300, 400, 500], 0)
+    assert caplog.text.count("is locked") == 1
+
+
+async def test_a_lock_that_keeps_readers_out_is_named_and_costs_no_record(version_1, monkeypatch):
+    monkeypatch.setattr(history_store, "READ_LOCK_WAIT", 0.01)
+    gateway = Gateway(version_1)
+    with connect(version_1) as db:
+        db.execute("BEGIN EXCLUSIVE")
         gateway.add(300)
-        assert (await gateway.times(), gateway.failures) == ([100.5, 200], 1)
+        with pytest.raises(HistoryError, match=r"history\.sqlite: database is locked"):
+            await gateway.times_now()
+    assert (await gateway.times(), gateway.failures) == ([100.5, 200, 300], 0)
 
 
-async def test_a_hung_disk_blocks_nobody_and_its_backlog_is_bounded(path, monkeypatch):
+async def test_a_read_during_writes_has_each_record_once(path):
+    gateway = Gateway(path)
+    for time in range(50):
+        gateway.add(time)
+        assert await gateway.times_now() == list(range(time + 1))
+
+
+@pytest.mark.parametrize(("locked", "times"), [(False, [100.5, 200, 300]), (True, [100.5, 200])])
+def test_a_program_that_never_flushes_writes_what_it_can_and_exits(version_1, locked, times):
+    program = f"""if True:
+        import logging, pathlib
+        from eg_proxies.telemetry.history import *
+        retention = Retention(pathlib.Path({str(version_1)!r}), 10)
+        History(logging.getLogger(), print).add({replace(RECORD, time=300)!r}, retention)"""
+    with connect(version_1) as db:
+        db.execute("BEGIN IMMEDIATE" if locked else "")
+        subprocess.run([sys.executable, "-c", program], check=True, timeout=60, cwd=Path(__file__).parents[3])
+        assert [time for (time,) in db.execute("SELECT time FROM history")] == times
+
+
+@pytest.mark.parametrize("met_by", ["read", "write"])
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: b"not a database" * 100])
+async def test_a_damaged_file_is_set_aside_each_time_and_a_new_one_begun(version_1, caplog, damage, met_by):
+    gateway = Gateway(version_1)
+    damaged = []
+    for _ in range(2):
+        damaged.append(damage(version_1.read_bytes()))
+        version_1.write_bytes(damaged[-1])
+        if met_by == "read":
+            assert await gateway.times() == []
+        gateway.add(300)
+        assert (await gateway.times(), gateway.failures) == ([300], 0)
+    aside = list(version_1.parent.glob("history.sqlite.damaged-*"))
+    assert sorted(file.read_bytes() for file in aside) == sorted(damaged)
+    assert all(f"{version_1} to {file}" in caplog.text for file in aside)
+
+
+async def test_a_damaged_files_journal_goes_with_it(version_1):
+    version_1.write_bytes(b"not a database" * 100)
+    version_1.with_name("history.sqlite-journal").write_bytes(bytes(512))
+    assert await Gateway(version_1).times() == []
+    file, journal = sorted(version_1.parent.iterdir())
+    assert (".damaged-" in file.name, journal.name) == (True, f"{file.name}-journal")
+
+
+async def test_half_a_surrogate_pair_costs_no_record(path):
+    gateway = Gateway(path)
+    gateway.add(1, user="\ud83d")
+    assert (await gateway.times(user="?"), gateway.failures) == ([1], 0)
+
+
+async def test_a_hung_disk_blocks_nobody_and_its_backlog_is_bounded(path, monkeypatch, caplog):
     back = threading.Event()
     monkeypatch.setattr(module, "MAX_UNWRITTEN", 3)
     monkeypatch.setattr(Path, "mkdir", lambda *_, **__: back.wait())
     gateway = Gateway(path)
     try:
         gateway.add(*range(5))
+        assert await gateway.times_now() == [0, 1, 2]
         await gateway.history.flush(0.01)
-        assert gateway.failures == 2
+        assert (gateway.failures, caplog.text.count(str(path))) == (2, 2)
     finally:
         back.set()
 
@@ -199,6 +300,6 @@ async def test_a_record_that_comes_after_the_exit_is_only_counted(path):
 def test_where_the_file_is(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "data"))
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert history_file(Settings()) == tmp_path / "data/eg-proxies/history.sqlite"
-    assert history_file(Settings(history_path="~/h.db")) == tmp_path / "h.db"
-    assert history_file(Settings(history_path="~no-such-user/h.db")) == Path("~no-such-user/h.db")
+    assert history_file(None) == tmp_path / "data/eg-proxies/history.sqlite"
+    assert history_file("~/h.db") == tmp_path / "h.db"
+    assert history_file("~no-such-user/h.db") == Path("~no-such-user/h.db")
