@@ -13,8 +13,8 @@ from eg_proxies.config.parsing.quantities import (
     parse_cpu,
     parse_memory,
 )
-from eg_proxies.config.precedence import Origin, Resolution
-from eg_proxies.config.settings import Settings
+from eg_proxies.config.precedence import Origin, Settings
+from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import read
 from eg_proxies.model.errors import Refusal
 
@@ -42,7 +42,7 @@ class _Resource:
     parse: Callable[[object], int]
     quantity: Callable[[int], str]  # for Kubernetes
     show: Callable[[int], str]  # for a person
-    scale: int  # from the setting's unit to the allowance's
+    scale: int  # from the setting's unit to bytes or millicores
     least: int
 
 
@@ -57,30 +57,23 @@ _MEMORY = _Resource("memory", "KERNEL_MEMORY", parse_memory, memory_quantity, me
 _CPU = _Resource("cpu", "KERNEL_CPUS", parse_cpu, cpu_quantity, cpu_quantity, 1000, 1)
 
 
-def decide(
-    settings: Settings,
-    resolution: Resolution,
-    env: Mapping[str, str],
-    gateway_timeout: float = 0,
-    *,
-    spark: bool = False,
-) -> Policy:
+def decide(settings: Settings, env: Mapping[str, str], gateway_timeout: float = 0, *, spark: bool = False) -> Policy:
     """Spark spreads the ceiling over several pods, so there it is no default limit."""
     return Policy(
-        memory=_allowance(_MEMORY, settings, resolution, env, ceiling_is_default=not spark),
-        cpu=_allowance(_CPU, settings, resolution, env, ceiling_is_default=True),
-        idle_timeout=_idle_timeout(settings, env, gateway_timeout),
+        memory=_limits(_MEMORY, settings, env, ceiling_is_default=not spark),
+        cpu=_limits(_CPU, settings, env, ceiling_is_default=True),
+        idle_timeout=_idle_timeout(settings.kernel, env, gateway_timeout),
     )
 
 
 def policy_variables(policy: Policy) -> dict[str, str]:
     """The policy in canonical quantities, under EG's names and JupyterHub's."""
     env = {}
-    for resource, allowance in ((_MEMORY, policy.memory), (_CPU, policy.cpu)):
-        if allowance.request:
-            env[resource.variable] = resource.quantity(allowance.request)
-        if allowance.limit:
-            env[f"{resource.variable}_LIMIT"] = resource.quantity(allowance.limit)
+    for resource, limits in ((_MEMORY, policy.memory), (_CPU, policy.cpu)):
+        if limits.request:
+            env[resource.variable] = resource.quantity(limits.request)
+        if limits.limit:
+            env[f"{resource.variable}_LIMIT"] = resource.quantity(limits.limit)
     if policy.memory.limit:
         env["MEM_LIMIT"] = str(policy.memory.limit)
     if policy.cpu.limit:
@@ -88,14 +81,14 @@ def policy_variables(policy: Policy) -> dict[str, str]:
     return env
 
 
-def _allowance(
-    resource: _Resource, settings: Settings, resolution: Resolution, env: Mapping[str, str], ceiling_is_default: bool
+def _limits(
+    resource: _Resource, settings: Settings, env: Mapping[str, str], ceiling_is_default: bool
 ) -> ResourceLimits:
     """Two values from one source that disagree are refused. Otherwise the weaker source gives way."""
 
     def setting(name: str) -> _Given | None:
-        value = getattr(settings, name)
-        return _Given(name, round(value * resource.scale), resolution.origin(name)) if value else None
+        value = settings.value(name)
+        return _Given(name, round(value * resource.scale), settings.origin(name)) if value else None
 
     def chosen(name: str) -> _Given | None:
         amount = read(env, name, resource.parse)
@@ -126,7 +119,7 @@ def _allowance(
     return ResourceLimits(capped(request), capped(limit), capped(ceiling))
 
 
-def _idle_timeout(settings: Settings, env: Mapping[str, str], gateway_timeout: float) -> float | None:
+def _idle_timeout(settings: KernelSettings, env: Mapping[str, str], gateway_timeout: float) -> float | None:
     default, ceiling = settings.cull_idle_timeout, settings.max_cull_idle_timeout
     applies = (gateway_timeout if default is None else default) or math.inf
     most = applies if ceiling is None else ceiling or math.inf

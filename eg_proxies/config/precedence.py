@@ -1,19 +1,25 @@
 """Where each setting's value comes from: the kernelspec, traitlets config, the environment, the default."""
 
 import difflib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
-from typing import Any
-
-from traitlets import TraitError
+from typing import Any, TypeVar
 
 from eg_proxies.config.parsing.scalars import is_blank
-from eg_proxies.config.settings import Settings
+from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS, GatewaySettings, KernelSettings, MessageLimits
 from eg_proxies.model.errors import Refusal, quoted
+from eg_proxies.model.types import Json
+
+Group = TypeVar("Group", KernelSettings, GatewaySettings, MessageLimits)
 
 PREFIX = "EG_PROXIES_"
 GATEWAY_KEYS = ("image_name", "executor_image_name", "authorized_users", "unauthorized_users", "port_range")
+KUBERNETES = "ManagedKubernetesProcessProxy"
+SPARK_OPERATOR = "ManagedSparkOperatorProcessProxy"
+
+# A value that cannot be read may have been meant for any setting. These defaults then cost no running kernel.
+_CAUTIOUS_DEFAULTS = {"idle_action": "suspend", "keep_kernels_on_exit": True}
 
 
 class Origin(IntEnum):
@@ -26,48 +32,81 @@ class Origin(IntEnum):
     DEFAULT = 4
 
 
-@dataclass
-class Resolution:
-    origins: dict[str, Origin] = field(default_factory=dict)
-    shadowed: list[str] = field(default_factory=list)  # operator's settings that the kernelspec overrides
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """Every value that holds for one kernelspec, and where it came from."""
+
+    kernel: KernelSettings
+    gateway: GatewaySettings
+    limits: MessageLimits
+    origins: Mapping[str, Origin]
+    shadowed: tuple[str, ...]  # the operator's settings that the kernelspec overrides
+    problem: str  # the first key or value that could not be read. All the others still apply.
+
+    def checked(self) -> "Settings":
+        """For whatever must not go ahead on settings that were only partly understood, such as a launch."""
+        if self.problem:
+            raise Refusal(self.problem)
+        return self
 
     def origin(self, name: str) -> Origin:
         return self.origins.get(name, Origin.DEFAULT)
+
+    def value(self, name: str) -> Any:
+        return getattr(getattr(self, _PARTS[SETTINGS[name].group]), name)
+
+    def with_value(self, name: str, typed: object) -> "Settings":
+        value = None if typed is None else _parsed(name, typed, "the process proxy's code")
+        part = _PARTS[SETTINGS[name].group]
+        return replace(self, **{part: replace(getattr(self, part), **{name: value})})
+
+
+_PARTS: dict[type, str] = {KernelSettings: "kernel", GatewaySettings: "gateway", MessageLimits: "limits"}
 
 
 def variable(name: str) -> str:
     return PREFIX + name.upper()
 
 
-def resolve(
-    settings: Settings, kernelspec: Mapping[str, Any], config: Mapping[str, Any], environ: Mapping[str, str]
-) -> Resolution:
-    """Give `settings` its values. Every value given is checked, even one that loses."""
-    names = settings.trait_names(config=True)
-    _check_keys(kernelspec, [*names, *GATEWAY_KEYS], "the kernelspec's process_proxy.config")
-    _check_keys(config, names, "the gateway's traitlets config")
-    for key in GATEWAY_KEYS:
-        if not isinstance(kernelspec.get(key) or "", str):
-            raise Refusal(f"{key}={quoted(kernelspec[key])} in the kernelspec must be one string.")
+def traitlets_values(config: Mapping[str, Any], subclasses: Iterable[str] = ()) -> Json:
+    """Our part of a gateway's traitlets config. As in traitlets, a subclass's section beats those of its bases."""
+    sections = ("Settings", KUBERNETES, *subclasses)
+    return {name: value for section in sections for name, value in config.get(section, {}).items()}
 
-    resolution = Resolution()
-    for name in names:
-        given = {
-            Origin.KERNELSPEC: kernelspec.get(name),
-            Origin.CONFIG: config.get(name),
-            Origin.ENVIRONMENT: environ.get(variable(name)),
-        }
-        values = {origin: _parsed(settings, name, raw, origin) for origin, raw in given.items() if not is_blank(raw)}
-        if not values:
+
+def resolve(kernelspec: Mapping[str, Any], config: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
+    """Every value given is checked, even one that loses. A bad one is left out, and becomes the `problem`."""
+    problems = list(_key_problems(kernelspec, config))
+    values: Json = {}
+    origins, shadowed = {}, []
+    for name in SETTINGS:
+        given = {}
+        for origin, typed, where in (
+            (Origin.KERNELSPEC, kernelspec.get(name) if name in KERNELSPEC_SETTINGS else None, "the kernelspec"),
+            (Origin.CONFIG, config.get(name), "the gateway's traitlets config"),
+            (Origin.ENVIRONMENT, environ.get(variable(name)), variable(name)),
+        ):
+            try:
+                if not is_blank(typed):
+                    given[origin] = _parsed(name, typed, where)
+            except Refusal as refusal:
+                problems.append(str(refusal))
+        if not given:
             continue
-        winner = min(values)
+        winner = min(given)
         if name.startswith("max_"):  # 0 is "no ceiling", so it is the highest
-            winner = min((value or float("inf"), origin) for origin, value in values.items())[1]
-        setattr(settings, name, values[winner])
-        resolution.origins[name] = winner
-        if winner is Origin.KERNELSPEC and any(value != values[winner] for value in values.values()):
-            resolution.shadowed.append(name)
-    return resolution
+            winner = min((value or float("inf"), origin) for origin, value in given.items())[1]
+        values[name], origins[name] = given[winner], winner
+        if winner is Origin.KERNELSPEC and any(value != given[winner] for value in given.values()):
+            shadowed.append(name)
+    if problems:
+        values = _CAUTIOUS_DEFAULTS | values
+
+    def filled(group: type[Group]) -> Group:
+        return group(**{item.name: values[item.name] for item in fields(group) if item.name in values})
+
+    groups = filled(KernelSettings), filled(GatewaySettings), filled(MessageLimits)
+    return Settings(*groups, origins, tuple(shadowed), next(iter(problems), ""))
 
 
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
@@ -75,28 +114,31 @@ def unknown_variables(environ: Mapping[str, str]) -> list[str]:
 
     These only warn: Kubernetes itself makes such variables for a Service named eg-proxies.
     """
-    known = [variable(name) for name in Settings.class_trait_names(config=True)]
+    known = list(map(variable, SETTINGS))
     strays = [name for name in environ if name.startswith(PREFIX) and name not in known]
     return [f"{name} is not a setting.{_suggestion(name, known)}" for name in sorted(strays)]
 
 
-def _parsed(settings: Settings, name: str, raw: object, origin: Origin) -> Any:
+def _parsed(name: str, typed: object, where: str) -> Any:
     try:
-        setattr(settings, name, raw)
-    except TraitError as error:
-        where = {
-            Origin.KERNELSPEC: "the kernelspec",
-            Origin.CONFIG: "the gateway's traitlets config",
-            Origin.ENVIRONMENT: variable(name),
-        }
-        raise Refusal(f"{error} It is set in {where[origin]}.") from None
-    return getattr(settings, name)
+        return SETTINGS[name].kind.parse(typed)
+    except ValueError as error:
+        raise Refusal(f"{name}={quoted(typed)} {error}. It is set in {where}.") from None
 
 
-def _check_keys(given: Iterable[str], known: list[str], where: str) -> None:
-    for key in given:
-        if key not in known:
-            raise Refusal(f"Unknown setting {quoted(key)}.{_suggestion(key, known)} It is set in {where}.")
+def _key_problems(kernelspec: Mapping[str, Any], config: Mapping[str, Any]) -> Iterator[str]:
+    for key in kernelspec.keys() & SETTINGS.keys() - KERNELSPEC_SETTINGS.keys():
+        yield f"{key} holds for the whole gateway, so a kernelspec cannot set it. Set {variable(key)} there."
+    for given, known, where in (
+        (kernelspec, [*KERNELSPEC_SETTINGS, *GATEWAY_KEYS], "the kernelspec's process_proxy.config"),
+        (config, list(SETTINGS), "the gateway's traitlets config"),
+    ):
+        for key in given:
+            if key not in known:
+                yield f"Unknown setting {quoted(key)}.{_suggestion(key, known)} It is set in {where}."
+    for key in GATEWAY_KEYS:
+        if not isinstance(kernelspec.get(key) or "", str):
+            yield f"{key}={quoted(kernelspec[key])} in the kernelspec must be one string."
 
 
 def _suggestion(key: str, known: list[str]) -> str:

@@ -21,7 +21,7 @@ LAUNCH_SCRIPTS = ("launch_kubernetes.py", "launch_custom_resource.py")
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|PWD|KEY|CREDENTIAL|AUTH", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"^\S+=|\b[A-Z][A-Z0-9_]*=")
 # EG's Kubernetes launchers read these, so an empty one would be an empty name or amount.
-_BLANK_IS_UNSET = frozenset(
+LAUNCH_VARIABLES = frozenset(
     f"KERNEL_{name}"
     for name in (
         *("MEMORY", "MEMORY_LIMIT", "CPUS", "CPUS_LIMIT", "GPUS", "GPUS_LIMIT", "VOLUMES", "VOLUME_MOUNTS"),
@@ -66,9 +66,9 @@ def checked(env: Mapping[str, object]) -> dict[str, str]:
         if len(value.encode()) > LONGEST_VARIABLE:
             raise Refusal(f"{name} is longer than {LONGEST_VARIABLE} bytes, which no process can be given.")
     kept = {
-        name: value.strip() if name in _BLANK_IS_UNSET else value
+        name: value.strip() if name in LAUNCH_VARIABLES else value
         for name, value in texts.items()
-        if value.strip() or name not in _BLANK_IS_UNSET
+        if value.strip() or name not in LAUNCH_VARIABLES
     }
     _check_total_size(kept)
     return kept

@@ -16,6 +16,7 @@ class Cause(str, Enum):
     SHUTDOWN = "shutdown"
     CULLED = "culled"
     LAUNCH_FAILED = "launch_failed"
+    PORT_CLASH = "port_clash"
     OVER_CEILING = "over_ceiling"
     ORPHANED = "orphaned"
 

@@ -1,15 +1,44 @@
-"""The one exception that carries a message meant for a person."""
+"""The exceptions that stand for a known situation, as against a bug."""
+
+from enum import Enum
+
+from eg_proxies.model.causes import Cause
 
 LONGEST_QUOTE = 80
 
 
-class Refusal(Exception):
-    """Why something cannot be done: the cause first, then the remedy.
+class ExpectedError(Exception):
+    """Whoever asked for the work deals with it, so it needs no traceback in the log."""
 
-    `status` is the HTTP status for the client, and `reason` a metric label from a small fixed set.
+
+class Failure(str, Enum):
+    """The kind of a Refusal. It is the `reason` label of the metric for failed launches."""
+
+    BAD_INPUT = "bad_input"
+    REFUSED = "refused"
+    OVER_CEILING = "over_ceiling"
+    MISSING_OBJECT = "missing_object"
+    SERVICE_ACCOUNT = "service_account"
+    QUOTA = "quota"
+    IMAGE = "image"
+    EXIT = "exit"
+    SCRIPT = "script"
+    TIMEOUT = "timeout"
+    QUEUED = "queued"
+    QUEUE_FULL = "queue_full"
+    BREAKER = "breaker"
+    STUCK = "stuck"
+    SESSION = "session"
+    CANCELLED = "cancelled"
+
+
+class Refusal(ExpectedError):
+    """Why something cannot be done, in words for a person: the cause first, then the remedy.
+
+    `status` is the HTTP status for the client. `reason` is a Cause when a starting pod was ended from outside.
     """
 
-    def __init__(self, message: str, status: int = 400, reason: str = "bad_input") -> None:
+    def __init__(self, message: str, status: int = 400, reason: Failure | Cause = Failure.BAD_INPUT) -> None:
         super().__init__(message)
         self.status = status
         self.reason = reason

@@ -2,8 +2,8 @@
 
 import re
 
+from eg_proxies.config.parsing.scalars import parse_text
 from eg_proxies.config.parsing.structures import parse_text_mapping
-from eg_proxies.config.traits import parse_text
 from eg_proxies.model.errors import Refusal, quoted
 
 _DOTTED = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"

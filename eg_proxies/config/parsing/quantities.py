@@ -4,9 +4,10 @@ import math
 import re
 from decimal import Decimal
 
-from eg_proxies.config.parsing.scalars import NUMBER, tidy
+from eg_proxies.config.parsing.scalars import NUMBER, OFF, tidy
 
 MIB = 2**20
+LEAST_SIZE = 2**16
 LEAST_MEMORY = 16 * MIB
 MAX_MEMORY = 2**60
 MAX_MILLICORES = 10**9
@@ -50,6 +51,14 @@ def parse_cpu(value: object) -> int:
         raise ValueError("is not an amount of CPU. Write it like 500m or 2")
     if not 1 <= size <= MAX_MILLICORES:
         raise ValueError(f"is outside {_CPU_RANGE}. Write it like 500m or 2")
+    return math.ceil(size)
+
+
+def parse_size(value: object) -> int:
+    """Bytes, spelled as memory is, with 0 for "off"."""
+    size = 0 if tidy(value) in OFF else _scaled(value, _TYPED_UNITS)
+    if size is None or 0 < size < LEAST_SIZE:
+        raise ValueError("is not a size of 64Ki or more (a bare number is bytes). Write it like 64Mi, or off")
     return math.ceil(size)
 
 

@@ -33,6 +33,12 @@ def tidy(value: object) -> str:
     return text
 
 
+def parse_text(value: object) -> str:
+    if isinstance(value, list | dict | bool):
+        raise ValueError("is not text")
+    return unpadded(value)
+
+
 def parse_switch(value: object) -> bool:
     text = tidy(value)
     if text not in ON | OFF:

@@ -1,7 +1,7 @@
 import pytest
 
 from eg_proxies.config.precedence import GATEWAY_KEYS, Origin, resolve, unknown_variables, variable
-from eg_proxies.config.settings import Settings
+from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS, KernelSettings
 
 from ..builders import GIB, refusal
 
@@ -18,23 +18,25 @@ EXAMPLES = {
     "fail or force": ("Force", "force"),
     "shutdown or suspend": ("Suspend", "suspend"),
 }
-TRAITS = Settings.class_traits(config=True)
 
 
 def resolved(name, kernelspec=None, config=None, environ=None):
-    settings = Settings()
-    resolution = resolve(settings, {name: kernelspec}, {name: config}, {variable(name): environ} if environ else {})
-    return getattr(settings, name), resolution.origin(name), resolution.shadowed
+    settings = checked({name: kernelspec}, {name: config}, {variable(name): environ} if environ else {})
+    return settings.value(name), settings.origin(name), list(settings.shadowed)
 
 
-@pytest.mark.parametrize("name", TRAITS)
+def checked(*sources):
+    return resolve(*sources).checked()
+
+
+@pytest.mark.parametrize("name", KERNELSPEC_SETTINGS)
 def test_every_setting_can_come_from_every_source_and_be_written_back(name):
-    typed, value = EXAMPLES[TRAITS[name].kind]
+    typed, value = EXAMPLES[SETTINGS[name].kind.name]
     assert resolved(name, kernelspec=typed) == (value, Origin.KERNELSPEC, [])
     assert resolved(name, config=typed) == (value, Origin.CONFIG, [])
     assert resolved(name, environ=typed) == (value, Origin.ENVIRONMENT, [])
-    assert resolved(name, kernelspec=TRAITS[name].describe(value))[0] == value
-    assert resolved(name, "", " ", "\n") == (TRAITS[name].default_value, Origin.DEFAULT, [])
+    assert resolved(name, kernelspec=SETTINGS[name].describe(value))[0] == value
+    assert resolved(name, "", " ", "\n") == (SETTINGS[name].default, Origin.DEFAULT, [])
 
 
 @pytest.mark.parametrize(
@@ -91,27 +93,55 @@ def test_a_value_of_the_wrong_kind(name, value, hint):
     ],
 )
 def test_an_unknown_key_gets_a_suggestion(typo, meant):
-    message = str(refusal(resolve, Settings(), {typo: "1"}, {}, {}))
+    message = str(refusal(checked, {typo: "1"}, {}, {}))
     assert message.startswith(f"Unknown setting {typo!r}. Did you mean {meant}?")
 
 
 def test_a_key_like_no_other_gets_no_suggestion():
-    assert "Did you mean" not in str(refusal(resolve, Settings(), {}, {"zzz": 1}, {}))
+    assert "Did you mean" not in str(refusal(checked, {}, {"zzz": 1}, {}))
 
 
 def test_the_gateways_own_keys_are_known():
     keys = ("image_name", "executor_image_name", "authorized_users", "unauthorized_users", "port_range")
-    assert resolve(Settings(), dict.fromkeys(keys, "text"), {}, {}).origins == {}
+    assert checked(dict.fromkeys(keys, "text"), {}, {}).origins == {}
 
 
 @pytest.mark.parametrize("key", GATEWAY_KEYS)
 def test_the_gateways_own_keys_must_be_strings(key):
-    assert str(refusal(resolve, Settings(), {key: ["jo"]}, {}, {})).startswith(f"{key}=['jo']")
+    assert str(refusal(checked, {key: ["jo"]}, {}, {})).startswith(f"{key}=['jo']")
 
 
 def test_a_stray_variable_only_warns():
     environ = {"EG_PROXIES_MEMORY_LIMT": "1Gi", "EG_PROXIES_CPU_LIMIT": "1", "EG_PORT": "8888"}
-    assert list(resolve(Settings(), {}, {}, environ).origins) == ["cpu_limit"]
+    assert list(checked({}, {}, environ).origins) == ["cpu_limit"]
     assert unknown_variables(environ) == [
         "EG_PROXIES_MEMORY_LIMT is not a setting. Did you mean EG_PROXIES_MEMORY_LIMIT?"
     ]
+
+
+def test_one_bad_key_costs_none_of_the_other_settings():
+    environ = {"EG_PROXIES_ORPHAN_GRACE": "never", "EG_PROXIES_HISTORY_PATH": "/kept", "EG_PROXIES_MEMORY_LIMIT": "1Gi"}
+    settings = resolve({"memroy_limit": "2Gi", "memory_limit": "lots", "max_age": "1h"}, {}, environ)
+    assert settings.problem.startswith("Unknown setting 'memroy_limit'")
+    assert (settings.gateway.orphan_grace, settings.gateway.history_path) == (0, "/kept")
+    assert (settings.kernel.memory_limit, settings.kernel.max_age) == (GIB, 3600)
+
+
+def test_after_a_bad_key_the_defaults_keep_kernels_unless_the_operator_says_otherwise():
+    settings = resolve({"idle_acton": "suspend"}, {}, {})
+    assert (settings.kernel.idle_action, settings.gateway.keep_kernels_on_exit) == ("suspend", True)
+    assert resolve({"typo": 1}, {"idle_action": "shutdown"}, {}).kernel.idle_action == "shutdown"
+
+
+def test_only_the_operator_sets_the_limits_on_messages():
+    assert checked({}, {}, {"EG_PROXIES_MAX_OUTPUT_SIZE": "1 MiB"}).limits.max_output_size == 2**20
+    assert checked({}, {"max_offline_output": "off"}, {}).limits.max_offline_output == 0
+    assert "Set EG_PROXIES_MAX_OUTPUT_SIZE there" in str(refusal(checked, {"max_output_size": "1Gi"}, {}, {}))
+    assert "64Ki or more" in str(refusal(checked, {}, {"max_output_size": "64"}, {}))
+
+
+def test_settings_are_frozen_and_a_changed_copy_reads_what_was_typed():
+    settings = checked({}, {}, {})
+    assert settings.with_value("memory_limit", "1Gi").kernel == KernelSettings(memory_limit=GIB)
+    with pytest.raises(AttributeError):
+        settings.kernel.memory_limit = GIB
