@@ -1,59 +1,55 @@
-"""The notebooks that are connected to one kernel, and what the last to leave has missed."""
+"""The websockets that are open to one kernel, and the last one to close, whose messages are kept for its return."""
 
-from collections import deque
 from collections.abc import Callable
 
-from eg_proxies.gateway.managed import Client
+from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging.message import Message
-
-MAX_MISSED_BYTES = 8 * 2**20
+from eg_proxies.messaging.notices import Notice
+from eg_proxies.messaging.outbox import Client, Outbox
+from eg_proxies.model.types import Clock, Json
 
 
 class Clients:
-    def __init__(self, clock: Callable[[], float], buffers_offline: bool) -> None:
+    def __init__(
+        self, clock: Clock, limits: MessageLimits, buffers_offline: bool, as_output: Callable[[Notice, Json], Message]
+    ) -> None:
         self._clock = clock
+        self._limits = limits
         self._buffers_offline = buffers_offline
-        self._clients: dict[str, Client] = {}
-        self._absent = ""
-        self._missed: deque[Message] = deque()
-        self._missed_bytes = 0
+        self._as_output = as_output
+        self._outboxes: dict[str, Outbox] = {}  # all open, or else the one that closed last
         self.alone_since: float | None = clock()
 
     def __len__(self) -> int:
-        return len(self._clients)
+        return len(self._outboxes) if self.alone_since is None else 0
 
     def __contains__(self, key: str) -> bool:
-        return key in self._clients
+        return self.alone_since is None and key in self._outboxes
+
+    def has_room_for(self, key: str) -> bool:
+        return key in self or not 0 < self._limits.max_connections <= len(self)
 
     def join(self, client: Client) -> None:
-        self._clients[client.key] = client
-        self.alone_since = None
-        missed = self._missed if client.key == self._absent else ()
-        self._absent, self._missed, self._missed_bytes = "", deque(), 0
-        for message in missed:
-            client.deliver(message)
+        outbox = self._outboxes.get(client.key) or Outbox(self._limits, self._as_output)
+        if self.alone_since is not None:
+            self._outboxes, self.alone_since = {}, None
+        self._outboxes[client.key] = outbox
+        outbox.connect(client)
 
     def leave(self, client: Client) -> None:
-        if self._clients.get(client.key) is client:
-            del self._clients[client.key]
-            if not self._clients:
-                self.alone_since = self._clock()
-                self._absent = client.key if self._buffers_offline else ""
+        outbox = self._outboxes.get(client.key)
+        if outbox is None or outbox.client is not client:
+            return
+        outbox.connect(None)
+        if len(self._outboxes) == 1:
+            self.alone_since = self._clock()
+        if self.alone_since is None or not self._buffers_offline:
+            del self._outboxes[client.key]
 
     def broadcast(self, message: Message) -> None:
-        for client in list(self._clients.values()):
-            client.deliver(message)
-        if self._absent:
-            self._keep(message)
+        for outbox in list(self._outboxes.values()):
+            outbox.put(message)
 
     def send(self, key: str, message: Message) -> None:
-        if client := self._clients.get(key):
-            client.deliver(message)
-        elif key == self._absent:
-            self._keep(message)
-
-    def _keep(self, message: Message) -> None:
-        self._missed.append(message)
-        self._missed_bytes += message.size
-        while self._missed_bytes > MAX_MISSED_BYTES:
-            self._missed_bytes -= self._missed.popleft().size
+        if outbox := self._outboxes.get(key):
+            outbox.put(message)

@@ -1,4 +1,4 @@
-"""What the gateway itself says to a running pod: memory probes, interrupts, and the first words after a revival."""
+"""What the gateway itself says to a running pod: its first words, probes, interrupts and the kill signal."""
 
 import asyncio
 import signal
@@ -9,80 +9,125 @@ from eg_proxies.config.policy import ResourceLimits
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.router import MessageRouter
-from eg_proxies.messaging.waiting import until
-from eg_proxies.model.types import Json
-from eg_proxies.runtime.services import Services
+from eg_proxies.model.tasks import Tasks, is_set_within, poll_until, within
+from eg_proxies.model.types import Clock
 
 PROBE_EVERY = 1.0
 CELL_START_WAIT = 2.0
 CELL_SETTLES_IN = 0.1
+REPLAY_WAIT = 15.0
+SILENCE = 10.0
 
 
 class KernelControl:
-    """It lasts as long as one link."""
+    """It lasts as long as one connection."""
 
-    def __init__(self, services: Services, conversation: MessageRouter, link: KernelConnection) -> None:
-        self._services = services
-        self._conversation = conversation
-        self._link = link
-        self._greeting: asyncio.Future[None] | None = None
-        self._probing: asyncio.Future[None] | None = None
+    def __init__(
+        self,
+        clock: Clock,
+        tasks: Tasks,
+        router: MessageRouter,
+        connection: KernelConnection,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._clock = clock
+        self._tasks = tasks
+        self._router = router
+        self._connection = connection
+        self._on_change = on_change
+        self._running: dict[str, asyncio.Task[None]] = {}
         self._warned = False
+        self.ready = False  # for the notebooks' messages
 
-    def greet(self, on_heard: Callable[[], None], on_idle: Callable[[Json], None]) -> None:
-        """For a pod that another gateway started. It counts as busy until its shell answers."""
+    def greet_new_pod(self) -> None:
+        self.ready = not self._router.debugger.started
+        if not self.ready:
+            self._running["greeting"] = self._tasks.spawn(self._get_ready())
+
+    def greet_adopted_pod(self, *, was_busy: bool) -> None:
+        """Another gateway started it. It counts as busy until its shell answers, unless nothing of it answers."""
+        activity = self._router.activity
 
         async def greet() -> None:
-            await self._link.listen("shell", "control")  # a busy kernel answers only the second
-            on_heard()
-            reply = await self._link.ask("shell", "kernel_info_request")
+            await self._connection.listen("shell", "control")  # a busy kernel answers only the second
+            activity.presumed_busy = True
+            await self._get_ready()
+            reply = await self._connection.ask("shell", "kernel_info_request")
             await asyncio.sleep(CELL_SETTLES_IN)  # for the last output of the cells before it
-            self._conversation.activity.unproven = False
-            on_idle(reply.content)
+            activity.presumed_busy, self._router.kernel_info = False, reply.content
+            self._on_change()
 
-        self._conversation.activity.unproven = True
-        self._greeting = self._services.spawn(greet())
+        async def doubt() -> None:
+            if not await is_set_within(self._connection.heard, SILENCE):
+                activity.presumed_busy = was_busy
+                self._on_change()
 
-    def watch_memory(self, limit: int, share: float, allowance: ResourceLimits) -> None:
+        activity.presumed_busy = True
+        self._running |= {"greeting": self._tasks.spawn(greet()), "doubt": self._tasks.spawn(doubt())}
+
+    def watch_cells(self) -> None:
+        """A kernel ignores some cells, such as a repeated one. Its reply to a later request shows that it has."""
+
+        async def probe() -> None:
+            await asyncio.sleep(PROBE_EVERY)
+            while self._router.sent.cells:
+                if not self._router.activity.running:
+                    count = self._router.sent.count
+                    await self._connection.ask("shell", "kernel_info_request")
+                    self._router.sent.settle(count)
+                    self._on_change()
+                await asyncio.sleep(PROBE_EVERY)
+
+        if self._router.sent.cells and not self._is_running("cells"):
+            self._running["cells"] = self._tasks.spawn(probe())
+
+    def watch_memory(self, limit: int, share: float, memory: ResourceLimits) -> None:
         """While a cell runs. An ipykernel too old to answer is asked only once."""
 
         async def probe() -> None:
-            while True:
-                await asyncio.sleep(PROBE_EVERY)
-                if not self._conversation.busy:
-                    return
-                used = (await self._link.ask("control", "usage_request")).field("kernel_memory")
+            await asyncio.sleep(PROBE_EVERY)
+            while self._router.busy and not self._warned:
+                used = (await self._connection.ask("control", "usage_request")).field("kernel_memory")
                 if isinstance(used, int) and used >= limit * share:
-                    self._warned = self._conversation.tell_running_cell(notices.memory_warning(used, limit, allowance))
-                    if self._warned:
-                        return
+                    self._warned = self._router.tell_running_cell(notices.memory_warning(used, limit, memory))
+                await asyncio.sleep(PROBE_EVERY)
 
-        if not self._warned and (self._probing is None or self._probing.done()):
-            self._probing = self._services.spawn(probe())
+        if self._router.busy and not self._warned and not self._is_running("memory"):
+            self._running["memory"] = self._tasks.spawn(probe())
 
     async def interrupt(self, number: int | None) -> None:
+        """With no signal's number, it is a message. Raises OSError or asyncio.TimeoutError."""
         # A kernel ignores the signal until it has begun the cell, and loses the cell's reply if it comes just then.
-        activity = self._conversation.activity
-        await until(lambda: activity.running or activity.unproven or not self._conversation.busy, CELL_START_WAIT)
-        await asyncio.sleep(max(0, activity.running_since + CELL_SETTLES_IN - self._services.now()))
-        if self._conversation.link is not self._link:
+        activity = self._router.activity
+        await poll_until(lambda: activity.running or activity.presumed_busy or not self._router.busy, CELL_START_WAIT)
+        await asyncio.sleep(max(0, activity.running_since + CELL_SETTLES_IN - self._clock()))
+        if self._connection.closed:
             return
-        if number is None or not self._link.address["comm_port"]:
-            self._link.tell("control", "interrupt_request")
+        if number is None or not self._connection.address["comm_port"]:
+            self._connection.tell("control", "interrupt_request")
         else:
-            await self._link.signal(number)
+            await self._connection.transport.signal(number)
 
     def kill(self) -> None:
         """Quicker than SIGTERM, which an image with no init ignores. The deletion does not depend on it."""
 
         async def kill() -> None:
             with suppress(OSError, asyncio.TimeoutError):
-                await self._link.signal(signal.SIGKILL)
+                await self._connection.transport.signal(signal.SIGKILL)
 
-        if self._link.heard.is_set() and self._link.address["comm_port"]:
-            self._services.spawn(kill())
+        if self._connection.heard.is_set() and self._connection.address["comm_port"]:
+            self._tasks.spawn(kill())
 
     def stop(self) -> None:
-        for task in (self._greeting, self._probing):
-            if task:
-                task.cancel()
+        for task in self._running.values():
+            task.cancel()
+
+    def _is_running(self, name: str) -> bool:
+        return name in self._running and not self._running[name].done()
+
+    async def _get_ready(self) -> None:
+        if self._router.debugger.started:
+            with suppress(asyncio.TimeoutError):
+                await within(REPLAY_WAIT, self._router.debugger.replay(self._connection))
+        self.ready = True
+        self._on_change()

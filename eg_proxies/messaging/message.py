@@ -1,82 +1,121 @@
-"""Jupyter messages as raw frames, with only the headers read, and which of them mean that someone is working."""
+"""Jupyter messages as raw frames. Only the two headers are read, so a message costs the same whatever it carries."""
 
 import json
 import uuid
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from dataclasses import field as attribute
+from functools import lru_cache
 from typing import Any
+
+from jupyter_client.session import msg_header
 
 from eg_proxies.model.types import Json
 
-# Marks the gateway's own probes, whose echoes no notebook needs. Every replica knows it.
+Frame = bytes | memoryview
+
+# Marks the gateway's own requests, whose replies and statuses no notebook needs. Every replica knows it.
 PROBE_PREFIX = "eg-proxies-probe-"
+GATEWAY_USERNAME = "eg-proxies"
+LONGEST_HEADER = 8192
+LONGEST_READ = 2**20  # larger content is never parsed, so that no kernel can stall the event loop with it
 
 _WORK = frozenset(
     {"execute_request", "complete_request", "inspect_request", "input_reply", "comm_open", "comm_msg", "comm_close"}
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Message:
     channel: str
-    frames: list[bytes]  # header, parent header, metadata, content, then buffers
+    frames: list[Frame]  # header, parent header, metadata, content, then buffers
     header: Json
     parent: Json
+    _content: Json | None = attribute(default=None, compare=False)
+    id: str = attribute(init=False)
+    kind: str = attribute(init=False)
+    parent_id: str = attribute(init=False)
+    size: int = attribute(init=False)
+    encoded: dict[object, list[Frame]] = attribute(default_factory=dict, compare=False)  # shared by all websockets
+
+    def __post_init__(self) -> None:
+        self.id = str(self.header.get("msg_id", ""))
+        self.kind = str(self.header.get("msg_type", ""))
+        self.parent_id = str(self.parent.get("msg_id", ""))
+        self.size = sum(map(len, self.frames))
 
     @classmethod
-    def read(cls, channel: str, frames: list[bytes]) -> "Message":
-        try:
-            header, parent = json.loads(frames[0]), json.loads(frames[1]) or {}
-        except (IndexError, RecursionError):
-            raise ValueError("not a Jupyter message") from None
-        if len(frames) < 4 or not isinstance(header, dict) or not isinstance(parent, dict):
-            raise ValueError("not a Jupyter message")
-        return cls(channel, frames, header, parent)
+    def read(cls, channel: str, frames: list[Frame], content: Json | None = None) -> "Message":
+        """`content` saves parsing it again, for a caller that already has. Raises ValueError."""
+        if len(frames) < 4 or max(len(frames[0]), len(frames[1])) > LONGEST_HEADER:
+            raise ValueError(f"it lacks a part, or has a header of over {LONGEST_HEADER} bytes")
+        return cls(channel, frames, _header(bytes(frames[0])), _shared_header(bytes(frames[1])), content)
 
     @classmethod
     def make(
         cls, channel: str, kind: str, content: Json, parent: Json | None = None, session: str = "", prefix: str = ""
     ) -> "Message":
-        header = {
-            "msg_id": prefix + uuid.uuid4().hex,
-            "msg_type": kind,
-            "session": session,
-            "username": "eg-proxies",
-            "date": datetime.now(timezone.utc).isoformat().replace("+00:00", "Z"),
-            "version": "5.3",
-        }
-        parts: list[Json] = [header, parent or {}, {}, content]
-        return cls(channel, [json.dumps(part).encode() for part in parts], header, parent or {})
+        header = msg_header(prefix + uuid.uuid4().hex, kind, GATEWAY_USERNAME, session)
+        header["date"] = header["date"].isoformat().replace("+00:00", "Z")
+        parts: tuple[Json, ...] = (header, parent or {}, {}, content)
+        return cls(channel, [json.dumps(part).encode() for part in parts], header, parent or {}, content)
 
     @property
-    def id(self) -> str:
-        return str(self.header.get("msg_id", ""))
-
-    @property
-    def kind(self) -> str:
-        return str(self.header.get("msg_type", ""))
-
-    @property
-    def parent_id(self) -> str:
-        return str(self.parent.get("msg_id", ""))
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.frames))
+    def page(self) -> str:
+        """Which notebook or console sent it. Several may share one websocket, through a Jupyter server."""
+        return str(self.header.get("session"))
 
     @property
     def is_cell(self) -> bool:
-        return self.kind == "execute_request"
+        return self.kind == "execute_request" and self.channel != "stdin"
+
+    @property
+    def is_visible_cell(self) -> bool:
+        """An extension may send a silent request, under which a person sees nothing."""
+        return self.is_cell and not self.field("silent")
+
+    @property
+    def execution_state(self) -> str:
+        return str(self.field("execution_state")) if self.kind == "status" else ""
 
     @property
     def content(self) -> Json:
-        content = json.loads(self.frames[3])
-        return content if isinstance(content, dict) else {}
+        """Empty if it is too large to read, or no JSON object."""
+        if self._content is None:
+            try:
+                content = json.loads(bytes(self.frames[3])) if len(self.frames[3]) <= LONGEST_READ else {}
+            except (ValueError, RecursionError):
+                content = {}
+            self._content = content if isinstance(content, dict) else {}
+        return self._content
 
     def field(self, name: str) -> Any:
         return self.content.get(name)
+
+    def with_header(self, header: Json) -> "Message":
+        return Message(
+            self.channel, [json.dumps(header).encode(), *self.frames[1:]], header, self.parent, self._content
+        )
+
+    def with_content(self, content: Json) -> "Message":
+        """It has no buffers."""
+        return Message(
+            self.channel, [*self.frames[:3], json.dumps(content).encode()], self.header, self.parent, content
+        )
 
 
 def is_work(header: Json) -> bool:
     """Everything else, such as kernel_info, history and usage requests, is sent by an open tab on its own."""
     return str(header.get("msg_type")) in _WORK
+
+
+def _header(frame: bytes) -> Json:
+    try:
+        header = json.loads(frame) or {}
+    except RecursionError:
+        header = None
+    if not isinstance(header, dict):
+        raise ValueError("a header is no JSON object")
+    return header
+
+
+_shared_header = lru_cache(maxsize=64)(_header)  # all the outputs of one cell have the same parent

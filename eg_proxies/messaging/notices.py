@@ -1,11 +1,13 @@
-"""What the notebook's user reads: the cause, then the remedy."""
+"""What the notebook's user reads: the cause, then the remedy. Each text must be true when it is shown."""
 
 from dataclasses import dataclass
+from datetime import datetime, timezone
+from enum import Enum
 
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import MIB, memory_text
 from eg_proxies.config.policy import ResourceLimits
-from eg_proxies.kernel.idleness import Deadline
+from eg_proxies.config.settings import MessageLimits
 from eg_proxies.model.causes import Cause, Termination
 
 _LOST = "Variables, background jobs and files outside volumes"
@@ -23,51 +25,88 @@ class Notice:
     error: str = ""  # the name of a red error; without one it is a line on stderr
 
 
-def died(ending: Termination, memory: ResourceLimits, stopped_after: int = 0) -> Notice:
-    outcome = "The kernel was restarted."
-    if stopped_after:
-        outcome = (
-            f"It died {stopped_after} times in a row soon after starting, so automatic restarts have stopped. "
-            "Running a cell tries again."
-        )
-    text = f"{ending.message}\n{outcome}\n{_LOST} are lost."
-    if ending.cause is Cause.OOM_KILLED:
+class Outlook(Enum):
+    """What has become of a kernel that lost its pod, at the moment when a notebook is told."""
+
+    RESTARTED = "The kernel was restarted."
+    RESTARTING = "The kernel is being restarted."
+    WAITING = "The kernel starts again at your next cell."
+    GIVEN_UP = "It keeps dying soon after it starts, so automatic restarts have stopped. Running a cell tries again."
+
+
+ASLEEP = "This kernel is asleep. Run any cell to wake it."
+INTERRUPTED = Notice("The cell was interrupted before it began.", "KeyboardInterrupt")
+TOO_MUCH_WAITING = Notice(
+    "Too much is already waiting for this kernel, so this was not sent. Run it again later, or restart the kernel.",
+    "KernelBusy",
+)
+
+
+# When a pod has ended
+
+
+def pod_ended(termination: Termination, outlook: Outlook, memory: ResourceLimits) -> Notice:
+    cause, message = termination.cause, termination.message
+    if cause is Cause.CULLED:
+        return Notice(pod_lost(termination))
+    if cause is Cause.LAUNCH_FAILED:
+        return Notice(f"{message}\nIt has started since. {_LOST} are lost.", "KernelStartFailed")
+    text = f"{message}\n{outlook.value}\n{_LOST} are lost."
+    if termination == ASKED_TO_EXIT:
+        return Notice(text)
+    if cause is Cause.OOM_KILLED:
         text += "\n" + _more_memory(memory)
-    elif ending.cause in (Cause.EVICTED, Cause.PREEMPTED, Cause.NODE_LOST, Cause.DELETED):
+    elif cause in (Cause.EVICTED, Cause.PREEMPTED, Cause.NODE_LOST, Cause.DELETED):
         text += "\nYour code was not the cause: run your cells again."
-    return Notice(text, _ERROR_NAMES.get(ending.cause, "KernelDied"))
+    return Notice(text, _ERROR_NAMES.get(cause, "KernelDied"))
 
 
-def stopped(ending: Termination) -> Notice:
-    return Notice(f"{ending.message} {_LOST} are lost.", _ERROR_NAMES.get(ending.cause, "KernelStopped"))
+def stopped(termination: Termination) -> Notice:
+    """For a cell that was running when the gateway itself ended the pod."""
+    return Notice(f"{termination.message} {_LOST} are lost.", _ERROR_NAMES.get(termination.cause, "KernelStopped"))
 
 
-def start_failed(why: str) -> Notice:
-    return Notice(f"The kernel could not be started. {why}\nRun a cell or restart to try again.", "KernelStartFailed")
+def start_failed(why: str, earlier: Termination | None) -> Notice:
+    remedy = f"{_LOST} are lost. Run a cell or restart to try again."
+    return Notice(f"{launch_failure(why, earlier).message}\n{remedy}", "KernelStartFailed")
 
 
-def retrying(ending: Termination) -> Notice:
-    return Notice(f"{ending.message}\nStarting the kernel again. {_LOST} are lost.", "KernelStartFailed")
+def launch_failure(why: str, earlier: Termination | None) -> Termination:
+    """`earlier` is why the last pod ended, if no page has been told yet."""
+    before = f"{earlier.message}\n" if earlier else ""
+    return Termination(Cause.LAUNCH_FAILED, f"{before}The kernel could not be started. {why}")
 
 
-def culled(deadline: Deadline, suspend: bool) -> Termination:
-    rule = "it reached its maximum age of" if deadline.by_age else "it was idle for"
-    return Termination(
-        Cause.CULLED, f"This kernel was {_action(suspend)} because {rule} {duration_label(deadline.limit)}."
+def culled(limit: float, *, by_age: bool, suspend: bool) -> Termination:
+    rule = "it reached its maximum age of" if by_age else "it was idle for"
+    return Termination(Cause.CULLED, f"This kernel was {_action(suspend)} because {rule} {duration_label(limit)}.")
+
+
+ASKED_TO_EXIT = Termination(Cause.EXITED, "This kernel was asked to exit.")
+
+
+# The banner: one line under a page's last cell, which is rewritten as things change
+
+
+def cull_warning(at: float, left: float, *, max_age: float | None, suspend: bool) -> str:
+    when = f"will be {_action(suspend)} in {duration_label(left)} (at {_clock_time(at)})"
+    if max_age:
+        return f"This kernel {when}, at its maximum age of {duration_label(max_age)}. {_LOST} will be gone."
+    return f"This kernel is idle and {when}. {_LOST} will be gone. Run any cell to keep it."
+
+
+def asleep(since: float) -> str:
+    day = f"{datetime.fromtimestamp(since, timezone.utc):%Y-%m-%d}"
+    return (
+        f"This kernel has been asleep since {_clock_time(since)} on {day}. {_LOST} are gone. Run any cell to wake it."
     )
 
 
-def cull_warning(deadline: Deadline, left: float, suspend: bool) -> Notice:
-    when = f"will be {_action(suspend)} in {duration_label(left)}"
-    if deadline.by_age:
-        return Notice(
-            f"This kernel {when}, at its maximum age of {duration_label(deadline.limit)}. {_LOST} will be gone."
-        )
-    return Notice(f"This kernel is idle and {when}. {_LOST} will be gone. Run any cell to keep it.")
+def pod_lost(termination: Termination) -> str:
+    return f"{termination.message} {_LOST} are gone."
 
 
-def woken(ending: Termination, idle: float) -> Notice:
-    return Notice(f"{ending.message} Waking it after {duration_label(idle)} idle. {_LOST} are gone.")
+# While it runs
 
 
 def memory_warning(used: int, limit: int, memory: ResourceLimits) -> Notice:
@@ -75,6 +114,30 @@ def memory_warning(used: int, limit: int, memory: ResourceLimits) -> Notice:
         f"Memory warning: this kernel is using {used // MIB}Mi, {used / limit:.0%} of its {memory_text(limit)} "
         f"limit. At the limit it is restarted and its variables are lost. {_more_memory(memory)}"
     )
+
+
+def output_too_large(size: int, limit: int) -> Notice:
+    return Notice(
+        f"An output of {_size(size)} was dropped, because the most for one is {memory_text(limit)} (max_output_size). "
+        "Show less of it, or write it to a file."
+    )
+
+
+def output_dropped(count: int, size: int, offline: bool, limits: MessageLimits) -> Notice:
+    what = f"{count:,} outputs ({_size(size)}) were" if count > 1 else f"An output of {_size(size)} was"
+    if offline:
+        why = f"while this notebook was disconnected, past the {memory_text(limits.max_offline_output)} that are kept"
+        return Notice(f"{what} dropped {why} (max_offline_output). Run the cell again to see everything.")
+    why = f"because this notebook was over {memory_text(limits.max_output_backlog)} behind the kernel"
+    return Notice(f"{what} dropped {why} (max_output_backlog). Print less, or write it to a file.")
+
+
+def _size(size: int) -> str:
+    return f"{size / MIB:.1f}Mi" if size >= MIB else f"{size:,} bytes"
+
+
+def _clock_time(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, timezone.utc):%H:%M} UTC"
 
 
 def _action(suspend: bool) -> str:

@@ -1,214 +1,280 @@
-"""Carries messages between a kernel's notebooks and whichever pod it has, or answers for it when it has none."""
+"""Carries messages between a kernel's notebooks and whichever pod it has, or answers for it when it has none.
 
-from collections.abc import Callable
-from dataclasses import replace
+Every user's messages pass through here on one event loop. So each message takes constant work, every queue has a
+bound, and a long queue is worked off in slices.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
 from enum import Enum
-from typing import NamedTuple, Protocol
+from functools import partial
 
-from eg_proxies.gateway.managed import Client
+from eg_proxies.config.settings import MessageLimits
+from eg_proxies.messaging import notices
 from eg_proxies.messaging.activity import Activity
-from eg_proxies.messaging.clients import Clients
 from eg_proxies.messaging.connection import KernelConnection
+from eg_proxies.messaging.debugger import DebugSession
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.notices import Notice
+from eg_proxies.messaging.outbox import Client
+from eg_proxies.messaging.pages import Pages
+from eg_proxies.messaging.podless_replies import reply_content
+from eg_proxies.messaging.requests import HeldRequests, Request, SentRequests, needs_pod
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
-from eg_proxies.model.types import Json
+from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.types import Clock, Json
 
-MAX_HELD = 10_000
-MAX_HELD_BYTES = 64 * 2**20
-_LAST_CELLS_KEPT = 8
-_TOO_MUCH = Notice("Too much is already waiting for this kernel's pod. Run this again later.", "KernelBusy")
+SLICE = 100  # messages in one turn of the event loop
+MAX_SUBSHELLS = 1000
 
-
-class Host(Protocol):
-    def kernel_info(self) -> Json: ...
-    def untold(self) -> Notice | None:
-        """What the next cell is to be told, once."""
-
-    def wanted(self) -> None:
-        """A cell has arrived for a kernel that has no pod."""
-
-    def usage_changed(self) -> None: ...
+_SHUT_DOWN = Notice("This kernel was shut down. Start a new one.", "KernelStopped")
 
 
-class _Mode(Enum):
-    PASS = "a pod answers"
-    HOLD = "a pod is on its way"
-    STAND_IN = "there is no pod"
+class Mode(Enum):
+    """What happens to a notebook's message. The kernel derives it from its state."""
 
-
-class _Sent(NamedTuple):
-    sender: str
-    message: Message
-    finished: bool = False
+    FORWARD = "the pod gets it"
+    HOLD = "it waits for the pod that is on its way"
+    ANSWER = "the gateway answers it, unless it needs a pod"
+    REJECT = "the gateway answers it, since there will be no more pods"
 
 
 class MessageRouter:
-    def __init__(self, host: Host, clock: Callable[[], float], buffers_offline: bool) -> None:
-        self._host = host
+    """`on_change` is called when something may have changed that the kernel's state or its deadline depends on."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        limits: MessageLimits,
+        buffers_offline: bool,
+        describe: Callable[[Termination], Notice],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._limits = limits
+        self._on_change = on_change
+        self.replies = SyntheticReplies(clock, limits, buffers_offline)
+        self.clients = self.replies.clients
+        self.pages = Pages(self.replies, describe)
         self.activity = Activity(clock)
-        self.audience = Clients(clock, buffers_offline)
-        self.voice = SyntheticReplies(self.audience)
-        self.link: KernelConnection | None = None
+        self.debugger = DebugSession()
+        self.kernel_info: Json = {}
+        self._mode = Mode.HOLD
+        self._held = HeldRequests()
+        self._releasing = False
+        # These last as long as one pod.
+        self._connection: KernelConnection | None = None
+        self.sent = SentRequests(limits.max_waiting_messages)
+        self._subshells: set[str] = set()
         self.asked_to_exit = False
-        self._mode = _Mode.HOLD
-        self._held: list[_Sent] = []
-        self._held_bytes = 0
-        self._unanswered: dict[str, _Sent] = {}
-        self._sent_unproven: set[str] = set()
-        self._last_cells: dict[str, Json] = {}  # by the page that sent it
 
     @property
     def busy(self) -> bool:
-        working = self.activity.unproven or self.activity.running or self._unfinished_cell()
-        return self.has_waiting_cell or (bool(working) and not self.activity.awaits_input)
+        working = self.activity.presumed_busy or self.activity.running or self.sent.cells
+        return bool(self._held.cells or (working and not self.activity.awaits_input))
 
     @property
-    def has_waiting_cell(self) -> bool:
-        return any(sent.message.is_cell for sent in self._held)
+    def wants_pod(self) -> bool:
+        return bool(self._held.needing_pod)
+
+    @property
+    def holds_cell(self) -> bool:
+        return bool(self._held.cells)
+
+    @property
+    def holds_visible_cell(self) -> bool:
+        return self._held.first_visible_cell() is not None
+
+    # What websockets call
 
     def join(self, client: Client) -> None:
-        self.audience.join(client)
+        self.clients.join(client)
         if self.busy:  # its kernel_info request will wait for the cell
-            self.voice.status("busy")
-        self._host.usage_changed()
+            self.replies.status("busy")
+        self._on_change()
 
     def leave(self, client: Client) -> None:
-        self.audience.leave(client)
-        self._host.usage_changed()
+        self.clients.leave(client)
+        self._on_change()
 
     def receive(self, client: Client, message: Message) -> None:
-        self.activity.from_notebook(message)
-        self.asked_to_exit |= message.kind == "shutdown_request" and self._mode is _Mode.PASS
-        if message.is_cell and not message.field("silent"):
-            self._remember(message.header)
-            if notice := self._host.untold():
-                self.voice.tell(notice, message.header)
-        self._route(_Sent(client.key, message))
-        self._host.usage_changed()
+        request = Request(client.key, message)
+        by_person = self.activity.from_notebook(message)
+        self.pages.see(message)
+        if self._mode is Mode.ANSWER and by_person and not message.is_cell:
+            self.pages.show_banner()  # or a widget that does nothing would get no explanation
+        if not self._has_room():
+            self._refuse(request)
+        elif self._mode is Mode.HOLD or self._releasing or (self._mode is Mode.ANSWER and needs_pod(message)):
+            self._held.append(request)
+            if message.is_cell and self._held.cells == 1 and self._connection is None:
+                self.replies.status("busy", message.header)
+        else:
+            self._dispatch(request)
+        self._on_change()
 
-    def attach(self, link: KernelConnection) -> None:
-        """Relay what the pod says. Nothing is sent to it until `resume`."""
-        self.link = link
-        self.voice.session = link.session or self.voice.session
-        self.asked_to_exit = False
-        link.on_message = self._from_kernel
+    # What the kernel calls
 
-    def detach(self, notice: Notice | None) -> bool:
-        """The pod is no more: end the cells that it had. Returns whether a notebook saw the notice."""
-        if self.link:
-            self.link.drain()
-            self.link.close()
-            self.link = None
-        unanswered, self._unanswered = list(self._unanswered.values()), {}
+    def set_mode(self, mode: Mode) -> None:
+        if mode is not self._mode:
+            self._mode = mode
+            if not self._releasing:
+                self._release()
+
+    def attach(self, connection: KernelConnection) -> None:
+        """Relay what the pod says. Nothing is sent to it until the mode is FORWARD."""
+        self._connection = connection
+        self.replies.session = connection.session or self.replies.session
+        connection.on_message = self._from_kernel
+
+    def detach(self, termination: Termination | None, notice: Notice | None) -> None:
+        """The pod is no more. `notice` ends the cell that was running, and every other page is told later."""
+        if self._connection:
+            self._connection.transport.drain()
+            self._connection.close()
+        if self.activity.awaits_input:
+            self.replies.cancel_input()
+        running, unfinished = self.sent.first_visible_cell(), self.sent.unfinished()
+        self._connection, self.sent = None, SentRequests(self._limits.max_waiting_messages)
+        self._subshells, self.asked_to_exit = set(), False
         self.activity.reset()
-        self._sent_unproven.clear()
-        seen = False
-        for sender, message, finished in unanswered:
-            if finished:
-                continue
-            if message.is_cell:
-                self.voice.fail(sender, message, notice)
-                seen = seen or (notice is not None and sender in self.audience)
-                notice = None
-            else:
-                self.voice.stand_in(sender, message, self._host.kernel_info())
-        return seen
+        if termination and termination.cause is Cause.RESTARTED:
+            self.forget_last_pod()
+        elif termination:
+            self.pages.announce(termination)
+        self._end(unfinished, running, notice)
 
-    def hold(self) -> None:
-        self._mode = _Mode.HOLD
+    def forget_last_pod(self) -> None:
+        """After the restart button, nobody needs telling, and a page sets its debugger up again by itself."""
+        self.pages.forget_untold()
+        self.debugger.forget()
 
-    def resume(self) -> None:
-        if self.link is None:
-            self._switch(_Mode.STAND_IN)
-        elif self.link.heard.is_set():
-            self._switch(_Mode.PASS)
-
-    def fail_waiting_cells(self, notice: Notice | None) -> bool:
-        """Returns whether a notebook saw the notice."""
-        cells = [sent for sent in self._held if sent.message.is_cell]
-        self._held = [sent for sent in self._held if not sent.message.is_cell]
-        for position, (sender, message, _) in enumerate(cells):
-            self.voice.fail(sender, message, None if position else notice)
-        return bool(cells) and cells[0].sender in self.audience
+    def fail_held_cells(self, notice: Notice) -> None:
+        first = self._held.first_visible_cell()
+        self._end(self._held.remove_those_needing_pod(), first, notice)
 
     def tell_running_cell(self, notice: Notice) -> bool:
-        if cell := self._unfinished_cell():
-            self.voice.tell(notice, cell.header)
+        if cell := self.sent.first_visible_cell():
+            self.replies.tell(notice, cell.message.header)
         return cell is not None
 
-    def tell_waiting_cell(self, notice: Notice) -> None:
-        self.voice.tell(notice, next(sent.message.header for sent in self._held if sent.message.is_cell))
+    # From the notebooks
 
-    def tell_notebooks(self, notice: Notice) -> None:
-        """A notebook can show text only under a cell that it has run."""
-        running = self._unfinished_cell()
-        cells = self._last_cells | ({str(running.header.get("session")): running.header} if running else {})
-        for cell in cells.values() or [{}]:
-            self.voice.tell(notice, cell)
+    def _has_room(self) -> bool:
+        count, size = len(self._held) + self.sent.cells, self._held.size
+        if self._connection:
+            transport = self._connection.transport
+            count, size = max(count, len(self._held) + transport.unsent_count), size + transport.unsent_size
+        return not (0 < self._limits.max_waiting_messages <= count or 0 < self._limits.max_waiting_size <= size)
 
-    def _switch(self, mode: _Mode) -> None:
-        self._mode = mode
-        held, self._held, self._held_bytes = self._held, [], 0
-        for sent in held:
-            self._route(sent)
-        self._host.usage_changed()
+    def _refuse(self, request: Request) -> None:
+        if request.message.is_cell:
+            self.replies.end_cell(request, notices.TOO_MUCH_WAITING)
+        else:
+            self.replies.tell(Notice(notices.TOO_MUCH_WAITING.text), request.message.header)
+            self._answer(request, asleep=False)
 
-    def _route(self, sent: _Sent) -> None:
-        sender, message, _ = sent
-        if self._mode is _Mode.PASS and self.link:
-            if message.kind.endswith("_request"):
-                self._unanswered[message.id] = _Sent(sender, replace(message, frames=message.frames[:4]))
-            if self.activity.unproven and message.is_cell:
-                self._sent_unproven.add(message.id)
-            self.link.send(message)
-        elif self._mode is _Mode.STAND_IN and not message.is_cell:
-            self.voice.stand_in(sender, message, self._host.kernel_info())
-        elif len(self._held) < MAX_HELD and self._held_bytes < MAX_HELD_BYTES:
-            self._held.append(sent)
-            self._held_bytes += message.size
-            if self._mode is _Mode.STAND_IN:
-                self.hold()
-                self.voice.status("busy", message.header)
-                self._host.wanted()
+    def _release(self) -> None:
+        for _ in range(SLICE):
+            self._releasing = bool(self._held) and self._mode is not Mode.HOLD
+            if not self._releasing or (self._mode is Mode.ANSWER and self.wants_pod):
+                self._releasing = False
+                return
+            self._dispatch(self._held.pop())
+        asyncio.get_running_loop().call_soon(self._release_more)
+
+    def _release_more(self) -> None:
+        self._release()
+        self._on_change()
+
+    def _dispatch(self, request: Request) -> None:
+        message = request.message
+        if message.kind == "debug_request":
+            self.debugger.from_notebook(message)
+        if self._mode is Mode.FORWARD and self._connection:
+            if message.is_visible_cell:
+                self.pages.tell_untold(message)
+            if "subshell_id" in message.header and str(message.header["subshell_id"]) not in self._subshells:
+                # A page keeps the subshells of an earlier pod, and this one would refuse their messages.
+                message = message.with_header({k: v for k, v in message.header.items() if k != "subshell_id"})
+            self.sent.add(request.sender, message)
+            self._connection.transport.send(message)
         elif message.is_cell:
-            self.voice.fail(sender, message, _TOO_MUCH)
+            self.replies.end_cell(request, _SHUT_DOWN)
+        else:
+            self._answer(request, asleep=self._mode is Mode.ANSWER)
+
+    def _answer(self, request: Request, *, asleep: bool) -> None:
+        if request.message.kind == "debug_request":
+            self.replies.answer(request, self.debugger.podless_reply(request.message))
+        else:
+            self.replies.answer(request, reply_content(request.message, self.kernel_info, asleep=asleep))
+
+    def _end(self, requests: list[Request], first: Request | None, notice: Notice | None) -> None:
+        """Answer requests that no pod will. The notice goes under `first`, and counts as seen if its page is open."""
+        if first:
+            self.replies.end_cell(first, notice)
+            if notice and notice is not notices.INTERRUPTED and first.sender in self.clients:
+                self.pages.mark_told(first.message.page)
+        _in_slices(
+            partial(self.replies.end_cell, request, None)
+            if request.message.is_cell
+            else partial(self._answer, request, asleep=False)
+            for request in requests
+            if request is not first
+        )
+
+    # From the pod
 
     def _from_kernel(self, message: Message) -> None:
-        was_busy = self.busy
-        self.voice.session = str(message.header.get("session", ""))
+        before = self.busy, self.asked_to_exit
+        self.replies.session = message.page
         self.activity.from_kernel(message)
         if message.channel == "iopub":
-            self.audience.broadcast(message)
-            if message.kind == "status" and message.field("execution_state") == "idle":
-                self._went_idle(message)
-        elif asked := self._unanswered.get(message.parent_id):
-            if message.channel != "stdin":
-                del self._unanswered[message.parent_id]
-                self.asked_to_exit |= _asks_exit(message)
-            self.audience.send(asked.sender, message)
-        if self.busy != was_busy:
-            self._host.usage_changed()
+            self._relay_output(message)
+        elif request := self.sent.get(message.parent_id):
+            self._relay_reply(request, message)
+        if (self.busy, self.asked_to_exit) != before or self.pages.shows_banner:
+            self._on_change()
 
-    def _went_idle(self, status: Message) -> None:
-        if asked := self._unanswered.get(status.parent_id):
-            # An interrupt at the wrong moment ends a cell with no reply at all.
-            self._unanswered[status.parent_id] = asked._replace(finished=True)
-        elif self.activity.unproven and status.parent_id not in self._sent_unproven:
-            self.voice.stand_in_for_lost_reply(status.parent)
+    def _relay_output(self, message: Message) -> None:
+        if 0 < self._limits.max_output_size < message.size:
+            self.replies.tell(notices.output_too_large(message.size, self._limits.max_output_size), message.parent)
+            return
+        self.pages.relay(message)
+        if message.execution_state == "idle":
+            if request := self.sent.get(message.parent_id):
+                self.sent.went_idle(request)
+            elif self.activity.presumed_busy:
+                self.replies.replace_lost_reply(message.parent)
 
-    def _unfinished_cell(self) -> Message | None:
-        unfinished = (sent.message for sent in self._unanswered.values() if not sent.finished)
-        return next((message for message in unfinished if message.is_cell), None)
-
-    def _remember(self, cell: Json) -> None:
-        page = str(cell.get("session"))
-        self._last_cells.pop(page, None)
-        self._last_cells[page] = cell
-        if len(self._last_cells) > _LAST_CELLS_KEPT:
-            del self._last_cells[next(iter(self._last_cells))]
+    def _relay_reply(self, request: Request, reply: Message) -> None:
+        if reply.channel != "stdin":
+            self.sent.replied(request)
+            self.asked_to_exit |= _asks_exit(reply)
+        if reply.kind == "debug_reply":
+            self.debugger.from_kernel(reply)
+        elif reply.kind == "create_subshell_reply" and len(self._subshells) < MAX_SUBSHELLS:
+            self._subshells.add(str(reply.field("subshell_id"))[:100])
+        self.clients.send(request.sender, reply)
 
 
 def _asks_exit(reply: Message) -> bool:
+    """EG's launchers keep such a kernel's process alive for half a minute, during which it answers nothing."""
     payload = reply.field("payload") if reply.kind == "execute_reply" else None
-    return any(item.get("source") == "ask_exit" and not item.get("keepkernel") for item in payload or ())
+    items = [item for item in payload if isinstance(item, dict)] if isinstance(payload, list) else []
+    return reply.kind == "shutdown_reply" or any(
+        item.get("source") == "ask_exit" and not item.get("keepkernel") for item in items
+    )
+
+
+def _in_slices(steps: Iterable[Callable[[], None]]) -> None:
+    waiting = deque(steps)
+
+    def run() -> None:
+        for _ in range(min(SLICE, len(waiting))):
+            waiting.popleft()()
+        if waiting:
+            asyncio.get_running_loop().call_soon(run)
+
+    run()

@@ -1,59 +1,74 @@
 """The messages that the gateway writes to notebooks in a kernel's name."""
 
+from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging.clients import Clients
-from eg_proxies.messaging.message import Message
+from eg_proxies.messaging.message import GATEWAY_USERNAME, Message
 from eg_proxies.messaging.notices import Notice
-from eg_proxies.messaging.podless_replies import reply_content, reply_kind
-from eg_proxies.model.types import Json
+from eg_proxies.messaging.podless_replies import reply_kind
+from eg_proxies.messaging.requests import Request
+from eg_proxies.model.types import Clock, Json
 
 
 class SyntheticReplies:
-    def __init__(self, audience: Clients) -> None:
-        self._audience = audience
+    def __init__(self, clock: Clock, limits: MessageLimits, buffers_offline: bool) -> None:
+        self.clients = Clients(clock, limits, buffers_offline, self._as_output)
         # JupyterLab drops the messages that it is still handling as soon as one bears another session.
-        self.session = "eg-proxies"
+        self.session = GATEWAY_USERNAME
+
+    def publish(self, kind: str, content: Json, parent: Json | None = None) -> None:
+        self.clients.broadcast(Message.make("iopub", kind, content, parent, self.session))
 
     def status(self, state: str, parent: Json | None = None) -> None:
-        self._publish("status", {"execution_state": state}, parent)
+        self.publish("status", {"execution_state": state}, parent)
 
     def tell(self, notice: Notice, cell: Json) -> None:
-        if notice.error:
-            self._publish("error", _error(notice), cell)
-        else:
-            self._publish("stream", {"name": "stderr", "text": notice.text + "\n"}, cell)
+        self.clients.broadcast(self._as_output(notice, cell))
 
-    def fail(self, sender: str, cell: Message, notice: Notice | None) -> None:
-        """End a cell that the kernel will never finish. With no notice it is aborted, as after any error."""
+    def end_cell(self, cell: Request, notice: Notice | None) -> None:
+        """Send what the kernel never will. With no notice the cell is aborted, as those after any error are."""
         if notice:
-            self.tell(notice, cell.header)
-        outcome = {"status": "error", **_error(notice)} if notice else {"status": "aborted"}
-        self._reply(sender, cell, outcome | {"execution_count": None})
-        self.status("idle", cell.header)
+            self.tell(notice, cell.message.header)
+        if not cell.replied:
+            outcome = {"status": "error", **_error(notice)} if notice else {"status": "aborted"}
+            self._reply(cell, outcome | {"execution_count": None})
+        if not cell.went_idle:
+            self.status("idle", cell.message.header)
 
-    def stand_in(self, sender: str, message: Message, kernel_info: Json) -> None:
+    def answer(self, request: Request, content: Json) -> None:
+        """Anything but a cell. `content` is for the reply, if its kind has one."""
+        message = request.message
         if message.channel == "stdin":
             return
         self.status("busy", message.header)
         if message.kind.endswith("_request"):
-            self._reply(sender, message, reply_content(message, kernel_info))
+            self._reply(request, content)
         elif message.kind == "comm_open":
-            self._publish("comm_close", {"comm_id": message.field("comm_id"), "data": {}}, message.header)
+            self.publish("comm_close", {"comm_id": message.field("comm_id"), "data": {}}, message.header)
         self.status("idle", message.header)
 
-    def stand_in_for_lost_reply(self, request: Json) -> None:
+    def replace_lost_reply(self, request: Json) -> None:
         """A kernel replies to the gateway that sent the cell. If that has gone, the cell would show as running."""
         if request.get("msg_type") == "execute_request":
             content = {"status": "ok", "execution_count": None}
-            self._audience.broadcast(Message.make("shell", "execute_reply", content, request, self.session))
+            self.clients.broadcast(Message.make("shell", "execute_reply", content, request, self.session))
 
-    def _publish(self, kind: str, content: Json, parent: Json | None) -> None:
-        self._audience.broadcast(Message.make("iopub", kind, content, parent, self.session))
+    def cancel_input(self) -> None:
+        """JupyterLab runs no cell while an `input()` is open. Short of a restart, only this message closes it."""
+        self.publish("shutdown_reply", {"status": "ok", "restart": False})
 
-    def _reply(self, sender: str, request: Message, content: Json) -> None:
-        reply = Message.make(request.channel, reply_kind(request), content, request.header, self.session)
-        self._audience.send(sender, reply)
+    def _as_output(self, notice: Notice, cell: Json) -> Message:
+        if notice.error:
+            return Message.make("iopub", "error", _error(notice), cell, self.session)
+        return Message.make("iopub", "stream", {"name": "stderr", "text": notice.text + "\n"}, cell, self.session)
+
+    def _reply(self, request: Request, content: Json) -> None:
+        asked = request.message
+        self.clients.send(
+            request.sender, Message.make(asked.channel, reply_kind(asked), content, asked.header, self.session)
+        )
 
 
 def _error(notice: Notice) -> Json:
-    lines = f"{notice.error}: {notice.text}".splitlines()
-    return {"ename": notice.error, "evalue": notice.text, "traceback": [f"\x1b[31m{line}\x1b[0m" for line in lines]}
+    name = notice.error or "KernelStopped"
+    lines = f"{name}: {notice.text}".splitlines()
+    return {"ename": name, "evalue": notice.text, "traceback": [f"\x1b[31m{line}\x1b[0m" for line in lines]}

@@ -1,0 +1,127 @@
+"""What each open notebook or console has yet to be told. A page can show text only under a cell that it has run."""
+
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from eg_proxies.messaging.message import Message
+from eg_proxies.messaging.notices import Notice
+from eg_proxies.messaging.synthetic_replies import SyntheticReplies
+from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.types import Json
+
+MAX_PAGES = 32
+
+
+@dataclass(slots=True)
+class _Page:
+    last_cell: Json | None = None  # its header
+    untold: Termination | None = None
+
+
+@dataclass(slots=True)
+class _Shown:
+    """A notice under a cell that is still running, and that may call `clear_output`."""
+
+    notice: Notice
+    erased: bool = False
+    delayed_clear: Message | None = None
+
+
+class Pages:
+    """`describe` words a termination at the moment when it is shown."""
+
+    def __init__(self, replies: SyntheticReplies, describe: Callable[[Termination], Notice]) -> None:
+        self._replies = replies
+        self._describe = describe
+        self._pages: OrderedDict[str, _Page] = OrderedDict()
+        self._shown: dict[str, _Shown] = {}  # by the cell's id
+        self._banner = ""
+        self._banner_id = ""  # its display id, while it is on the pages
+        self.untold: Termination | None = None  # what no page has heard yet, so that a new page is told too
+
+    @property
+    def shows_banner(self) -> bool:
+        return bool(self._banner_id)
+
+    def see(self, message: Message) -> None:
+        page = self._pages.setdefault(message.page, _Page())
+        self._pages.move_to_end(message.page)
+        if len(self._pages) > MAX_PAGES:
+            self._pages.popitem(last=False)
+        if message.is_visible_cell:
+            page.last_cell = message.header
+
+    # Why the last pod ended
+
+    def announce(self, termination: Termination) -> None:
+        """Each page is told at its own next cell."""
+        self.untold = _more_telling(self.untold, termination)
+
+    def mark_told(self, name: str | None) -> None:
+        """That page, or one on another replica, has heard. The others that are open now still have to."""
+        if self.untold:
+            for page in self._pages.values():
+                page.untold = _more_telling(page.untold, self.untold)
+            self.untold = None
+        if name and name in self._pages:
+            self._pages[name].untold = None
+
+    def forget_untold(self) -> None:
+        self.untold = None
+        for page in self._pages.values():
+            page.untold = None
+
+    def tell_untold(self, cell: Message) -> None:
+        self.mark_told(None)
+        if (page := self._pages.get(cell.page)) and page.untold:
+            notice, page.untold = self._describe(page.untold), None
+            self._replies.tell(notice, cell.header)
+            self._shown[cell.id] = _Shown(notice)
+            if len(self._shown) > MAX_PAGES:
+                del self._shown[next(iter(self._shown))]
+
+    def relay(self, output: Message) -> None:
+        """Broadcast a kernel's iopub message. A notice that its cell has erased is shown again as the cell ends."""
+        broadcast = self._replies.clients.broadcast
+        if shown := self._shown.get(output.parent_id):
+            # A clear that waits takes effect at the next output, which must be the cell's own and not the notice.
+            delayed, shown.delayed_clear = shown.delayed_clear, None
+            if output.execution_state == "idle":
+                del self._shown[output.parent_id]
+                if shown.erased:
+                    self._replies.tell(shown.notice, output.parent)
+            else:
+                shown.erased |= bool(delayed) or (output.kind == "clear_output" and not output.field("wait"))
+            if delayed:
+                broadcast(delayed)
+            if output.kind == "clear_output" and output.field("wait"):
+                shown.delayed_clear = output
+                return
+        broadcast(output)
+
+    # The banner
+
+    def set_banner(self, text: str) -> None:
+        """If the banner is showing, this rewrites it, and an empty text removes it."""
+        if text != self._banner and self._banner_id:
+            self._replies.publish("update_display_data", self._display(text))
+            self._banner_id = self._banner_id if text else ""
+        self._banner = text
+
+    def show_banner(self) -> None:
+        if self._banner and not self._banner_id:
+            self._banner_id = uuid.uuid4().hex
+            cells = [page.last_cell for page in self._pages.values() if page.last_cell]
+            for cell in cells or [{}]:  # with no cell, JupyterLab puts it in its log console
+                self._replies.publish("display_data", self._display(self._banner), cell)
+
+    def _display(self, text: str) -> Json:
+        data = {"text/plain": text, "application/vnd.jupyter.stderr": text} if text else {}
+        return {"data": data, "metadata": {}, "transient": {"display_id": self._banner_id}}
+
+
+def _more_telling(earlier: Termination | None, later: Termination) -> Termination:
+    """A page that never heard of a death lost its variables then, and not when the empty kernel was culled."""
+    return earlier if earlier and later.cause is Cause.CULLED else later

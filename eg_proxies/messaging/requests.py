@@ -1,0 +1,129 @@
+"""The notebooks' messages that are not finished: those that wait for a pod, and those that wait for its reply."""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+
+from eg_proxies.messaging.message import Message
+
+# All that an answer in the kernel's place needs to know of a request.
+_FIELDS_KEPT = ("silent", "cursor_pos", "restart", "seq", "command")
+_DEBUG_COMMANDS = ("initialize", "dumpCell")  # how JupyterLab turns its debugger on, and sets a breakpoint
+
+
+@dataclass(slots=True)
+class Request:
+    sender: str  # the websocket's key
+    message: Message
+    number: int = 0  # its place among those sent to the pod
+    replied: bool = False
+    went_idle: bool = False
+
+
+def needs_pod(message: Message) -> bool:
+    """Whether it wakes a kernel that has no pod. The gateway answers all others by itself."""
+    debugs = message.kind == "debug_request" and message.field("command") in _DEBUG_COMMANDS
+    return message.is_cell or message.kind == "complete_request" or debugs
+
+
+class HeldRequests:
+    """A queue that keeps its totals, so that no question about it needs a scan."""
+
+    def __init__(self) -> None:
+        self._queue: deque[Request] = deque()
+        self.size = self.cells = self.needing_pod = 0
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def append(self, request: Request) -> None:
+        self._queue.append(request)
+        self._count(request.message, 1)
+
+    def pop(self) -> Request:
+        request = self._queue.popleft()
+        self._count(request.message, -1)
+        return request
+
+    def first_visible_cell(self) -> Request | None:
+        return next((request for request in self._queue if request.message.is_visible_cell), None)
+
+    def remove_those_needing_pod(self) -> list[Request]:
+        requests = [self.pop() for _ in range(len(self))]
+        for request in requests:
+            if not needs_pod(request.message):
+                self.append(request)
+        return [request for request in requests if needs_pod(request.message)]
+
+    def _count(self, message: Message, change: int) -> None:
+        self.size += change * message.size
+        self.cells += change * message.is_cell
+        self.needing_pod += change * needs_pod(message)
+
+
+class SentRequests:
+    """Remembers who asked, so that each reply reaches its sender, and which cells the kernel has yet to run.
+
+    A kernel ignores some requests for good, such as a repeated one. So only the newest `most` are remembered.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._cells: OrderedDict[str, Request] = OrderedDict()  # on the main shell, in the order that they will run
+        self._others: OrderedDict[str, Request] = OrderedDict()
+        self.count = 0  # of all that were ever sent
+
+    @property
+    def cells(self) -> int:
+        return len(self._cells)
+
+    def first_visible_cell(self) -> Request | None:
+        return next((request for request in self._cells.values() if request.message.is_visible_cell), None)
+
+    def add(self, sender: str, message: Message) -> None:
+        if message.channel == "stdin" or not message.kind.endswith("_request") or message.id in self._cells:
+            return
+        self.count += 1
+        content = {name: value for name in _FIELDS_KEPT if len(str(value := message.field(name))) < 100}
+        request = Request(sender, Message(message.channel, [], message.header, {}, content), self.count)
+        if message.is_cell and _on_main_shell(message):
+            self._others.pop(message.id, None)
+            self._cells[message.id] = request
+        else:
+            self._keep(request)
+
+    def get(self, request_id: str) -> Request | None:
+        return self._cells.get(request_id) or self._others.get(request_id)
+
+    def replied(self, request: Request) -> None:
+        request.replied = True
+        if _on_main_shell(request.message):
+            self.settle(request.number)
+        self._forget_if_finished(request)
+
+    def went_idle(self, request: Request) -> None:
+        """An interrupt at the wrong moment ends a cell with no reply at all."""
+        request.went_idle = True
+        if self._cells.pop(request.message.id, None):
+            self._keep(request)
+        self._forget_if_finished(request)
+
+    def settle(self, number: int) -> None:
+        """The shell answers in order. So once it has answered a request, no earlier cell is waiting to run."""
+        while self._cells and next(iter(self._cells.values())).number <= number:
+            self._keep(self._cells.popitem(last=False)[1])
+
+    def unfinished(self) -> list[Request]:
+        return sorted([*self._cells.values(), *self._others.values()], key=lambda request: request.number)
+
+    def _keep(self, request: Request) -> None:
+        self._others[request.message.id] = request
+        if 0 < self._most < len(self._others):
+            self._others.popitem(last=False)
+
+    def _forget_if_finished(self, request: Request) -> None:
+        if request.replied and (request.went_idle or not request.message.is_cell):
+            self._others.pop(request.message.id, None)
+
+
+def _on_main_shell(message: Message) -> bool:
+    return message.channel == "shell" and not message.header.get("subshell_id")

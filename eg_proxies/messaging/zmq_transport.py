@@ -1,0 +1,226 @@
+"""The sockets to one pod: ZMQ for its kernel's channels, and TCP for its launcher's signals.
+
+Each socket gets a short turn on the event loop, so a kernel that floods its output cannot stall the others.
+"""
+
+import asyncio
+import codecs
+import hmac
+import json
+import resource
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from logging import Logger
+
+import zmq
+from jupyter_client.session import DELIM, Session
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
+from eg_proxies.messaging.message import Frame, Message
+from eg_proxies.model.tasks import log_unexpected, within
+from eg_proxies.model.types import Json
+
+MAX_SOCKETS = 60_000
+SIGNAL_TIMEOUT = 3.0
+STDIN_WAIT = 3.0
+TURN = 0.002  # seconds that one socket may keep the event loop
+LARGE = 2**20  # a frame of this size is not copied, and its signature is checked in a thread
+# ZMQ bounds its own queues by count and not by size, so they are kept short.
+SEND_QUEUE, RECEIVE_QUEUE = 8, 32
+LAST_MESSAGES = 1000
+
+_READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
+
+
+@cache
+def _context() -> "zmq.Context[zmq.Socket[bytes]]":
+    """EG's own context stops at 1,023 sockets, and a container's soft limit on files is often as low."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
+    return context
+
+
+class _Channel:
+    def __init__(self, name: str, socket: "zmq.Socket[bytes]") -> None:
+        self.name = name
+        self.socket = socket
+        self.unsent: deque[Message] = deque()
+        self.scheduled = False
+        self.checking: asyncio.Future[None] | None = None  # of a large message, which later ones must not overtake
+
+
+class ZmqTransport:
+    """`address` is a Jupyter connection file's content, with the launcher's `comm_port`."""
+
+    def __init__(self, log: Logger, address: Json, on_message: Callable[[Message], None]) -> None:
+        self._log = log
+        self._address = address
+        self._on_message = on_message
+        self._loop = asyncio.get_event_loop()
+        self._signer = Session(key=address["key"], signature_scheme=address["signature_scheme"])
+        self._identity = uuid.uuid4().hex.encode()  # a kernel sends its input requests to the shell socket's twin
+        self._channels: dict[str, _Channel] = {}  # each costs two files, so it is opened when first needed
+        self._stdin_wait: asyncio.TimerHandle | None = None
+        self._takes_cells = False
+        self._warned = False
+        self.unsent_count = self.unsent_size = 0
+        self._channel("iopub")
+
+    def send(self, message: Message) -> None:
+        if message.is_cell and self._stdin_wait is None:
+            # The first cell waits for this socket, because a kernel drops an input request that has nowhere to go.
+            self._stdin_wait = self._loop.call_later(STDIN_WAIT, self._take_cells)
+            self._schedule(self._channel("stdin"))
+        channel = self._channel(message.channel)
+        channel.unsent.append(message)
+        self.unsent_count += 1
+        self.unsent_size += message.size
+        self._schedule(channel)
+
+    async def signal(self, number: int) -> None:
+        async def send() -> None:
+            _, writer = await asyncio.open_connection(self._address["ip"], self._address["comm_port"])
+            writer.write(json.dumps({"signum": number}).encode())
+            writer.close()
+            await writer.wait_closed()
+
+        # R's launcher reports its port before it listens there.
+        refused = retry_if_exception_type(ConnectionRefusedError)
+        retrying = AsyncRetrying(retry=refused, wait=wait_fixed(0.1), stop=stop_after_delay(1), reraise=True)
+        await within(SIGNAL_TIMEOUT, retrying(send))
+
+    def drain(self) -> None:
+        for channel in list(self._channels.values()):
+            for _ in range(LAST_MESSAGES):
+                if channel.checking or not int(channel.socket.events) & _READABLE:
+                    break
+                self._receive(channel)
+
+    def close(self) -> None:
+        if self._stdin_wait:
+            self._stdin_wait.cancel()
+        while self._channels:
+            _, channel = self._channels.popitem()
+            if channel.checking:
+                channel.checking.cancel()
+            self._loop.remove_reader(channel.socket.fileno())
+            channel.socket.close(linger=0)
+
+    def _channel(self, name: str) -> _Channel:
+        if name not in self._channels:
+            channel = self._channels[name] = _Channel(name, self._connect(name))
+            self._loop.add_reader(channel.socket.fileno(), self._signalled, channel)
+            self._schedule(channel)
+        return self._channels[name]
+
+    def _connect(self, name: str) -> "zmq.Socket[bytes]":
+        socket = _context().socket(zmq.SUB if name == "iopub" else zmq.DEALER)
+        socket.identity = self._identity
+        socket.immediate = name == "stdin"  # so that it is writable only once it is connected
+        socket.reconnect_ivl = 20  # a launcher reports its ports before the kernel binds them
+        socket.sndhwm, socket.rcvhwm = SEND_QUEUE, RECEIVE_QUEUE
+        host = self._address["ip"]
+        if ":" in host:
+            socket.ipv6, host = True, f"[{host}]"
+        if name == "iopub":
+            socket.subscribe(b"")
+        socket.connect(f"tcp://{host}:{self._address[f'{name}_port']}")
+        return socket
+
+    def _take_cells(self) -> None:
+        self._takes_cells = True
+        for channel in self._channels.values():
+            self._schedule(channel)
+
+    def _schedule(self, channel: _Channel) -> None:
+        if not channel.scheduled:
+            channel.scheduled = True
+            self._loop.call_soon(self._serve, channel)
+
+    def _signalled(self, channel: _Channel) -> None:
+        if not channel.scheduled:
+            self._serve(channel)
+
+    def _serve(self, channel: _Channel) -> None:
+        """ZMQ signals only changes, so this must go on until there is nothing to do, or else be scheduled again."""
+        channel.scheduled = False
+        ends = time.monotonic() + TURN
+        while not channel.socket.closed:
+            events = int(channel.socket.getsockopt(zmq.EVENTS))
+            if events & _WRITABLE and channel.name == "stdin" and not self._takes_cells:
+                self._take_cells()
+            if events & _WRITABLE and channel.unsent and (self._takes_cells or not channel.unsent[0].is_cell):
+                self._write(channel)
+            elif events & _READABLE and not channel.checking:
+                self._receive(channel)
+            else:
+                return
+            if time.monotonic() > ends:
+                self._schedule(channel)
+                return
+
+    def _write(self, channel: _Channel) -> None:
+        message = channel.unsent.popleft()
+        self.unsent_count -= 1
+        self.unsent_size -= message.size
+        channel.socket.send_multipart([DELIM, self._signer.sign(message.frames[:4]), *message.frames], zmq.NOBLOCK)
+
+    def _receive(self, channel: _Channel) -> None:
+        parts: list[Frame] = []
+        more = True
+        while more:
+            frame = channel.socket.recv(zmq.NOBLOCK, copy=False)
+            parts.append(view if len(view := frame.buffer) >= LARGE else bytes(view))
+            more = frame.more
+        if max(map(len, parts)) < LARGE:
+            self._deliver(channel, self._verified(parts))
+        else:
+            channel.checking = asyncio.ensure_future(self._receive_large(channel, parts))
+
+    async def _receive_large(self, channel: _Channel, parts: list[Frame]) -> None:
+        frames = await asyncio.to_thread(self._verified, parts)
+        channel.checking = None
+        self._schedule(channel)
+        self._deliver(channel, frames)
+
+    def _verified(self, parts: list[Frame]) -> list[Frame] | None:
+        """None for another kernel's message, as when that kernel has inherited the address."""
+        start = parts.index(DELIM) + 1 if DELIM in parts else len(parts)
+        frames = parts[start + 1 :]
+        if len(frames) < 4 or not hmac.compare_digest(parts[start], self._signer.sign(frames[:4])):
+            return None
+        frames[3] = _as_utf8(frames[3])
+        return frames
+
+    def _deliver(self, channel: _Channel, frames: list[Frame] | None) -> None:
+        if frames is None:
+            return
+        try:
+            message = Message.read(channel.name, frames)
+        except ValueError as error:
+            if not self._warned:
+                self._log.warning("eg-proxies ignores a message from the kernel at %s: %s.", self._address["ip"], error)
+            self._warned = True
+            return
+        try:
+            self._on_message(message)
+        except Exception as error:  # it would stall the socket, for every notebook
+            log_unexpected(self._log, "routing a kernel's message", error)
+
+
+def _as_utf8(frame: Frame) -> Frame:
+    """ipykernel lets a file name's raw bytes through, at which a browser closes its websocket."""
+    if isinstance(frame, bytes) and frame.isascii():
+        return frame
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        for start in range(0, len(frame), LARGE):  # in pieces, between which other threads can run
+            decoder.decode(frame[start : start + LARGE], final=start + LARGE >= len(frame))
+    except UnicodeDecodeError:
+        return str(frame, errors="replace").encode()
+    return frame
