@@ -20,15 +20,15 @@ def confirmed(pod: Pod) -> bool:
 
 
 class PodDeletion:
-    """Deletes the group's pods, those that appear meanwhile too. Each method may be repeated after an ApiError."""
+    """Deletes the pods that `doomed` picks, even later ones. Each method may be repeated after an ApiError."""
 
-    def __init__(self, group: PodCache, doomed: Callable[[Pod], bool] = lambda _: True) -> None:
-        self._group = group
+    def __init__(self, pods: PodCache, doomed: Callable[[Pod], bool] = lambda _: True) -> None:
+        self._pods = pods
         self._doomed = doomed
         self._asked: dict[str, int] = {}  # the grace that each UID was given
 
     def remaining(self) -> list[Pod]:
-        pods = (pod for pod in self._group.present() if self._doomed(pod) and not confirmed(pod))
+        pods = (pod for pod in self._pods.present() if self._doomed(pod) and not confirmed(pod))
         return [pod for pod in pods if self._asked.get(pod.uid) != 0]
 
     async def request(self) -> None:
@@ -37,10 +37,10 @@ class PodDeletion:
     async def confirm(self) -> None:
         while True:
             await self.request()
-            await self._group.until(lambda: self._unasked() or not self.remaining(), REREAD_EVERY)
+            await self._pods.until(lambda: self._unasked() or not self.remaining(), REREAD_EVERY)
             if self._unasked():
                 continue
-            await self._group.refresh()  # finds what the watch has yet to report, such as a last executor
+            await self._pods.refresh()  # finds what the watch has yet to report, such as a last executor
             if not self.remaining():
                 return
 
@@ -52,9 +52,9 @@ class PodDeletion:
         return [pod for pod in self.remaining() if pod.uid not in self._asked or pod.stopped]
 
     async def _delete(self, pod: Pod, grace: int) -> None:
-        reply = await self._group.api.delete(path("pods", pod.namespace, pod.name), pod.uid, grace)
+        reply = await self._pods.api.delete(path("pods", pod.namespace, pod.name), pod.uid, grace)
         self._asked[pod.uid] = grace
         if reply is None or (grace == 0 and not pod.has_finalizers):
-            self._group.mark_gone(pod.uid)
+            self._pods.mark_gone(pod.uid)
         elif "resourceVersion" in reply["metadata"]:  # the loser of two deletes may get a pod that has none
-            self._group.observe(reply)
+            self._pods.observe(reply)

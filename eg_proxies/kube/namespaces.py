@@ -6,7 +6,7 @@ from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.objects import belongs_to, create_once
 from eg_proxies.kube.paths import path
 from eg_proxies.manifests.pod import OwnerMetadata
-from eg_proxies.model.errors import Refusal
+from eg_proxies.model.errors import Failure, Refusal
 
 
 class StillTerminating(ApiError):
@@ -26,17 +26,17 @@ async def is_intact(api: Api, name: str, kernel_id: str, cluster_role: str) -> b
     )
 
 
-async def ensure_namespace(api: Api, name: str, stamp: OwnerMetadata, service_account: str, cluster_role: str) -> None:
-    manifest = {"apiVersion": "v1", "kind": "Namespace", "metadata": stamp.on({"name": name})}
+async def ensure_namespace(api: Api, name: str, owner: OwnerMetadata, service_account: str, cluster_role: str) -> None:
+    manifest = {"apiVersion": "v1", "kind": "Namespace", "metadata": owner.on({"name": name})}
     namespace = await create_once(api, "", manifest)
-    if not belongs_to(namespace, stamp.labels["kernel_id"]):
-        raise Refusal(f"Namespace {name} exists and is not this kernel's.", 409, "refused")
+    if not belongs_to(namespace, owner.labels["kernel_id"]):
+        raise Refusal(f"Namespace {name} exists and is not this kernel's.", 409, Failure.REFUSED)
     if "deletionTimestamp" in namespace["metadata"]:
         raise StillTerminating(name)
     binding = {
         "apiVersion": "rbac.authorization.k8s.io/v1",
         "kind": "RoleBinding",
-        "metadata": {"name": cluster_role, "labels": stamp.labels},
+        "metadata": {"name": cluster_role, "labels": owner.labels},
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": cluster_role},
         "subjects": [{"kind": "ServiceAccount", "name": service_account, "namespace": name}],
     }

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
 
-from eg_proxies.model.errors import Refusal
+from eg_proxies.model.errors import Failure, Refusal
 
 TRY_AGAIN_IN = 10
 
@@ -43,7 +43,7 @@ class Admission:
             loser = max(reversed(starts), key=lambda waiting: load[waiting.user])
             self.queue.remove(loser)
             message = f"The launch queue is full. Try again in {TRY_AGAIN_IN} s. Ahead are {self.describe()}."
-            loser.turn.set_exception(Refusal(message, 429, "queue_full"))
+            loser.turn.set_exception(Refusal(message, 429, Failure.QUEUE_FULL))
         await asyncio.shield(ticket.turn)
 
     def leave(self, ticket: Ticket) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from eg_proxies.config.settings import Settings
-from eg_proxies.model.errors import Refusal
+from eg_proxies.config.settings import KernelSettings
+from eg_proxies.model.errors import Failure, Refusal
 
 FORGET_AFTER = 600.0  # counted from the end of the cooldown
 _DECIDE_A_PULL = ("KERNEL_NAMESPACE", "KERNEL_SERVICE_ACCOUNT_NAME", "KERNEL_VOLUMES")  # a volume can be an image
@@ -41,13 +41,13 @@ class Breaker:
 
     @contextmanager
     def guard(
-        self, image: str, kernelspec: str, user: str, request: Mapping[str, str], settings: Settings
+        self, image: str, kernelspec: str, user: str, request: Mapping[str, str], settings: KernelSettings
     ) -> Iterator[None]:
         """Refuse the launch inside, or learn from how it ends."""
         inputs = frozenset(item for item in request.items() if item[0] not in _CANNOT_BREAK_A_KERNEL)
-        keys: dict[str, Hashable] = {
-            "image": (image, kernelspec, *map(request.get, _DECIDE_A_PULL)),
-            "exit": (image, kernelspec, hash(inputs)),
+        keys: dict[object, Hashable] = {
+            Failure.IMAGE: (image, kernelspec, *map(request.get, _DECIDE_A_PULL)),
+            Failure.EXIT: (image, kernelspec, hash(inputs)),
         }
         self._forget_old()
         trials = [
@@ -55,7 +55,7 @@ class Breaker:
             for reason, key in keys.items()
             if (circuit := self._circuits.get(key))
             and circuit.open
-            and (reason == "image" or user in circuit.users or len(circuit.users) > 1)
+            and (reason is Failure.IMAGE or user in circuit.users or len(circuit.users) > 1)
         ]
         for circuit in trials:
             wait = circuit.next_trial - self._clock()
@@ -64,7 +64,7 @@ class Breaker:
                     f"{circuit.refusal}\nThat happened {circuit.failures} times in a row, so this launch was not "
                     f"tried. Try again in {max(1, math.ceil(wait))} s.",
                     503,
-                    "breaker",
+                    Failure.BREAKER,
                 )
         for circuit in trials:
             circuit.on_trial = True
@@ -82,7 +82,7 @@ class Breaker:
             for circuit in trials:
                 circuit.on_trial = False
 
-    def _count(self, key: Hashable, refusal: Refusal, user: str, settings: Settings) -> None:
+    def _count(self, key: Hashable, refusal: Refusal, user: str, settings: KernelSettings) -> None:
         circuit = self._circuits.setdefault(key, _Circuit(refusal))
         circuit.next_trial = self._clock() + settings.breaker_cooldown
         circuit.failures += 1

@@ -1,190 +1,142 @@
-"""What one kernel has in the cluster, and how it is taken away again.
+"""Takes away what a kernel has in the cluster.
 
-Each removal runs in the background until it is confirmed. Callers only decide how long to wait for it.
+A deletion runs in the background until the kubelet confirms it. Callers only decide how long to wait for it.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from logging import Logger
 
-from eg_proxies.config.parsing.durations import duration_label
-from eg_proxies.config.settings import Settings
-from eg_proxies.kube.api import ApiError
-from eg_proxies.kube.deletion import PodDeletion
+from eg_proxies.config.settings import KernelSettings
+from eg_proxies.kube.deletion import PodDeletion, confirmed
 from eg_proxies.kube.namespaces import remove_namespace
-from eg_proxies.kube.objects import remove_application, remove_claims, remove_companions
+from eg_proxies.kube.objects import remove_claims
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.kube.retries import MAX_REFUSALS, persistently
-from eg_proxies.launch.admission import Ticket
-from eg_proxies.launch.script import Script
-from eg_proxies.model.errors import Refusal
-from eg_proxies.runtime.services import Services
-from eg_proxies.sessions.record import KernelRecord
+from eg_proxies.kube.retries import persistently
+from eg_proxies.launch.cleanup import Cleanup
+from eg_proxies.launch.footprint import Footprint
+from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.tasks import Tasks, within
+from eg_proxies.telemetry.metrics import Metrics
 
-LATE_CREATE = 5.0  # how long after the API server answers again a create that we gave up on may still land
 FORCE_TIME = 5.0
 
 
 class PodCleaner:
-    def __init__(self, services: Services, kernel_id: str, stored: KernelRecord, on_change: Callable[[], None]) -> None:
-        self._services = services
-        self._kernel_id = kernel_id
-        self._stored = stored
-        self.group = PodCache(services.api, stored.namespace, kernel_id, on_change)
-        services.feed.add(self.group)
+    """One kernel's cleanups, one after another."""
 
-        # A launch notes here whatever it may have left.
-        self.occupied = False
-        self.doubtful = False  # a create's outcome is unknown
-        self.ticket: Ticket | None = None
-        self.script: Script | None = None
-        self.calls: set[asyncio.Future[Any]] = set()  # creates in flight, which cannot be called back
-        self.claims: list[tuple[str, str, str]] = []  # those that a first start made, until it succeeds
-
-        self.cleared = asyncio.Event()  # the kernel is over, and nothing of it is known to be left
-        self._teardown: asyncio.Future[None] | None = None
-        self._requested = asyncio.Event()
-        self._only: set[str] | None = None
-        self._deletion = PodDeletion(self.group)
-        self._trouble = ""
+    def __init__(
+        self,
+        log: Logger,
+        tasks: Tasks,
+        metrics: Metrics,
+        pods: PodCache,
+        settings: KernelSettings,
+        is_exclusive: Callable[[], bool],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._log = log
+        self._tasks = tasks
+        self._metrics = metrics
+        self._pods = pods
+        self._settings = settings
+        self._is_exclusive = is_exclusive
+        self._on_change = on_change
+        self.footprint = Footprint("")
+        self._cleanup: Cleanup | None = None  # of that footprint, once it has begun
+        self._task: asyncio.Future[None] | None = None
 
     @property
-    def vacating(self) -> bool:
-        return self._teardown is not None and not self._teardown.done()
+    def pods_left(self) -> list[Pod]:
+        """Of a kernel that should have none."""
+        return [pod for pod in self._pods.present() if not confirmed(pod)] if self.footprint.may_have_pods else []
 
-    def vacate(self, settings: Settings) -> "asyncio.Future[None]":
-        self._only = None
-        if self._teardown is None or self._teardown.done():
-            self._requested.clear()
-            self._deletion = PodDeletion(self.group, self._doomed)
-            self._teardown = self._services.spawn(self._tear_down(settings))
-        return self._teardown
+    @property
+    def stuck_pods(self) -> list[Pod]:
+        return self._cleanup.remaining() if self._cleanup and self._cleanup.overdue and self.busy else []
 
-    async def vacated(self, settings: Settings, timeout: float | None = None) -> None:
-        """Raises a Refusal that names the stuck pod. Its deletion goes on."""
-        if timeout is None and settings.deletion_timeout:
-            timeout = settings.deletion_timeout + (FORCE_TIME if settings.on_deletion_timeout == "force" else 0)
-        teardown = self.vacate(settings)
-        await asyncio.wait([teardown], timeout=timeout)
-        if teardown.done():
-            return teardown.result()  # one that broke has confirmed nothing
-        self._only = {pod.uid for pod in self.group.known()}  # a later pod may be another replica's
-        stuck = self._deletion.remaining()
-        what = f"Pod {stuck[0].name}" if stuck else f"Pod {self._stored.pod_name}"
-        why = self._trouble or (f"node {stuck[0].node} has not reported it stopped" if stuck else "no answer")
-        after = duration_label(settings.deletion_timeout)
-        raise Refusal(f"{what} is not confirmed gone after {after} ({why}), so no second pod is started.", 504, "stuck")
+    @property
+    def stuck_reason(self) -> str:
+        return f"{self._cleanup.describe()}." if self._cleanup and self.stuck_pods else ""
 
-    async def remove_strays(self) -> None:
-        """Such as the pod of a create that we had given up on."""
-        strays = {pod.uid for pod in self.strays()}
-        await persistently(when=lambda _: True)(PodDeletion(self.group, lambda pod: pod.uid in strays).request)
+    @property
+    def busy(self) -> bool:
+        return self._task is not None and not self._task.done()
 
-    def strays(self) -> list[Pod]:
-        ours = self._stored.pod_uid
-        others = (pod for pod in self.group.present() if not pod.deleting and pod.uid != ours)
-        return [pod for pod in others if pod.is_kernel or not ours]
+    def overlooks_pod(self) -> bool:
+        """Whether a kernel that should have no pod has one that no cleanup is deleting."""
+        covered = {pod.uid for pod in self._cleanup.remaining()} if self._cleanup and self.busy else set()
+        return any(not confirmed(pod) and pod.uid not in covered for pod in self._pods.present())
 
-    async def dismantle(self, settings: Settings, *, with_claims: bool) -> None:
-        """The kernel is over. `with_claims` lets volume claims go with a namespace that we made."""
-        while True:
-            teardown = self.vacate(settings)
-            await self._requested.wait()
-            if self._stored.owns_namespace:
-                await self._keep_trying(lambda: self._remove_namespace(with_claims))
-            await teardown
-            if self.claims:
-                await self._keep_trying(self._remove_claims)
-            self.cleared.set()
-            if not self.doubtful:
-                break
-            await asyncio.sleep(LATE_CREATE)
-            self.occupied, self.doubtful = True, False
-        with suppress(OSError):
-            (self._services.site.pod_templates / f"kpt_{self._kernel_id}").unlink()
-        self._services.feed.remove(self.group)
+    def track(self, footprint: Footprint) -> None:
+        """A cleanup still running is dropped: that happens only when another replica has taken the kernel further."""
+        if self._task:
+            self._task.cancel()
+        self.footprint.leave_admission()
+        footprint.claims += self.footprint.claims
+        footprint.create_unconfirmed |= self.footprint.create_unconfirmed
+        self.footprint, self._cleanup, self._task = footprint, None, None
 
-    def release_ticket(self) -> None:
-        if self.ticket:
-            self._services.admission.leave(self.ticket)
-            self.ticket = None
+    def delete_pods(self, *, again: bool = False) -> "asyncio.Future[None]":
+        """Begin, unless that has been done. The future is done when it is confirmed."""
+        task = self._task
+        broke = task is not None and task.done() and (task.cancelled() or task.exception())
+        self.footprint.may_have_pods |= again
+        if task is None or broke or (task.done() and (again or self.pods_left)):
+            self._cleanup = Cleanup(self._log, self._pods, self._settings, self.footprint, self._is_exclusive)
+            task = self._task = self._tasks.spawn(self._cleanup.run(self._metrics))
+            task.add_done_callback(lambda _: self._on_change())
+        if self._cleanup:
+            self._cleanup.remaining()  # which takes note of the pods while no other replica can add one
+        return task
 
-    def _doomed(self, pod: Pod) -> bool:
-        return self._only is None or pod.uid in self._only
+    async def delete_strays(self, strays: list[Pod]) -> None:
+        uids = {pod.uid for pod in strays}
+        await persistently(when=lambda _: True)(PodDeletion(self._pods, lambda pod: pod.uid in uids).request)
 
-    async def _tear_down(self, settings: Settings) -> None:
-        if self.script:
-            self.doubtful |= self.script.running
-            await self.script.kill()
-            self.script = None
-        if self.calls:
-            await asyncio.wait(self.calls)
-        if self.occupied:
-            began = self._services.now()
-            await self._remove_pods(settings)
-            self._services.metrics.deletion_seconds.observe(self._services.now() - began)
-        self._requested.set()
-        self.occupied = False
-        self.release_ticket()
-        if self._stored.has_companions:
-            api, namespace = self._services.api, self._stored.namespace
-            await self._keep_trying(lambda: remove_companions(api, namespace, self._kernel_id))
-            self._stored.has_companions = False
+    async def wait(self, timeout: float | None) -> bool:
+        """Delete the pods, and return whether that was confirmed in time. If not, the deletion goes on."""
 
-    async def _remove_pods(self, settings: Settings) -> None:
-        await self._keep_trying(self._deletion.request)
-        self._requested.set()
-        force = settings.on_deletion_timeout == "force" and settings.deletion_timeout
+        async def confirmed_gone() -> None:
+            await asyncio.shield(self.delete_pods())
+            while self.pods_left and self._is_exclusive():
+                await asyncio.shield(self.delete_pods())
+
         try:
-            await asyncio.wait_for(self._confirm(), force or None)
+            await within(timeout, confirmed_gone())
         except asyncio.TimeoutError:
-            for pod in self._deletion.remaining():
-                self._services.log.warning("eg-proxies forces pod %s away. Its processes may still run.", pod.name)
-            await self._keep_trying(self._deletion.force)
+            return False
+        return True
 
-    async def _confirm(self) -> None:
-        if name := self._stored.application:  # first, or its operator could make more pods
-            api, namespace = self._services.api, self._stored.namespace
-            await self._keep_trying(lambda: remove_application(api, namespace, name))
-            self._stored.application = ""
-        await self._keep_trying(self._deletion.confirm)
+    @property
+    def timeout(self) -> float | None:
+        """How long a restart waits."""
+        extra = FORCE_TIME if self._settings.on_deletion_timeout == "force" else 0
+        return self._settings.deletion_timeout + extra if self._settings.deletion_timeout else None
 
-    async def _remove_namespace(self, with_claims: bool) -> None:
-        name = self._stored.namespace
-        if why := await remove_namespace(self._services.api, name, self._kernel_id, with_claims=with_claims):
-            self._services.log.warning("eg-proxies keeps namespace %s of kernel %s: %s.", name, self._kernel_id, why)
+    def not_confirmed(self) -> Refusal:
+        what = self._cleanup.describe() if self._cleanup else "The old pod is not confirmed gone"
+        return Refusal(f"{what}, so no second pod is started.", 504, Failure.STUCK)
 
-    async def _remove_claims(self) -> None:
-        if not await remove_claims(self._services.api, self._stored.namespace, self._kernel_id, self.claims):
-            self._services.log.info("eg-proxies keeps kernel %s's volume claim, which is in use.", self._kernel_id)
+    async def delete_all(self, *, owns_namespace: bool, with_claims: bool, again: bool) -> None:
+        """The kernel is over. `with_claims` lets volume claims go with a namespace that was made for it."""
+        api, namespace, kernel_id = self._pods.api, self._pods.namespace, self._pods.kernel_id
 
-    async def _keep_trying(self, call: Callable[[], Awaitable[object]]) -> None:
-        """A refusal ends it only if no pod is at stake, as in a namespace where we never had rights."""
-        doubted = 0  # how many more refusals may be an outage's last effects
+        async def namespace_too() -> None:
+            if why := await remove_namespace(api, namespace, kernel_id, with_claims=with_claims):
+                self._log.warning("eg-proxies keeps namespace %s of kernel %s: %s.", namespace, kernel_id, why)
 
-        async def attempt() -> None:
-            try:
-                await call()
-            except ApiError:
-                raise
-            except Exception as error:  # such as a reply that cannot be read, which is as good as none
-                words = f"unexpected {type(error).__name__}"
-                if words != self._trouble:
-                    self._services.log.exception("eg-proxies met an unexpected error, and tries again.")
-                raise ApiError(0, words) from None
+        async def claims_too() -> None:
+            if not await remove_claims(api, namespace, kernel_id, self.footprint.claims):
+                self._log.info("eg-proxies keeps kernel %s's volume claim, which is in use.", kernel_id)
 
-        def worth_repeating(error: ApiError) -> bool:
-            nonlocal doubted
-            doubted = MAX_REFUSALS if error.retryable else doubted - 1
-            return doubted > 0 or bool(self._deletion.remaining())
-
-        def note(error: ApiError) -> None:
-            self._trouble = str(error)
-
-        try:
-            await persistently(note, worth_repeating)(attempt)
-        except ApiError as error:
-            self._services.log.warning("eg-proxies could not clean up after kernel %s: %s", self._kernel_id, error)
-        self._trouble = ""
+        deleted, cleanup = self.delete_pods(again=again), self._cleanup
+        assert cleanup
+        await cleanup.requested.wait()
+        if owns_namespace:
+            await cleanup.keep_trying(namespace_too)
+        await deleted
+        await self.wait(None)
+        if self.footprint.claims:
+            await cleanup.keep_trying(claims_too)

@@ -9,7 +9,7 @@ from eg_proxies.config.variables import quotable
 from eg_proxies.kube.diagnosis import diagnose
 from eg_proxies.kube.pod import Container, Pod
 from eg_proxies.model.causes import Cause
-from eg_proxies.model.errors import Refusal
+from eg_proxies.model.errors import Failure, Refusal
 
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff")
 # What registries and runtimes say when asking again is pointless.
@@ -24,15 +24,15 @@ def fatal(pod: Pod, env: Mapping[str, str]) -> Refusal | None:
     for container in (*pod.inits, pod.main, *pod.sidecars):
         if refusal := _cannot_start(container):
             return refusal
-    ending = diagnose(pod)
-    if ending is None:
+    termination = diagnose(pod)
+    if termination is None:
         return None
-    if ending.cause in (Cause.CRASHED, Cause.EXITED) and not pod.status.reason:
+    if termination.cause in (Cause.CRASHED, Cause.EXITED) and not pod.status.reason:
         if failed := next((init for init in pod.inits if init.exit_code), None):
             return _exited(f"Init container {failed.name}", failed, env)
         if pod.main.exit_code is not None:
             return _exited("Kernel", pod.main, env)
-    return Refusal(f"{ending.message} It had not finished starting.", 500, ending.cause.value)
+    return Refusal(f"{termination.message} It had not finished starting.", 500, termination.cause)
 
 
 def _cannot_start(container: Container) -> Refusal | None:
@@ -40,11 +40,11 @@ def _cannot_start(container: Container) -> Refusal | None:
         return None
     reason, words = container.waiting.reason, container.waiting.message
     if reason == "InvalidImageName":
-        return Refusal(f"Image {container.image!r} is not a valid image name.", 400, "image")
+        return Refusal(f"Image {container.image!r} is not a valid image name.", 400, Failure.IMAGE)
     if reason == "ErrImageNeverPull" or (reason in _PULL_ERRORS and _HOPELESS_PULL.search(words)):
-        return Refusal(f"Image {container.image} cannot be pulled: {words}", 400, "image")
+        return Refusal(f"Image {container.image} cannot be pulled: {words}", 400, Failure.IMAGE)
     if reason == "CreateContainerConfigError" and "timed out" not in words:
-        return Refusal(f"{words}: the container cannot be created.", 400, "missing_object")
+        return Refusal(f"{words}: the container cannot be created.", 400, Failure.MISSING_OBJECT)
     return None
 
 
@@ -52,7 +52,7 @@ def _exited(what: str, container: Container, env: Mapping[str, str]) -> Refusal:
     line = quotable(container.last_line, env) if container.exit_code else ""
     detail = f": {line}" if line else ""
     return Refusal(
-        f"{what} exited with code {container.exit_code} at start{detail} (image {container.image})", 500, "exit"
+        f"{what} exited with code {container.exit_code} at start{detail} (image {container.image})", 500, Failure.EXIT
     )
 
 
@@ -97,11 +97,13 @@ def rejected(words: str, status: int) -> Refusal:
     """The API server's refusal to create something, with the offending value moved to the front."""
     words = re.sub(r'^\S+ "[^"]*" is (forbidden|invalid): ', "", words)
     if match := re.search(r'^namespaces "([^"]*)" not found', words):
-        return Refusal(f"Namespace {match[1]} does not exist.", 400, "missing_object")
+        return Refusal(f"Namespace {match[1]} does not exist.", 400, Failure.MISSING_OBJECT)
     if match := re.search(r'service account ([^/]*)/.*serviceaccount "([^"]*)" not found', words):
-        return Refusal(f"Service account {match[2]} does not exist in namespace {match[1]}.", 400, "service_account")
+        return Refusal(
+            f"Service account {match[2]} does not exist in namespace {match[1]}.", 400, Failure.SERVICE_ACCOUNT
+        )
     if re.match(r"exceeded quota|status unknown for quota", words):
-        return Refusal(words[0].upper() + words[1:], 403, "quota")
+        return Refusal(words[0].upper() + words[1:], 403, Failure.QUOTA)
     if match := re.search(r"denied (?:the )?request: (.*)", words, re.DOTALL):
         words = f"{match[1]} ({words[: match.start()].strip()})"
-    return Refusal(f"Refused: {words[:1000]}", 403 if status == 403 else 400, "refused")
+    return Refusal(f"Refused: {words[:1000]}", 403 if status == 403 else 400, Failure.REFUSED)

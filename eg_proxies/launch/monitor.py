@@ -8,10 +8,12 @@ from eg_proxies.config.variables import quotable
 from eg_proxies.kube.api import METADATA_ONLY, ApiError
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod import Pod
-from eg_proxies.launch.cleaner import PodCleaner
+from eg_proxies.kube.pod_cache import PodCache
+from eg_proxies.launch.admission import Ticket
 from eg_proxies.launch.failures import fatal, over_ceiling, waiting_for
-from eg_proxies.launch.plan import Plan
-from eg_proxies.model.errors import Refusal
+from eg_proxies.launch.footprint import Footprint
+from eg_proxies.launch.plan import LaunchKind, Plan
+from eg_proxies.model.errors import Failure, Refusal
 
 ASK_EVERY = 1.5
 REREAD_EVERY = 4  # rounds of asking, in case the watch has silently stalled
@@ -19,11 +21,12 @@ _NOUNS = {"secrets": "Secret", "configmaps": "ConfigMap", "persistentvolumeclaim
 
 
 class StartupMonitor:
-    def __init__(self, lodging: PodCleaner, plan: Plan) -> None:
-        self._lodging = lodging
-        self._group = lodging.group
+    def __init__(self, pods: PodCache, plan: Plan, footprint: Footprint, ticket: Ticket) -> None:
+        self._pods = pods
+        self._footprint = footprint
+        self._ticket = ticket
         self._plan = plan
-        self._earlier = {pod.uid for pod in self._group.known()}
+        self._earlier = {pod.uid for pod in self._pods.known()}
         self._misses: Counter[tuple[str, str]] = Counter()
         self._found: set[tuple[str, str]] = set()
         self.api_trouble = ""
@@ -31,18 +34,18 @@ class StartupMonitor:
     @property
     def pod(self) -> Pod | None:
         pods = [pod for pod in self._new() if pod.is_kernel]
-        if not self._plan.command and not self._plan.operator:
+        if self._plan.kind is LaunchKind.POD:
             pods = [pod for pod in pods if pod.name == self._plan.name]
         return pods[-1] if pods else None
 
     async def running(self) -> Pod:
         while not (pod := self.pod) or not pod.running:
-            await self._group.until(lambda: self.pod and self.pod.running, 60)
+            await self._pods.until(lambda: self.pod and self.pod.running, 60)
         return pod
 
     async def watch(self) -> NoReturn:
         while not (refusal := self._verdict()):
-            await self._group.until(self._verdict, 60)
+            await self._pods.until(self._verdict, 60)
         raise refusal
 
     async def ask(self) -> NoReturn:
@@ -53,43 +56,42 @@ class StartupMonitor:
             rounds += 1
             try:
                 if rounds % REREAD_EVERY == 0:
-                    await self._group.refresh()
+                    await self._pods.refresh()
                     self.api_trouble = ""
-                await (self._check_application() if self._plan.operator else self._check_needs())
+                await (self._check_application() if self._plan.kind.uses_operator else self._check_needs())
             except ApiError as error:
                 self.api_trouble = str(error) if error.status == 0 else ""
 
     def _new(self) -> list[Pod]:
-        return [pod for pod in self._group.known() if pod.uid not in self._earlier]
+        return [pod for pod in self._pods.known() if pod.uid not in self._earlier]
 
     def _verdict(self) -> Refusal | None:
         if excess := over_ceiling([pod for pod in self._new() if not pod.deleting], self._plan.policy):
-            return Refusal(excess, 403, "over_ceiling")
+            return Refusal(excess, 403, Failure.OVER_CEILING)
         if (pod := self.pod) is None:
             return None
-        if self._lodging.ticket:
-            self._lodging.ticket.reason = waiting_for(pod)[0]
+        self._ticket.reason = waiting_for(pod)[0]
         return fatal(pod, self._plan.env)
 
     async def _check_needs(self) -> None:
-        pod, script = self.pod, self._lodging.script
+        pod, script = self.pod, self._footprint.script
         if not pod or pod.running or (script and script.running):  # Spark makes a pod's ConfigMap after the pod
             return
         for need in set(pod.needs) - self._found:
             resource, name = need
-            if await self._group.api.get(path(resource, pod.namespace, name), METADATA_ONLY):
+            if await self._pods.api.get(path(resource, pod.namespace, name), METADATA_ONLY):
                 self._found.add(need)
                 continue
             self._misses[need] += 1
             if self._misses[need] > 1:  # a controller may be about to make it
                 message = f"{_NOUNS[resource]} {name} does not exist in namespace {pod.namespace}."
-                raise Refusal(message, 400, "missing_object")
+                raise Refusal(message, 400, Failure.MISSING_OBJECT)
 
     async def _check_application(self) -> None:
-        application = await self._group.api.get(path("sparkapplications", self._plan.namespace, self._plan.name))
+        application = await self._pods.api.get(path("sparkapplications", self._pods.namespace, self._plan.name))
         state = (application or {}).get("status", {}).get("applicationState", {})
         if state.get("state") in ("SUBMISSION_FAILED", "FAILED"):
             lines = state.get("errorMessage", "").strip().splitlines() or [""]
             line = next((line for line in lines if "Exception" in line), lines[-1])
             why = quotable(line, self._plan.env) or "see its status"
-            raise Refusal(f"The Spark operator failed: {why} (SparkApplication {self._plan.name})", 500, "script")
+            raise Refusal(f"The Spark operator failed: {why} (SparkApplication {self._plan.name})", 500, Failure.SCRIPT)

@@ -1,47 +1,182 @@
-"""Everything that one launch needs, checked before anything is created."""
+"""Turns a kernelspec and a start request into everything that one launch needs, before anything is created.
 
-from collections.abc import Callable
+The gateway and `eg-proxies check` both call `plan_launch`, so they accept and refuse the same things.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 
-from eg_proxies.config.policy import Policy
-from eg_proxies.config.settings import Settings
+from eg_proxies.config.parsing.names import check_name
+from eg_proxies.config.parsing.structures import parse_objects
+from eg_proxies.config.policy import Policy, decide, policy_variables
+from eg_proxies.config.precedence import Settings
+from eg_proxies.config.variables import LAUNCH_SCRIPTS, VOLUME_LISTS, checked, launch_timeout, literal, read
+from eg_proxies.launch.shell import check_evaluated
 from eg_proxies.manifests import spark
+from eg_proxies.manifests.names import fresh_name
 from eg_proxies.manifests.pod import OwnerMetadata, kernel_objects
 from eg_proxies.model.types import Json
-from eg_proxies.sessions.record import KernelRecord
+
+
+class LaunchKind(Enum):
+    POD = "the gateway creates the pod"
+    SCRIPT = "the kernelspec's script creates the pod"
+    SPARK_SUBMIT = "the kernelspec's script runs spark-submit"
+    SPARK_APPLICATION = "the gateway creates a SparkApplication"
+    SPARK_APPLICATION_SCRIPT = "the kernelspec's script creates a SparkApplication"
+
+    @property
+    def runs_script(self) -> bool:
+        return self not in (LaunchKind.POD, LaunchKind.SPARK_APPLICATION)
+
+    @property
+    def uses_operator(self) -> bool:
+        return self in (LaunchKind.SPARK_APPLICATION, LaunchKind.SPARK_APPLICATION_SCRIPT)
+
+    @property
+    def is_spark(self) -> bool:
+        return self not in (LaunchKind.POD, LaunchKind.SCRIPT)
+
+
+@dataclass(frozen=True)
+class Kernelspec:
+    name: str
+    language: str
+    env: Mapping[str, str]
+    command: list[str]  # empty unless it has a launch script
+    template: Path | None
+    uses_operator: bool
+    settings: Settings
+
+    @property
+    def kind(self) -> LaunchKind:
+        if self.uses_operator:
+            return LaunchKind.SPARK_APPLICATION_SCRIPT if self.command else LaunchKind.SPARK_APPLICATION
+        if not self.command:
+            return LaunchKind.POD
+        return LaunchKind.SPARK_SUBMIT if spark.is_spark(self.env) else LaunchKind.SCRIPT
+
+
+@dataclass(frozen=True)
+class StartRequest:
+    kernel_id: str
+    sent: Mapping[str, str]  # the variables that the client sent
+    env: Mapping[str, str]  # those over the kernelspec's, as Jupyter merges them
+
+
+@dataclass(frozen=True)
+class GatewayRules:
+    """What Enterprise Gateway (EG) itself contributes to a launch."""
+
+    # Applies EG's checks of the user and the ids, and returns the variables with its defaults and the images.
+    apply: Callable[[dict[str, str]], dict[str, str]]
+    shared_namespace: str  # empty if each kernel gets a namespace of its own
+    service_account: str
+    cull_idle_timeout: float
+    launch_timeout: float
+    callback_env: Mapping[str, str]  # how a launcher reports its ports, which a script takes from its arguments
+    script_env: Mapping[str, str]  # how a script finds the API server
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a kernel's first launch fixes for all its later ones."""
+
+    namespace: str
+    owns_namespace: bool
+    first_name: str
 
 
 @dataclass(frozen=True)
 class Plan:
-    settings: Settings
+    kernelspec: Kernelspec
+    start: StartRequest
+    rules: GatewayRules
+    placement: Placement
     policy: Policy
     timeout: float
-    request: dict[str, str]  # the variables that the user sent
-    env: dict[str, str]  # those that the pod, or the launch script, gets
     user: str
-    owns_namespace: bool
-    command: list[str]  # empty unless the kernelspec has a launch script
-    template: Path | None
-    operator: bool  # whether the Spark operator makes the pods
-    afresh: Callable[[KernelRecord], "Plan"]  # the same launch under a new pod name
+    request: dict[str, str]  # the variables that the client sent, checked
+    env: dict[str, str]  # those that the pod, or the launch script, gets
+
+    @property
+    def kind(self) -> LaunchKind:
+        return self.kernelspec.kind
+
+    @property
+    def settings(self) -> Settings:
+        return self.kernelspec.settings
 
     @property
     def name(self) -> str:
         return self.env["KERNEL_POD_NAME"]
 
     @property
-    def namespace(self) -> str:
-        return self.env["KERNEL_NAMESPACE"]
-
-    @property
     def image(self) -> str:
         return self.env["KERNEL_IMAGE"]
 
-    def manifests(self, stamp: OwnerMetadata, first_name: str) -> list[Json]:
-        """What to create, in order: the pod or the application is last."""
-        if self.command:
-            return []
-        if self.operator:
-            return [spark.application(self.env, self.settings, self.policy, stamp)]
-        return kernel_objects(self.template, self.env, first_name, self.settings, stamp)
+    @property
+    def is_first(self) -> bool:
+        return self.name == self.placement.first_name
+
+    def renamed(self) -> "Plan":
+        """The same launch under a new pod name."""
+        return plan_launch(self.kernelspec, self.start, self.rules, self.placement)
+
+    def manifests(self, owner: OwnerMetadata) -> list[Json]:
+        """What the gateway creates, in order: the pod or the application is last. Raises a Refusal."""
+        if self.kind is LaunchKind.POD:
+            return kernel_objects(
+                self.kernelspec.template, self.env, self.placement.first_name, self.settings.kernel, owner
+            )
+        if self.kind is LaunchKind.SPARK_APPLICATION:
+            return [spark.application(self.env, self.settings.kernel, self.policy, owner)]
+        return []
+
+    def checked(self) -> "Plan":
+        """For a dry run. A real launch meets a broken template when it builds its manifests."""
+        self.manifests(OwnerMetadata({}, {}))
+        return self
+
+
+def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, placement: Placement | None) -> Plan:
+    """`placement` is None at a kernel's first start. Raises a Refusal."""
+    settings, kind, request = spec.settings.checked(), spec.kind, checked(start.sent)
+    blank = start.sent.keys() - request.keys()
+    env = rules.apply(checked({**start.env, **{name: spec.env[name] for name in blank if name in spec.env}}))
+    env.setdefault("KERNEL_LANGUAGE", spec.language.lower() or "unknown-kernel-language")
+    env["KERNEL_ID"] = start.kernel_id
+    check_evaluated(request, spec.env, spec.language)
+    for name in VOLUME_LISTS:
+        read(env, name, parse_objects)
+
+    name = env["KERNEL_POD_NAME"] = fresh_name(env)
+    if placement is None:
+        named = env.get("KERNEL_NAMESPACE") or rules.shared_namespace
+        placement = Placement(check_name("KERNEL_NAMESPACE", named or name), not named, name)
+    env["KERNEL_NAMESPACE"] = placement.namespace
+    account = env.setdefault("KERNEL_SERVICE_ACCOUNT_NAME", rules.service_account)
+    check_name("KERNEL_SERVICE_ACCOUNT_NAME", account, dots=True)
+
+    policy = decide(settings, env, rules.cull_idle_timeout, spark=kind.is_spark)
+    env |= policy_variables(policy)
+    if kind in (LaunchKind.SPARK_SUBMIT, LaunchKind.SPARK_APPLICATION):
+        spark.check_ceiling(env, policy)
+    if kind.uses_operator:
+        env["KERNEL_RESOURCE_NAME"] = name
+    timeout, user = launch_timeout(env, rules.launch_timeout), env["KERNEL_USERNAME"]
+    if kind.runs_script:
+        env = _for_script(spec, env, request, policy) | dict(rules.script_env)
+    else:
+        env = {"KERNEL_NAME": spec.name, "KERNEL_SPARK_CONTEXT_INIT_MODE": "none", **rules.callback_env} | env
+    return Plan(spec, start, rules, placement, policy, timeout, user, request, env)
+
+
+def _for_script(spec: Kernelspec, env: dict[str, str], request: dict[str, str], policy: Policy) -> dict[str, str]:
+    submits = spec.kind is LaunchKind.SPARK_SUBMIT
+    if submits or any(word.endswith(LAUNCH_SCRIPTS) for word in spec.command):
+        texts = request.keys() & env.keys() - {*VOLUME_LISTS, "KERNEL_WORKING_DIR"}
+        env = env | {name: literal(env[name]) for name in texts if env[name] == request[name]}
+    return spark.script_variables(env, policy) if submits else env

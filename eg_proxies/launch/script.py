@@ -10,7 +10,7 @@ from subprocess import DEVNULL, PIPE, STDOUT
 
 from eg_proxies.config.variables import quotable
 from eg_proxies.launch.failures import rejected
-from eg_proxies.model.errors import Refusal
+from eg_proxies.model.errors import Failure, Refusal
 
 OUTPUT_KEPT = 16_384
 # How the Python and the Java clients of Kubernetes print the API server's refusal.
@@ -47,7 +47,9 @@ class Script(asyncio.SubprocessProtocol):
                 start_new_session=True,
             )
         except OSError as error:
-            raise Refusal(f"Launch script {self._command[0]} cannot be run: {error.strerror}.", 500, "script") from None
+            raise Refusal(
+                f"Launch script {self._command[0]} cannot be run: {error.strerror}.", 500, Failure.SCRIPT
+            ) from None
         await self._exited.wait()
         if code := self._transport.get_returncode():
             with suppress(asyncio.TimeoutError):  # a child may hold its output open
@@ -81,4 +83,4 @@ class Script(asyncio.SubprocessProtocol):
         # Java ends with its shutdown hooks' log lines, long after the exception.
         errors = [line for line in lines if re.match(r"Exception|Error|ERROR", line)]
         line = quotable((errors or lines or [""])[-1], self._env)
-        return Refusal(f"Launch script exited with code {code}{': ' if line else '.'}{line}", 500, "script")
+        return Refusal(f"Launch script exited with code {code}{': ' if line else '.'}{line}", 500, Failure.SCRIPT)

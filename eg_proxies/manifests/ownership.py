@@ -20,7 +20,7 @@ class GatewayIdentity:
     pod: str  # namespace/name/uid, and empty unless the gateway has seen that pod for itself
     persists: bool
 
-    def stamp(self, installation: str, kernel_id: str, user: str, kernelspec: str) -> OwnerMetadata:
+    def owner_metadata(self, installation: str, kernel_id: str, user: str, kernelspec: str) -> OwnerMetadata:
         return OwnerMetadata(
             kernel_labels(kernel_id) | {INSTALLATION_LABEL: installation, GATEWAY_LABEL: self.instance},
             {
@@ -34,11 +34,13 @@ class GatewayIdentity:
 
 
 def read_owner(metadata: Json) -> GatewayIdentity:
-    notes = metadata.get("annotations", {})
+    annotations = metadata.get("annotations", {})
     instance = metadata.get("labels", {}).get(GATEWAY_LABEL, "")
-    return GatewayIdentity(instance, notes.get(_ADDRESS, ""), notes.get(_POD, ""), notes.get(_PERSISTED) != "false")
+    return GatewayIdentity(
+        instance, annotations.get(_ADDRESS, ""), annotations.get(_POD, ""), annotations.get(_PERSISTED) != "false"
+    )
 
 
 def read_user_and_kernelspec(metadata: Json) -> tuple[str, str]:
-    notes = metadata.get("annotations", {})
-    return notes.get(USER_ANNOTATION, ""), notes.get(_KERNELSPEC, "")
+    annotations = metadata.get("annotations", {})
+    return annotations.get(USER_ANNOTATION, ""), annotations.get(_KERNELSPEC, "")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from eg_proxies.config.parsing.scalars import parse_count
 from eg_proxies.config.parsing.structures import parse_objects
-from eg_proxies.config.settings import Settings
+from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import literal, read
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION
 from eg_proxies.manifests.templates import render
@@ -31,16 +31,16 @@ class OwnerMetadata:
 
 
 def kernel_objects(
-    template: Path | None, env: Mapping[str, str], first_name: str, settings: Settings, stamp: OwnerMetadata
+    template: Path | None, env: Mapping[str, str], first_name: str, settings: KernelSettings, owner: OwnerMetadata
 ) -> list[Json]:
     """What to create, in order: the pod is last."""
     if template is None:
-        return [completed(standard_pod(env), env, settings, stamp)]
+        return [completed(standard_pod(env), env, settings, owner)]
     objects = render(template, env, first_name)
     pod = next(item for item in objects if item["kind"] == "Pod")
-    signed = OwnerMetadata(stamp.labels, stamp.annotations | {LAUNCH_ANNOTATION: env["KERNEL_POD_NAME"]})
+    signed = OwnerMetadata(owner.labels, owner.annotations | {LAUNCH_ANNOTATION: env["KERNEL_POD_NAME"]})
     others = [item | {"metadata": signed.on(item["metadata"])} for item in objects if item is not pod]
-    return [*others, completed(pod, env, settings, stamp)]
+    return [*others, completed(pod, env, settings, owner)]
 
 
 def standard_pod(env: Mapping[str, str]) -> Json:
@@ -76,12 +76,12 @@ def standard_pod(env: Mapping[str, str]) -> Json:
     }
 
 
-def completed(pod: Json, env: Mapping[str, str], settings: Settings, stamp: OwnerMetadata) -> Json:
+def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner: OwnerMetadata) -> Json:
     """Our pod or a site's, with its name, labels, variables, limits and placement."""
     pod = copy.deepcopy(pod)
     metadata = OwnerMetadata(settings.labels or {}, settings.annotations or {}).on(pod.get("metadata") or {})
     metadata.pop("generateName", None)
-    pod["metadata"] = stamp.on(metadata) | {"name": env["KERNEL_POD_NAME"], "namespace": env["KERNEL_NAMESPACE"]}
+    pod["metadata"] = owner.on(metadata) | {"name": env["KERNEL_POD_NAME"], "namespace": env["KERNEL_NAMESPACE"]}
 
     spec = pod["spec"]
     spec["restartPolicy"] = "Never"
@@ -97,7 +97,7 @@ def completed(pod: Json, env: Mapping[str, str], settings: Settings, stamp: Owne
     return pod
 
 
-def placement(settings: Settings, spec: Json) -> Json:
+def placement(settings: KernelSettings, spec: Json) -> Json:
     wanted = {
         "priorityClassName": settings.priority_class,
         "schedulerName": settings.scheduler_name,

@@ -9,7 +9,7 @@ from string import Template
 from eg_proxies.config.parsing.quantities import MIB, cpu_quantity, memory_text
 from eg_proxies.config.parsing.structures import parse_objects
 from eg_proxies.config.policy import Policy
-from eg_proxies.config.settings import Settings
+from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import read
 from eg_proxies.manifests.ownership import USER_ANNOTATION
 from eg_proxies.manifests.pod import OwnerMetadata, env_entries, placement
@@ -57,11 +57,11 @@ def script_variables(env: Mapping[str, str], policy: Policy) -> dict[str, str]:
     return env
 
 
-def submit_options(name: str, stamp: OwnerMetadata) -> str:
+def submit_options(name: str, owner: OwnerMetadata) -> str:
     """Give the driver its fresh name, and our marks. A shell reads this, so it holds nothing that a user wrote."""
     conf = {"pod.name": name}
-    conf |= {f"label.{key}": value for key, value in stamp.labels.items()}
-    conf |= {f"annotation.{key}": value for key, value in stamp.annotations.items() if value and key != USER_ANNOTATION}
+    conf |= {f"label.{key}": value for key, value in owner.labels.items()}
+    conf |= {f"annotation.{key}": value for key, value in owner.annotations.items() if value and key != USER_ANNOTATION}
     return shlex.join(
         word for key, value in conf.items() for word in ("--conf", f"spark.kubernetes.driver.{key}={value}")
     )
@@ -101,7 +101,7 @@ def _mebibytes(text: str | None) -> int | None:
     return math.ceil(int(match[1]) * 1024.0 ** ("kmgt".index(match[2] or "m") - 1)) if match else None
 
 
-def application(env: Mapping[str, str], settings: Settings, policy: Policy, stamp: OwnerMetadata) -> Json:
+def application(env: Mapping[str, str], settings: KernelSettings, policy: Policy, owner: OwnerMetadata) -> Json:
     """A SparkApplication for the Spark operator, with the policy's limit on each of its pods."""
     size = policy.memory.limit or policy.memory.request
     pod: Json = {
@@ -110,7 +110,7 @@ def application(env: Mapping[str, str], settings: Settings, policy: Policy, stam
         "cores": max(1, (policy.cpu.request or 0) // 1000),
         "coreRequest": cpu_quantity(policy.cpu.request or policy.cpu.limit or 1000),
         "volumeMounts": read(env, "KERNEL_VOLUME_MOUNTS", parse_objects) or [],
-        **stamp.on({"labels": settings.labels, "annotations": settings.annotations}),
+        **owner.on({"labels": settings.labels, "annotations": settings.annotations}),
         **placement(settings, {}),
     }
     if policy.cpu.limit:
@@ -125,7 +125,7 @@ def application(env: Mapping[str, str], settings: Settings, policy: Policy, stam
     return {
         "apiVersion": GROUP_VERSION,
         "kind": "SparkApplication",
-        "metadata": stamp.on({"name": env["KERNEL_POD_NAME"], "namespace": env["KERNEL_NAMESPACE"]}),
+        "metadata": owner.on({"name": env["KERNEL_POD_NAME"], "namespace": env["KERNEL_NAMESPACE"]}),
         "spec": {
             "type": "Python",
             "mode": "cluster",

@@ -4,7 +4,6 @@ import pytest
 
 from eg_proxies.config.policy import decide
 from eg_proxies.config.precedence import resolve
-from eg_proxies.config.settings import Settings
 from eg_proxies.kube.pod import read_pod
 from eg_proxies.model.errors import Refusal
 
@@ -32,8 +31,11 @@ def refusal(function, *arguments, **keywords):
 
 
 def policy(kernelspec=None, env=None, config=None, **keywords):
-    settings = Settings()
-    return decide(settings, resolve(settings, kernelspec or {}, config or {}, {}), env or {}, **keywords)
+    return decide(resolve(kernelspec or {}, config or {}, {}).checked(), env or {}, **keywords)
+
+
+def settings(**typed):
+    return resolve(typed, {}, {}).checked().kernel
 
 
 def terminated(code, reason="Error", message=""):

@@ -2,11 +2,11 @@ from contextlib import suppress
 
 import pytest
 
-from eg_proxies.config.settings import Settings
 from eg_proxies.launch.breaker import FORGET_AFTER, Breaker
 from eg_proxies.model.errors import Refusal
 
 from ..builders import IMAGE, refusal
+from ..builders import settings as settings_of
 
 PULL = (f"Image {IMAGE} cannot be pulled", 400, "image")
 EXIT = (f"Kernel exited with code 1 (image {IMAGE})", 500, "exit")
@@ -16,7 +16,7 @@ class Launches:
     def __init__(self):
         self.now = 0.0
         self.trips = []
-        self.settings = Settings()
+        self.settings = settings_of()
         self.breaker = Breaker(lambda: self.now, lambda: self.trips.append(self.now))
 
     def guard(self, user="jo", image=IMAGE, **request):

@@ -2,18 +2,18 @@ import copy
 
 import pytest
 
-from eg_proxies.config.settings import Settings
 from eg_proxies.manifests.ownership import GatewayIdentity, read_owner, read_user_and_kernelspec
 from eg_proxies.manifests.pod import completed, standard_pod
 
 from ..builders import IMAGE, LAUNCH, refusal
+from ..builders import settings as settings_of
 
 MAKER = GatewayIdentity("instance-1", "gateway:8888", "eg/gateway/uid", persists=False)
 STAMP = MAKER.stamp("site", "k1", "Дарья", "python")
 
 
 def manifest(settings=None, **env):
-    return completed(standard_pod(LAUNCH | env), LAUNCH | env, Settings(**settings or {}), STAMP)
+    return completed(standard_pod(LAUNCH | env), LAUNCH | env, settings_of(**settings or {}), STAMP)
 
 
 def at(item, path):
@@ -107,7 +107,7 @@ def test_a_sites_pod_keeps_what_is_its_own_and_takes_the_policy():
         },
     }
     before = copy.deepcopy(site)
-    settings = Settings(
+    settings = settings_of(
         node_selector={"pool": "spot"}, tolerations=[{"key": "b"}], priority_class="high", scheduler_name="packer"
     )
     pod = completed(site, LAUNCH | {"KERNEL_MEMORY_LIMIT": "2Gi"}, settings, STAMP)

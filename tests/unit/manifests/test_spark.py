@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eg_proxies.config.policy import Policy, ResourceLimits, policy_variables
-from eg_proxies.config.settings import Settings
 from eg_proxies.manifests.names import kernel_labels
 from eg_proxies.manifests.ownership import GatewayIdentity
 from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.manifests.spark import application, check_ceiling, script_variables, submit_options
 
 from ..builders import LAUNCH, MIB, policy, refusal
+from ..builders import settings as settings_of
 
 
 def variables(**env):
@@ -79,7 +79,7 @@ def test_an_application_carries_the_policy_and_labels_on_all_its_pods():
     env = LAUNCH | {"RESPONSE_ADDRESS": "gateway:8877", "PORT_RANGE": "0..0", "PUBLIC_KEY": "key"}
     env |= {"KERNEL_EXECUTOR_IMAGE": "executor:1", "KERNEL_TAG": "$(HOME)"}
     decided = policy({"memory_limit": "2Gi", "cpu_limit": "500m"}, spark=True)
-    made = application(env, Settings(node_selector={"pool": "a"}), decided, OwnerMetadata(kernel_labels("k1"), {}))
+    made = application(env, settings_of(node_selector={"pool": "a"}), decided, OwnerMetadata(kernel_labels("k1"), {}))
 
     assert made["metadata"]["name"] == LAUNCH["KERNEL_POD_NAME"]
     assert made["spec"]["executor"]["image"] == "executor:1"

@@ -1,0 +1,143 @@
+"""The removal of what one launch has left. It goes on until the kubelet confirms it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from logging import Logger
+
+from eg_proxies.config.parsing.durations import duration_label
+from eg_proxies.config.settings import KernelSettings
+from eg_proxies.kube.api import ApiError
+from eg_proxies.kube.deletion import PodDeletion
+from eg_proxies.kube.objects import remove_application, remove_companions
+from eg_proxies.kube.pod import Pod
+from eg_proxies.kube.pod_cache import PodCache
+from eg_proxies.kube.retries import MAX_REFUSALS, persistently
+from eg_proxies.launch.footprint import Footprint
+from eg_proxies.manifests.names import LAUNCH_ANNOTATION
+from eg_proxies.model.tasks import log_unexpected, within
+from eg_proxies.model.types import Json
+from eg_proxies.telemetry.metrics import Metrics
+
+STUCK_WITHOUT_TIMEOUT = 300.0  # when a pod counts as stuck if `deletion_timeout` is off
+
+
+class Cleanup:
+    """While `is_exclusive()` holds, no other replica can start a pod, so this deletes every pod of the kernel.
+
+    At other times it deletes only the launch's own pod, and those that it met while that held.
+    """
+
+    def __init__(
+        self,
+        log: Logger,
+        pods: PodCache,
+        settings: KernelSettings,
+        footprint: Footprint,
+        is_exclusive: Callable[[], bool],
+    ) -> None:
+        self._log = log
+        self._pods = pods
+        self._settings = settings
+        self._footprint = footprint
+        self._is_exclusive = is_exclusive
+        self._doomed: set[str] = set()
+        self._deletion = PodDeletion(pods, self._is_doomed)
+        self._trouble = ""
+        self.requested = asyncio.Event()  # the API server has taken the first deletions
+        self.overdue = False
+
+    def remaining(self) -> list[Pod]:
+        return self._deletion.remaining()
+
+    def describe(self) -> str:
+        stuck = self.remaining()
+        name = stuck[0].name if stuck else self._footprint.pod_name
+        why = self._trouble or (f"node {stuck[0].node} has not reported it stopped" if stuck else "no answer")
+        return f"Pod {name} is not confirmed gone after {duration_label(self._patience)} ({why})"
+
+    async def run(self, metrics: Metrics) -> None:
+        footprint, loop = self._footprint, asyncio.get_running_loop()
+        timer = loop.call_later(self._patience, self._report_overdue)
+        try:
+            if footprint.script:
+                footprint.create_unconfirmed |= footprint.script.running
+                await footprint.script.kill()
+            if footprint.creates:
+                await asyncio.wait(footprint.creates)
+            if footprint.may_have_pods:
+                began = loop.time()
+                await self._remove_pods()
+                metrics.deletion_seconds.observe(loop.time() - began)
+        finally:
+            timer.cancel()
+            self.requested.set()
+            footprint.leave_admission()
+        if self.overdue:
+            self._log.info("eg-proxies: the stuck pod of kernel %s has gone.", self._pods.kernel_id)
+        if footprint.has_companions:
+            api, namespace, kernel_id = self._pods.api, self._pods.namespace, self._pods.kernel_id
+            await self.keep_trying(lambda: remove_companions(api, namespace, kernel_id, self._is_companion))
+
+    async def keep_trying(self, call: Callable[[], Awaitable[object]]) -> None:
+        """It gives up only if the API server refuses and no pod is left, as where the gateway never had rights."""
+        doubted = 0  # how many more refusals may be an outage's last effects
+
+        async def attempt() -> None:
+            try:
+                await call()
+            except ApiError:
+                raise
+            except Exception as error:  # such as a reply that cannot be read, which is as good as none
+                words = f"unexpected {type(error).__name__}"
+                if words != self._trouble:
+                    log_unexpected(self._log, "deleting, and tries again", error)
+                raise ApiError(0, words) from None
+
+        def worth_repeating(error: ApiError) -> bool:
+            nonlocal doubted
+            doubted = MAX_REFUSALS if error.retryable else doubted - 1
+            return doubted > 0 or bool(self.remaining())
+
+        def note(error: ApiError) -> None:
+            self._trouble = str(error)
+
+        try:
+            await persistently(note, worth_repeating)(attempt)
+        except ApiError as error:
+            self._log.warning("eg-proxies could not clean up after kernel %s: %s", self._pods.kernel_id, error)
+        self._trouble = ""
+
+    @property
+    def _patience(self) -> float:
+        return self._settings.deletion_timeout or STUCK_WITHOUT_TIMEOUT
+
+    def _is_doomed(self, pod: Pod) -> bool:
+        if self._footprint.may_have_pods and (self._is_exclusive() or pod.name == self._footprint.pod_name):
+            self._doomed.add(pod.uid)
+        return pod.uid in self._doomed
+
+    def _is_companion(self, item: Json) -> bool:
+        made_for = item["metadata"].get("annotations", {}).get(LAUNCH_ANNOTATION)
+        return made_for == self._footprint.pod_name or self._is_exclusive()
+
+    def _report_overdue(self) -> None:
+        self.overdue = True
+        if self.remaining():
+            where = f"kernel {self._pods.kernel_id} in namespace {self._pods.namespace}"
+            self._log.warning("eg-proxies: %s. It is stuck, and belongs to %s.", self.describe(), where)
+
+    async def _remove_pods(self) -> None:
+        await self.keep_trying(self._deletion.request)
+        self.requested.set()
+        force = self._settings.on_deletion_timeout == "force" and self._settings.deletion_timeout
+        try:
+            await within(force or None, self._confirm())
+        except asyncio.TimeoutError:
+            for pod in self.remaining():
+                self._log.warning("eg-proxies forces pod %s away. Its processes may still run.", pod.name)
+            await self.keep_trying(self._deletion.force)
+
+    async def _confirm(self) -> None:
+        if name := self._footprint.application:  # first, or its operator could make more pods
+            await self.keep_trying(lambda: remove_application(self._pods.api, self._pods.namespace, name))
+        await self.keep_trying(self._deletion.confirm)
