@@ -1,13 +1,18 @@
 """What a kernel keeps in EG's persisted session, under `process_info["eg_proxies"]`.
 
-Version 1 is the fields of `KernelRecord`. A later version may add fields; any other change needs a migration here.
+This is version 1 of the format. Fields may be added within it, since a reader ignores those that it does not know.
+So a new field needs a default, and `state` may only ever hold the values below. Any other change needs a new version,
+and a migration in `read_session`.
 """
 
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from enum import Enum
 
 from eg_proxies.config.policy import Policy, ResourceLimits
+from eg_proxies.kube.lock import Holder
 from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.types import Json
 
 KEY = "eg_proxies"
@@ -19,19 +24,27 @@ class State(str, Enum):
     STARTING = "starting"
     RUNNING = "running"
     STOPPING = "stopping"
-    SUSPENDED = "suspended"  # no pod, by a cull or a death that nobody watched
-    FAILED = "failed"  # no working pod, after a failed restart or wake
+    SUSPENDED = "suspended"  # it gave up its pod, after a cull or a death that nobody watched
+    FAILED = "failed"  # it has no working pod, after a failed restart or wake
     ENDED = "ended"
 
 
 PODLESS = (State.SUSPENDED, State.FAILED)
+IN_TRANSITION = (State.QUEUED, State.STARTING, State.STOPPING)
 
 
-@dataclass
+class StoreError(ExpectedError):
+    """The session cannot be had, which says nothing about the kernel."""
+
+
+class UnreadableSessionError(StoreError):
+    """Asking again will not help."""
+
+
+@dataclass(frozen=True, slots=True)
 class KernelRecord:
-    """Everything about a kernel that outlives a pod and a gateway. Times are seconds since the epoch."""
+    """A kernel's state, and all else that changes only with it. Times are seconds since the epoch."""
 
-    generation: int = 0  # rises whenever a pod comes or goes, so that a replica can tell that it is behind
     state: State = State.QUEUED
     since: float = 0.0  # when the pod started, or when the kernel lost it
     user: str = ""
@@ -40,41 +53,143 @@ class KernelRecord:
     first_name: str = ""
     pod_name: str = ""
     pod_uid: str = ""
+    address: Json = field(default_factory=dict)  # the pod's connection info, with its launcher's `comm_port`
     application: str = ""  # the name of its SparkApplication
     has_companions: bool = False  # a Secret, ConfigMap or Service from a site's template
     policy: Policy | None = None
     launch_timeout: float = 60.0
+    kernel_info: Json = field(default_factory=dict)
+    termination: Termination | None = None  # why its last pod ended
+    failure: str = ""  # why it is FAILED
+
+
+@dataclass(frozen=True, slots=True)
+class Presence:
+    """The notebooks that are open on one replica, which renews this for as long as it lives."""
+
+    count: int
+    until: float
+
+
+@dataclass(frozen=True, slots=True)
+class StoredSession:
+    record: KernelRecord
+    generation: int = 0  # rises with each change of the record, so that a replica can tell that it is behind
+    writer: str = ""  # the gateway that raised it last
+    # Any replica may write these at any time.
     last_active: float = 0.0
     busy: bool = False
-    untold: Termination | None = None  # what the next cell is to be told
-    kernel_info: Json = field(default_factory=dict)
-
-    def to_json(self) -> Json:
-        untold = self.untold and {"cause": self.untold.cause.value, "message": self.untold.message}
-        return asdict(self) | {"version": VERSION, "state": self.state.value, "untold": untold}
+    untold: Termination | None = None  # what no notebook has been told yet
+    forget_at: float | None = None  # for a kernel with no pod. 0 is never, and None is not known.
+    presence: Mapping[str, Presence] = field(default_factory=dict)  # by gateway
+    lock: Holder | None = None  # only where ConfigMaps are forbidden
 
 
-def read_stored(process_info: Json) -> KernelRecord:
-    """Ours, or the stock proxy's, which names its pod and knows no more."""
-    ours = process_info.get(KEY)
-    if ours is None:
-        name = process_info["assigned_host"]
-        return KernelRecord(
-            state=State.RUNNING,
-            namespace=process_info["kernel_ns"],
-            owns_namespace=process_info["delete_ns"],
-            first_name=name,
-            pod_name=name,
-            busy=True,
-        )
-    stored = KernelRecord(**{item.name: ours[item.name] for item in fields(KernelRecord) if item.name in ours})
-    stored.state = State(ours["state"])
-    if policy := ours["policy"]:
-        stored.policy = Policy(_allowance(policy["memory"]), _allowance(policy["cpu"]), policy["idle_timeout"])
-    if untold := ours["untold"]:
-        stored.untold = Termination(Cause(untold["cause"]), untold["message"])
-    return stored
+_PLAIN_RECORD = {
+    "since": (int, float),
+    "user": str,
+    "namespace": str,
+    "owns_namespace": bool,
+    "first_name": str,
+    "pod_name": str,
+    "pod_uid": str,
+    "application": str,
+    "has_companions": bool,
+    "launch_timeout": (int, float),
+    "kernel_info": dict,
+    "failure": str,
+}
+_PLAIN_SESSION = {
+    "generation": int,
+    "writer": str,
+    "last_active": (int, float),
+    "busy": bool,
+    "forget_at": (int, float, type(None)),
+}
 
 
-def _allowance(amounts: Json) -> ResourceLimits:
+def our_part(stored: StoredSession) -> Json:
+    record = stored.record
+    return {
+        "version": VERSION,
+        "state": record.state.value,
+        **{name: getattr(record, name) for name in _PLAIN_RECORD},
+        **{name: getattr(stored, name) for name in _PLAIN_SESSION},
+        "policy": record.policy and asdict(record.policy),
+        "termination": _termination_json(record.termination),
+        "untold": _termination_json(stored.untold),
+        "presence": {name: [each.count, each.until] for name, each in stored.presence.items()},
+        "lock": stored.lock and stored.lock.to_json(),
+    }
+
+
+def write_session(session: Json, stored: StoredSession) -> Json:
+    """EG's whole session. The stock proxy's keys are kept true, so that it could revive a running kernel."""
+    record, connection_info = stored.record, dict(stored.record.address)
+    stock = dict.fromkeys(("ip", "assigned_ip", "comm_ip"), connection_info.get("ip")) | {
+        "comm_port": connection_info.pop("comm_port", 0),
+        "assigned_host": record.pod_name,
+        "kernel_ns": record.namespace,
+        "delete_ns": record.owns_namespace,
+    }
+    process_info = session["process_info"] | stock | {KEY: our_part(stored)}
+    return session | {"connection_info": connection_info, "process_info": process_info}
+
+
+def read_session(session: Json) -> StoredSession:
+    """Ours, or the stock proxy's, which names its pod and knows no more. Raises UnreadableSessionError."""
+    version = VERSION
+    try:
+        info = session["process_info"]
+        address = session["connection_info"] | {"comm_port": info["comm_port"]}
+        if KEY not in info:
+            name, place = info["assigned_host"], {"namespace": info["kernel_ns"], "owns_namespace": info["delete_ns"]}
+            record = KernelRecord(State.RUNNING, first_name=name, pod_name=name, address=address, **place)
+            return StoredSession(record, busy=True)
+        version = int(info[KEY]["version"])
+        return _read_ours(info[KEY], address)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        if version > VERSION:
+            raise UnreadableSessionError(f"a newer eg-proxies stored it, in format version {version}") from None
+        raise UnreadableSessionError(f"the stored session is damaged ({type(error).__name__}: {error})") from None
+
+
+def _read_ours(ours: Json, address: Json) -> StoredSession:
+    untold, policy = _termination(ours["untold"]), ours["policy"]
+    record = KernelRecord(
+        state=State(ours["state"]),
+        address=address,
+        policy=policy and Policy(_limits(policy["memory"]), _limits(policy["cpu"]), policy["idle_timeout"]),
+        termination=_termination(ours.get("termination")) or untold,
+        **_plain(ours, _PLAIN_RECORD),
+    )
+    return StoredSession(
+        record,
+        untold=untold,
+        presence={name: Presence(int(count), float(end)) for name, (count, end) in ours.get("presence", {}).items()},
+        lock=Holder.read(ours["lock"]) if ours.get("lock") else None,
+        **_plain(ours, _PLAIN_SESSION),
+    )
+
+
+def _plain(ours: Json, types: Json) -> Json:
+    for name in types.keys() & ours.keys():
+        if not isinstance(ours[name], types[name]):
+            raise TypeError(f"{name} has the wrong type")
+    return {name: ours[name] for name in types if name in ours}
+
+
+def _limits(amounts: Json) -> ResourceLimits:
     return ResourceLimits(amounts["request"], amounts["limit"], amounts["ceiling"])
+
+
+def _termination(stored: Json | None) -> Termination | None:
+    """A later version may know more causes. Its message still says what happened."""
+    if not stored:
+        return None
+    cause = next((cause for cause in Cause if cause.value == stored["cause"]), Cause.CRASHED)
+    return Termination(cause, str(stored["message"]))
+
+
+def _termination_json(termination: Termination | None) -> Json | None:
+    return {"cause": termination.cause.value, "message": termination.message} if termination else None

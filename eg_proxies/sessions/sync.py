@@ -1,165 +1,224 @@
-"""One kernel's persisted session, which other replicas read and write too. Without persistence this does nothing."""
+"""Keeps one kernel's stored session up to date, and notices what other replicas have done to it.
+
+All writes happen in the background, so a store that stalls holds up no cell. A write never replaces a record that
+another replica stored and this one has not followed yet.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from logging import Logger
 
-from eg_proxies.config.settings import Settings
-from eg_proxies.gateway.manager_adapter import KernelManagerAdapter
-from eg_proxies.gateway.session_store import StoreError
-from eg_proxies.kube.api import ApiError
-from eg_proxies.kube.lock import ConfigMapLock
-from eg_proxies.kube.retries import persistently
-from eg_proxies.model.errors import Refusal
-from eg_proxies.model.types import Json
-from eg_proxies.runtime.services import Services
-from eg_proxies.sessions.record import KEY, PODLESS, KernelRecord, State, read_stored
+from eg_proxies.model.causes import Termination
+from eg_proxies.model.tasks import Tasks, is_set_within
+from eg_proxies.model.types import Clock
+from eg_proxies.sessions.record import PODLESS, KernelRecord, Presence, State, StoredSession, StoreError
+from eg_proxies.sessions.store import SessionStore
 
-SAVE_DELAY = 1.0  # how stale the stored idle clock may be
-PODLESS_CHECK = 15.0  # a kernel with no pod has nothing else to show that another replica deleted it
-LEASE_MARGIN = 30.0
+SAVE_DELAY = 1.0  # how stale the stored idle clock may be, and the pause after a failure
+READ_EVERY = 15.0  # for what leaves no trace on a pod: another replica's notebooks, or its DELETE of a sleeping kernel
+PRESENCE_LASTS = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What changes while the record stays the same."""
+
+    last_active: float
+    busy: bool | None  # None while it is not known
+    untold: Termination | None
+    connections: int
+    forget_at: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Write:
+    """One write, as a value that the store's thread can apply to whatever it finds."""
+
+    gateway: str
+    now: float
+    record: KernelRecord
+    usage: Usage
+    followed: int  # the newest generation that the record takes into account
+    changed: bool
+    may_create: bool
+
+    def apply(self, found: StoredSession | None) -> StoredSession | None:
+        if (found and found.record.state is State.ENDED) or not (found or self.may_create):
+            return None
+        new = found or StoredSession(KernelRecord())
+        # A DELETE does not wait long for the lock, and must win all the same.
+        if not is_ahead(new, self.followed, self.gateway) or self.record.state is State.ENDED:
+            new = self._with_record(new)
+        new = replace(new, last_active=max(new.last_active, self.usage.last_active), presence=self._presence(new))
+        return None if new == found else new
+
+    def _with_record(self, stored: StoredSession) -> StoredSession:
+        usage, generation = self.usage, max(stored.generation, self.followed)
+        busy = stored.busy if usage.busy is None or stored.last_active > usage.last_active else usage.busy
+        same = replace(stored, record=self.record, generation=generation, busy=busy, forget_at=usage.forget_at)
+        if self.changed and stored.record != self.record:
+            return replace(same, generation=generation + 1, writer=self.gateway, untold=usage.untold)
+        return replace(same, untold=stored.untold and usage.untold)
+
+    def _presence(self, stored: StoredSession) -> dict[str, Presence]:
+        presence = {name: each for name, each in stored.presence.items() if each.until > self.now}
+        own, count = presence.pop(self.gateway, None), self.usage.connections
+        if count:
+            fresh = own and own.count == count and own.until - self.now > PRESENCE_LASTS / 2
+            presence[self.gateway] = own if own and fresh else Presence(count, self.now + PRESENCE_LASTS)
+        return presence
+
+
+def is_ahead(stored: StoredSession, followed: int, gateway: str) -> bool:
+    return stored.generation > followed and stored.writer != gateway
 
 
 class SessionSync:
-    """`on_ended` is called when another replica turns out to have ended the kernel."""
+    """Without a store it does nothing. `on_change` is called after each look at the store."""
 
     def __init__(
-        self, services: Services, seat: KernelManagerAdapter, stored: KernelRecord, on_ended: Callable[[], object]
+        self,
+        log: Logger,
+        clock: Clock,
+        tasks: Tasks,
+        store: SessionStore | None,
+        gateway: str,
+        kernel_id: str,
+        usage: Callable[[], Usage],
+        on_change: Callable[[], None],
     ) -> None:
-        self._services = services
-        self._seat = seat
-        self._stored = stored
-        self._on_ended = on_ended
-        self._saving: asyncio.Future[None] | None = None
-        self._checking: asyncio.Future[None] | None = None
-        self._saved_use = (stored.last_active, stored.busy)
-        self._listed = True  # whether the store held the session at our last turn or write
-        self._unsaved = False  # a change that the store has yet to take
+        self._log = log
+        self._clock = clock
+        self._tasks = tasks
+        self._store = store
+        self._gateway = gateway
+        self._kernel_id = kernel_id
+        self._usage = usage
+        self._on_change = on_change
+        self._record = KernelRecord()
+        self._followed = 0
+        self._task: asyncio.Task[None] | None = None
+        self._wanted = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._written: Usage | None = None
         self._trouble = ""
+        self.saved = asyncio.Event()  # the store has the record, or has one that takes its place
+        self.saved.set()
+        self.latest: StoredSession | None = None  # as last seen. None until the session has been stored.
+        self.ended_elsewhere = False
 
     @property
-    def on(self) -> bool:
-        return self._services.sessions.persistent
+    def is_open(self) -> bool:
+        """From the kernel's first success, or its revival, if there is a store."""
+        return self._task is not None
 
-    @asynccontextmanager
-    async def turn(self, settings: Settings, launch_timeout: float, patience: float) -> AsyncIterator[Json | None]:
-        """Keep other replicas off this kernel, and yield its session as it is now. Raises a Refusal past `patience`."""
-        leases: list[ConfigMapLock] = []
+    @property
+    def is_behind(self) -> bool:
+        return self.latest is not None and is_ahead(self.latest, self._followed, self._gateway)
 
-        async def enter() -> Json | None:
-            if not leases:
-                namespaces = [self._services.site.namespace, self._stored.namespace]
-                seconds = (settings.deletion_timeout or 300) + launch_timeout + LEASE_MARGIN
-                maker, installation = await self._services.maker(), self._services.installation(settings)
-                leases.append(
-                    ConfigMapLock(self._services.api, self._seat.kernel_id, namespaces, maker, installation, seconds)
-                )
+    @property
+    def connections_elsewhere(self) -> int:
+        presence, now = self.latest.presence if self.latest else {}, self._clock()
+        return sum(each.count for name, each in presence.items() if name != self._gateway and each.until > now)
+
+    def open(self) -> None:
+        if self._store and self._task is None:
+            self._task = self._tasks.spawn(self._run())
+            if self.latest is None:
+                self.save(self._record)
+
+    def follow(self, stored: StoredSession) -> None:
+        """The kernel has taken that record as its own."""
+        self.latest, self._record, self._followed = stored, stored.record, stored.generation
+        self.saved.set()
+
+    def save(self, record: KernelRecord) -> None:
+        self._record = record
+        if self.is_open:
+            self.saved.clear()
+            self._wanted.set()
+
+    def check_usage(self) -> None:
+        """A notebook that opens or closes is stored at once, and anything else within SAVE_DELAY."""
+        if not self.is_open or (usage := self._usage()) == self._written:
+            return
+        if self._written is None or usage.connections != self._written.connections:
+            self._wanted.set()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(SAVE_DELAY, self._wanted.set)
+
+    async def read(self) -> bool:
+        """Look at the store now, and return whether it holds the session. Raises StoreError."""
+        found = await self._store.read(self._kernel_id) if self._store else None
+        self._note(found)
+        return found is not None
+
+    def store_again(self) -> None:
+        """For a session that has been lost."""
+        self.latest = None
+        self.save(self._record)
+
+    async def close(self) -> None:
+        """Leave the session for another gateway, with the latest usage."""
+        self._stop()
+        await self._sync()
+
+    async def delete(self) -> None:
+        self._stop()
+        while self._store and self.is_open:
             try:
-                await leases[0].take()
-            except ApiError as error:
-                if error.retryable:
-                    raise
-                self._services.warn_once(
-                    f"replicas cannot lock a kernel without the right to create ConfigMaps ({error.status})."
-                )
-            try:
-                found = await self._services.sessions.read(self._seat.kernel_id)
+                return await self._store.delete(self._kernel_id)
             except StoreError as error:
-                raise ApiError(503, str(error)) from None
-            self._listed = found is not None
-            return found
+                self._warn(error)
+                await asyncio.sleep(SAVE_DELAY)
+        return None
 
-        try:
-            try:
-                session: Json | None = await asyncio.wait_for(persistently(self._note)(enter), patience)
-            except asyncio.TimeoutError:
-                why = self._trouble or "the Kubernetes API server or the session store does not answer"
-                raise Refusal(f"This kernel's session cannot be checked: {why}.", 503, "session") from None
-            yield session
-        finally:
-            self._trouble = ""
-            for lease in leases:  # a brief wait, so that our own next turn does not meet it
-                release = self._services.spawn(self._release(lease))
-                await asyncio.wait([release], timeout=1)
+    def _stop(self) -> None:
+        for each in (self._task, self._timer):
+            if each:
+                each.cancel()
 
-    async def save(self) -> None:
-        """After a change that other replicas must follow. A store that fails is tried again in the background."""
-        self._stored.generation += 1
-        if not (self.on and self._seat.registered):  # EG writes the first session, once the start has succeeded
-            return
+    async def _run(self) -> None:
+        while True:
+            await is_set_within(self._wanted, READ_EVERY)
+            self._wanted.clear()
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+            await self._sync()
+            self._on_change()
+            if self._trouble:
+                await asyncio.sleep(SAVE_DELAY)
+                self._wanted.set()
+
+    async def _sync(self) -> None:
+        assert self._store
+        record, changed, is_new = self._record, not self.saved.is_set(), self.latest is None
+        self._written = usage = self._usage()
+        write = _Write(self._gateway, self._clock(), record, usage, self._followed, changed, may_create=is_new)
         try:
-            theirs = await self._read()
-            if self._is_over(theirs):  # a DELETE does not wait long for its turn, and must not be undone
-                self._on_ended()
-                return
-            if theirs:
-                self._stored.generation = max(self._stored.generation, theirs.generation + 1)
-            await self._write()
+            stored = await self._store.update(self._kernel_id, write.apply)
         except StoreError as error:
-            self._services.log.warning("eg-proxies could not save kernel %s: %s.", self._seat.kernel_id, error)
-            self._unsaved = True
-
-    def save_use_soon(self) -> None:
-        if not self.on:
+            self._warn(error)
             return
-        if self._saving is None or self._saving.done():
-            self._saving = self._services.spawn(self._save_use_while_it_changes())
-        if self._podless and (self._checking is None or self._checking.done()):
-            self._checking = self._services.spawn(self._check_while_podless())
+        self._trouble = ""
+        self._note(stored)
+        if stored is None and self.latest is not None:  # while a pod runs, a session that is missing may just be lost
+            self.ended_elsewhere |= changed or record.state in PODLESS
+        if self._record is record and (stored or self.latest):
+            self.saved.set()
 
-    def stop(self) -> None:
-        for task in (self._saving, self._checking):
-            if task:
-                task.cancel()
+    def _note(self, stored: StoredSession | None) -> None:
+        if stored is None:
+            return
+        self.ended_elsewhere |= stored.record.state is State.ENDED and stored.writer != self._gateway
+        if self.latest is None or stored.generation >= self.latest.generation:
+            self.latest = stored
+        if stored.writer == self._gateway:
+            self._followed = max(self._followed, stored.generation)
 
-    async def save_use(self) -> None:
-        """Store the idle clock, unless another replica has stored something newer."""
-        use = self._use()
-        with suppress(StoreError):
-            theirs = await self._read()
-            newest = theirs and (theirs.generation, theirs.last_active) <= (self._stored.generation, use[0])
-            # With no lock held, a state that we only presume must not be written.
-            if newest and not self._is_over(theirs) and (self._unsaved or self._stored.state is State.RUNNING):
-                await self._write()
-            self._saved_use, self._unsaved = use, False
-
-    async def _save_use_while_it_changes(self) -> None:
-        await asyncio.sleep(SAVE_DELAY)
-        while self._unsaved or self._use() != self._saved_use:
-            await self.save_use()
-            await asyncio.sleep(SAVE_DELAY)
-
-    async def _check_while_podless(self) -> None:
-        await asyncio.sleep(PODLESS_CHECK)
-        while self._podless:
-            with suppress(StoreError):
-                if self._is_over(await self._read()) and self._podless:
-                    self._on_ended()
-            await asyncio.sleep(PODLESS_CHECK)
-
-    @property
-    def _podless(self) -> bool:
-        return self._stored.state in PODLESS
-
-    def _is_over(self, theirs: KernelRecord | None) -> bool:
-        return theirs.state is State.ENDED if theirs else self._listed or self._stored.state is State.ENDED
-
-    def _use(self) -> tuple[float, bool]:
-        snapshot = self._seat.process_info()[KEY]
-        return snapshot["last_active"], snapshot["busy"]
-
-    async def _read(self) -> KernelRecord | None:
-        session = await self._services.sessions.read(self._seat.kernel_id)
-        return read_stored(session["process_info"]) if session else None
-
-    async def _write(self) -> None:
-        seat = self._seat
-        await self._services.sessions.write(seat.kernel_id, seat.connection_info(), seat.process_info())
-        self._listed, self._unsaved = True, False
-
-    async def _release(self, lease: ConfigMapLock) -> None:
-        with suppress(ApiError):
-            await persistently()(lease.release)
-
-    def _note(self, error: ApiError) -> None:
+    def _warn(self, error: StoreError) -> None:
+        if str(error) != self._trouble:
+            self._log.warning("eg-proxies could not save kernel %s, and keeps trying: %s.", self._kernel_id, error)
         self._trouble = str(error)
