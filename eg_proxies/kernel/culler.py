@@ -1,49 +1,113 @@
-"""One kernel's timer: it warns once before a deadline, and fires at it. Nothing polls."""
+"""One kernel's deadline, its timer, and what its notebooks are told about it. All three follow from the record."""
 
 import asyncio
 from collections.abc import Callable
 
-from eg_proxies.kernel.idleness import Deadline
+from eg_proxies.config.settings import KernelSettings
+from eg_proxies.kernel.idleness import Deadline, Usage, exemption, next_deadline
+from eg_proxies.messaging import notices
+from eg_proxies.messaging.router import MessageRouter
+from eg_proxies.model.causes import Cause
+from eg_proxies.model.types import Clock
+from eg_proxies.sessions.record import PODLESS, KernelRecord, State
+from eg_proxies.sessions.sync import SessionSync
 
 
 class Culler:
-    """Activity only moves a deadline later, so the timer is left to fire and look again. `rearm` is for the rest."""
+    """Activity only moves a deadline later, so the timer is left to fire, and `on_timer` looks again."""
 
     def __init__(
         self,
-        clock: Callable[[], float],
-        deadline: Callable[[], Deadline | None],
-        warn: Callable[[Deadline, float], None],
-        expire: Callable[[], object],
+        clock: Clock,
+        settings: KernelSettings,
+        record: Callable[[], KernelRecord],
+        router: MessageRouter,
+        session: SessionSync,
+        on_timer: Callable[[], None],
     ) -> None:
         self._clock = clock
-        self._deadline = deadline
-        self._warn = warn
-        self._expire = expire
+        self._settings = settings
+        self._record = record
+        self._router = router
+        self._session = session
+        self._on_timer = on_timer
         self._timer: asyncio.TimerHandle | None = None
-        self._warned: Deadline | None = None
+        self._timer_at: float | None = None
+        self._warning: tuple[Deadline, str] | None = None
+
+    @property
+    def last_active(self) -> float:
+        """On any replica."""
+        stored = self._session.latest
+        return max(self._router.activity.last_active, stored.last_active if stored else 0)
+
+    @property
+    def idle_timeout(self) -> float | None:
+        """None leaves the kernel to the gateway's own culler."""
+        policy = self._record().policy
+        return policy.idle_timeout if policy else None
+
+    def deadline(self) -> Deadline | None:
+        record, keep = self._record(), self._settings.suspend_timeout
+        if record.state in PODLESS:
+            return Deadline(record.since + keep, None, keep, False) if keep and not self._router.wants_pod else None
+        return (
+            next_deadline(self._usage(), self.idle_timeout, self._settings) if record.state is State.RUNNING else None
+        )
 
     def due(self) -> Deadline | None:
-        deadline = self._deadline()
+        deadline = self.deadline()
         return deadline if deadline and deadline.at <= self._clock() else None
 
-    def rearm(self) -> None:
-        self.stop()
-        if deadline := self._deadline():
-            at = deadline.warn_at if deadline.warn_at is not None and deadline != self._warned else deadline.at
-            self._timer = asyncio.get_event_loop().call_later(max(0.001, at - self._clock()), self._fire)
+    def exemption(self) -> str:
+        running = self._record().state is State.RUNNING
+        return exemption(self._usage(), self.idle_timeout, self._settings) if running else ""
+
+    def update(self) -> None:
+        """Bring the timer and the notebooks' banner in line with the deadline."""
+        deadline, now, pages = self.deadline(), self._clock(), self._router.pages
+        warning = deadline is not None and deadline.warn_at is not None and deadline.warn_at <= now
+        pages.set_banner(self._warn(deadline) if deadline and warning else self._podless_banner())
+        if warning:
+            pages.show_banner()
+        moments = (deadline.warn_at, deadline.at) if deadline else ()
+        self._set_timer(next((at for at in moments if at is not None and at > now), None))
 
     def stop(self) -> None:
+        self._set_timer(None)
+
+    def _usage(self) -> Usage:
+        alone_since = None if self._session.connections_elsewhere else self._router.clients.alone_since
+        return Usage(self._record().since, self.last_active, self._router.busy, alone_since)
+
+    def _warn(self, deadline: Deadline) -> str:
+        if self._warning is None or self._warning[0] != deadline:
+            left, max_age = max(0, deadline.at - self._clock()), deadline.limit if deadline.by_age else None
+            suspend = self._settings.idle_action == "suspend"
+            self._warning = deadline, notices.cull_warning(deadline.at, left, max_age=max_age, suspend=suspend)
+        return self._warning[1]
+
+    def _podless_banner(self) -> str:
+        record, untold = self._record(), self._router.pages.untold
+        if record.state is State.SUSPENDED:
+            return notices.asleep(record.since)
+        if record.state is State.FAILED:
+            return f"This kernel has no pod. {record.failure} Run any cell to try again."
+        if record.state is State.ENDED and record.termination:
+            return record.termination.message
+        # Until a cell takes the notice. Tab wakes a kernel too, and its completions would otherwise be a riddle.
+        return notices.pod_lost(untold) if untold and untold.cause is Cause.CULLED else ""
+
+    def _set_timer(self, at: float | None) -> None:
+        if at == self._timer_at:
+            return
         if self._timer:
             self._timer.cancel()
-            self._timer = None
+        self._timer_at = at
+        self._timer = (
+            None if at is None else asyncio.get_event_loop().call_later(at - self._clock() + 0.001, self._fire)
+        )
 
     def _fire(self) -> None:
-        deadline, now = self._deadline(), self._clock()
-        if deadline and deadline.at <= now:
-            self._expire()
-            return
-        if deadline and deadline.warn_at is not None and deadline.warn_at <= now and deadline != self._warned:
-            self._warned = deadline
-            self._warn(deadline, deadline.at - now)
-        self.rearm()
+        self._timer = self._timer_at = None
+        self._on_timer()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from eg_proxies.config.settings import Settings
+from eg_proxies.config.settings import KernelSettings
 
 # A notebook that reconnects is away for a moment, which must not count as closed.
 RECONNECT_ALLOWANCE = 1.0
@@ -26,7 +26,7 @@ class Deadline:
     by_age: bool
 
 
-def next_deadline(usage: Usage, idle_timeout: float | None, settings: Settings) -> Deadline | None:
+def next_deadline(usage: Usage, idle_timeout: float | None, settings: KernelSettings) -> Deadline | None:
     def deadline(at: float, limit: float, by_age: bool) -> Deadline:
         lead = min(settings.cull_warning, limit / 2)
         return Deadline(at, at - lead if lead else None, limit, by_age)
@@ -34,10 +34,18 @@ def next_deadline(usage: Usage, idle_timeout: float | None, settings: Settings) 
     deadlines = []
     if settings.max_age:
         deadlines.append(deadline(usage.started + settings.max_age, settings.max_age, by_age=True))
-    if idle_timeout and (settings.cull_busy or not usage.busy):
+    if idle_timeout and not exemption(usage, idle_timeout, settings):
         at = usage.last_active + idle_timeout
-        if settings.cull_connected:
-            deadlines.append(deadline(at, idle_timeout, by_age=False))
-        elif usage.alone_since is not None:
-            deadlines.append(deadline(max(at, usage.alone_since + RECONNECT_ALLOWANCE), idle_timeout, by_age=False))
+        if usage.alone_since is not None and not settings.cull_connected:
+            at = max(at, usage.alone_since + RECONNECT_ALLOWANCE)
+        deadlines.append(deadline(at, idle_timeout, by_age=False))
     return min(deadlines, key=lambda item: item.at, default=None)
+
+
+def exemption(usage: Usage, idle_timeout: float | None, settings: KernelSettings) -> str:
+    """Why the kernel is not being culled for idleness, or "" if its idle clock is running."""
+    if not idle_timeout:
+        return "no timeout"
+    if usage.busy and not settings.cull_busy:
+        return "a running cell"
+    return "an open notebook" if usage.alone_since is None and not settings.cull_connected else ""

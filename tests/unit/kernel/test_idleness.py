@@ -1,12 +1,13 @@
 import pytest
 
-from eg_proxies.config.settings import Settings
 from eg_proxies.kernel.idleness import RECONNECT_ALLOWANCE, Deadline, Usage, next_deadline
+
+from ..builders import settings as settings_of
 
 
 def deadline(timeout=3600, *, busy=False, alone_since=0, **settings):
     """Of a kernel that started at 0 and last worked at 100."""
-    return next_deadline(Usage(0, 100, busy, alone_since), timeout, Settings(**settings))
+    return next_deadline(Usage(0, 100, busy, alone_since), timeout, settings_of(**settings))
 
 
 @pytest.mark.parametrize(
