@@ -2,86 +2,104 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from logging import Logger
 
-from eg_proxies.config.settings import Settings
-from eg_proxies.gateway.session_store import StoreError
-from eg_proxies.kube.api import ApiError
+from eg_proxies.config.settings import KernelSettings
+from eg_proxies.kernel.kernel import Kernel
+from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.deletion import PodDeletion
-from eg_proxies.kube.gateways import is_gone
-from eg_proxies.kube.lock import LOCK_LABEL, expired
+from eg_proxies.kube.gateways import ThisGateway, is_gone
+from eg_proxies.kube.lock import LOCK_LABEL, Holder
 from eg_proxies.kube.namespaces import remove_namespace
 from eg_proxies.kube.objects import remove_companions
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.manifests.names import GATEWAY_LABEL, INSTALLATION_LABEL
 from eg_proxies.manifests.ownership import GatewayIdentity, read_owner, read_user_and_kernelspec
-from eg_proxies.model.causes import Cause
-from eg_proxies.model.types import Json
-from eg_proxies.runtime.services import Services
-from eg_proxies.telemetry.history import Record
+from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.tasks import is_set_within, log_unexpected
+from eg_proxies.model.types import Clock, Json
+from eg_proxies.sessions.record import PODLESS, State, StoredSession, StoreError
+from eg_proxies.sessions.store import SessionStore
+from eg_proxies.telemetry.recorder import Recorder
 
 LONGEST_PAUSE = 150.0
 
 
 class Sweeper:
-    """One for each installation name. `namespaces` says where to look if it may not look everywhere."""
+    """For one installation. `recorder` takes a kernel's id, its user and its kernelspec."""
 
     def __init__(
-        self, services: Services, settings: Settings, own: Collection[str], namespaces: Callable[[], set[str]]
+        self,
+        log: Logger,
+        clock: Clock,
+        api: Api,
+        gateway: ThisGateway,
+        store: SessionStore | None,
+        installation: str,
+        namespace: str,
+        own: Mapping[str, Kernel],
+        recorder: Callable[[str, str, str], Recorder],
     ) -> None:
-        self._services = services
-        self._api = services.api
+        self._log = log
+        self._clock = clock
+        self._api = api
+        self._gateway = gateway
+        self._store = store
+        self._label = f"{INSTALLATION_LABEL}={installation}"
+        self._namespace = namespace
         self._own = own
-        self._namespaces = namespaces
-        self._settings = settings
-        self._label = f"{INSTALLATION_LABEL}={services.installation(settings)}"
+        self._recorder = recorder
+        self._grace = 0.0
+        self._grace_changed = asyncio.Event()
         self._since: dict[str, float] = {}  # when each orphan was first seen to be one
-        self._changed = asyncio.Event()
-        services.spawn(self._run())
+        self._said: set[str] = set()
 
-    def follow(self, settings: Settings) -> None:
-        """A kernelspec may set a grace of its own. The latest launch's holds."""
-        if settings.orphan_grace != self._settings.orphan_grace:
-            self._settings = settings
-            self._changed.set()
+    def set_grace(self, grace: float) -> None:
+        if grace != self._grace:
+            self._grace = grace
+            self._grace_changed.set()
 
-    async def _run(self) -> None:
+    async def run(self) -> None:
         while True:
-            grace = self._settings.orphan_grace
+            self._grace_changed.clear()
             try:
-                if grace:
-                    await self._sweep(grace)
-            except ApiError as error:
+                if self._grace:
+                    await self._sweep()
+            except (ApiError, StoreError) as error:
                 self._since.clear()
-                self._services.log.debug("eg-proxies could not look for orphans: %s", error)
-            except Exception:  # such as an object that someone has edited, which must not end sweeping for good
-                self._services.log.exception("eg-proxies could not look for orphans.")
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), min(max(grace / 4, 1), LONGEST_PAUSE) if grace else None)
-            self._changed.clear()
+                self._log.debug("eg-proxies could not look for orphans: %s", error)
+            except Exception as error:  # such as an object that someone has edited, which must not end all sweeping
+                log_unexpected(self._log, "looking for orphans", error)
+            await is_set_within(
+                self._grace_changed, min(max(self._grace / 4, 1), LONGEST_PAUSE) if self._grace else None
+            )
 
-    async def _sweep(self, grace: float) -> None:
+    async def _sweep(self) -> None:
         gone: dict[GatewayIdentity, bool] = {}
         since, self._since = self._since, {}
         for kernel_id, objects in (await self._others_objects()).items():
-            makers = {read_owner(metadata) for metadata in objects}
-            for maker in makers - gone.keys():
-                gone[maker] = await is_gone(self._api, maker.address, maker.pod, await self._services.maker())
-            if all(gone[maker] for maker in makers) and await self._is_unclaimed(kernel_id, makers):
-                self._since[kernel_id] = since.get(kernel_id, self._services.now())
-                if self._services.now() - self._since[kernel_id] >= grace:
+            owners = {read_owner(metadata) for metadata in objects}
+            for owner in owners - gone.keys():
+                gone[owner] = await is_gone(self._api, owner.address, owner.pod, await self._gateway.identity())
+            if all(gone[owner] for owner in owners) and await self._is_unclaimed(kernel_id, owners):
+                self._since[kernel_id] = since.get(kernel_id, self._clock())
+                if self._grace and self._clock() - self._since[kernel_id] >= self._grace:
                     with suppress(ApiError):  # the next sweep tries again
                         await self._remove(kernel_id, objects)
-        if self._services.sessions.persistent:
-            await self._remove_expired_leases()
+        if self._store:
+            await self._remove_expired_locks()
+            with suppress(StoreError):  # the next sweep tries again
+                await self._revive_neglected(self._store)
 
     async def _others_objects(self) -> dict[str, list[Json]]:
-        selector = f"kernel_id,{self._label},{GATEWAY_LABEL},{GATEWAY_LABEL}!={self._services.instance}"
+        selector = f"kernel_id,{self._label},{GATEWAY_LABEL},{GATEWAY_LABEL}!={self._gateway.instance}"
         found = await self._allowed(path("pods"), selector)
         if found is None:
-            lists = [await self._allowed(path("pods", namespace), selector) for namespace in self._namespaces()]
+            namespaces = {self._namespace, *(kernel.record.namespace for kernel in self._own.values())}
+            lists = [await self._allowed(path("pods", namespace), selector) for namespace in namespaces]
             found = [item for items in lists for item in items or ()]
         kernels = defaultdict(list)
         for item in found + (await self._allowed(path("namespaces"), selector) or []):
@@ -97,51 +115,68 @@ class Sweeper:
                 raise
         return None
 
-    async def _is_unclaimed(self, kernel_id: str, makers: set[GatewayIdentity]) -> bool:
-        sessions = self._services.sessions
+    async def _is_unclaimed(self, kernel_id: str, owners: set[GatewayIdentity]) -> bool:
         if kernel_id in self._own:
             return False
-        if not sessions.persistent:
-            return not any(maker.persists for maker in makers)  # a store that we cannot read may list it
+        if self._store is None:
+            return not any(owner.persists for owner in owners)  # a store that this gateway cannot read may list it
+        return not await self._revive(self._store, kernel_id)
+
+    async def _revive(self, store: SessionStore, kernel_id: str) -> bool:
+        """Or no gateway would ever cull it. Returns whether the store lists it, or may."""
         try:
-            return not await sessions.load(kernel_id)  # revived, or no gateway would ever cull it
+            return await store.revive(kernel_id)
         except StoreError as error:
-            self._services.warn_once(f"kernel {kernel_id} is kept, though its gateway is gone: {error}.")
-            return False
+            self._warn_once(f"kernel {kernel_id} is kept, though its gateway is gone: {error}.")
+            return True
+
+    async def _revive_neglected(self, store: SessionStore) -> None:
+        """A kernel with no pod, in a shared namespace, has nothing in the cluster by which the sweep could find it."""
+        for kernel_id, stored in (await store.read_all()).items():
+            if kernel_id not in self._own and 0 < _due_at(stored) < self._clock() - self._grace:
+                await self._revive(store, kernel_id)
 
     async def _remove(self, kernel_id: str, objects: list[Json]) -> None:
-        user, kernelspec = read_user_and_kernelspec(objects[0])
-        now = self._services.now()
-
-        def record(
-            event: str, what: str, name: str = "", node: str = "", limit: int | None = None, age: float | None = None
-        ) -> None:
-            message = f"Orphaned: {what} was deleted, because its gateway is gone."
-            row = Record(now, event, kernel_id, user, kernelspec, name, node, Cause.ORPHANED.value, message, limit, age)
-            self._services.history.add(row, self._settings)
-
+        recorder = self._recorder(kernel_id, *read_user_and_kernelspec(objects[0]))
         marked = {metadata["uid"] for metadata in objects}
         for namespace in {metadata["namespace"] for metadata in objects if "namespace" in metadata}:
             where = path("sparkapplications", namespace)
             for item in await self._allowed(where, f"kernel_id={kernel_id},{self._label}") or ():
                 await self._api.delete(f"{where}/{item['metadata']['name']}", item["metadata"]["uid"])
-            group = PodCache(self._api, namespace, kernel_id, lambda: None)
-            await group.refresh()
-            pods = [pod for pod in group.present() if pod.uid in marked and pod.is_kernel]
-            await PodDeletion(group, lambda pod: pod.uid in marked).request()
+            cache = PodCache(self._api, namespace, kernel_id, lambda: None)
+            await cache.refresh()
+            pods = [pod for pod in cache.present() if pod.uid in marked and pod.is_kernel]
+            await PodDeletion(cache, lambda pod: pod.uid in marked).request()
             for pod in pods:
-                self._services.metrics.ends.labels(Cause.ORPHANED.value).inc()
-                record("end", "this pod", pod.name, pod.node, pod.memory_limit, round(now - pod.created, 1))
+                recorder.pod_ended(_orphaned("this pod"), pod)
             with suppress(ApiError):  # rights to pods need not extend to these
                 await remove_companions(self._api, namespace, kernel_id)
         for name in (metadata["name"] for metadata in objects if "namespace" not in metadata):
             if why := await remove_namespace(self._api, name, kernel_id, with_claims=False):
-                self._services.warn_once(f"orphaned namespace {name} is kept: {why}.")
+                self._warn_once(f"orphaned namespace {name} is kept: {why}.")
             elif len(objects) == 1:
-                record("forget", f"namespace {name}")
+                recorder.forgotten(_orphaned(f"namespace {name}"))
 
-    async def _remove_expired_leases(self) -> None:
-        where = path("configmaps", self._services.site.namespace)
+    async def _remove_expired_locks(self) -> None:
+        where = path("configmaps", self._namespace)
         for item in await self._allowed(where, f"{LOCK_LABEL},{self._label}") or ():
-            if expired(item["data"]):
+            if Holder.read(item["data"]).expires < self._clock():
                 await self._api.delete(f"{where}/{item['metadata']['name']}", item["metadata"]["uid"])
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._log.warning("eg-proxies: %s", message)
+
+
+def _due_at(stored: StoredSession) -> float:
+    """When a gateway that had this kernel would have acted on it at the latest, or 0 if that is not known."""
+    record = stored.record
+    if record.state in PODLESS:
+        return record.since + KernelSettings().suspend_timeout if stored.forget_at is None else stored.forget_at
+    # A restart or a DELETE may have been cut short.
+    return 0 if record.state is State.RUNNING else max(record.since, stored.last_active) + record.launch_timeout
+
+
+def _orphaned(what: str) -> Termination:
+    return Termination(Cause.ORPHANED, f"Orphaned: {what} was deleted, because its gateway is gone.")

@@ -1,70 +1,126 @@
-"""All the kernels of ours in one gateway, from the first launch until the gateway exits."""
+"""All of this gateway's kernels, from the first launch until the gateway exits, and what they share."""
 
 import asyncio
-from functools import partial
+from collections.abc import Callable
+from logging import Logger
 
-from eg_proxies.config.settings import Settings
-from eg_proxies.gateway.manager_adapter import KernelManagerAdapter
-from eg_proxies.gateway.routes import Sources
+from eg_proxies.config.precedence import Settings
+from eg_proxies.kernel.host import Host, KernelOptions
 from eg_proxies.kernel.kernel import Kernel
-from eg_proxies.model.errors import Refusal
+from eg_proxies.kube.api import Api
+from eg_proxies.kube.lock import ConfigMapLock
+from eg_proxies.kube.reflector import PodReflector
+from eg_proxies.launch.launcher import Launcher
+from eg_proxies.manifests.names import installation_label
+from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.runtime.orphans import Sweeper
-from eg_proxies.runtime.services import Services
-from eg_proxies.runtime.status import kernel_rows, metrics_page
-from eg_proxies.sessions.record import KernelRecord
+from eg_proxies.sessions.lock import KernelLock
+from eg_proxies.sessions.record import KernelRecord, StoredSession
+from eg_proxies.sessions.store import SessionStore
+from eg_proxies.telemetry.history import History
+from eg_proxies.telemetry.recorder import Recorder, retention
 
 EXIT_WAIT = 18.0  # with the API threads' own timeouts, this stays inside the chart's 30 s of grace
 
 
 class KernelRegistry:
-    def __init__(self, services: Services) -> None:
-        self.services = services
-        self._kernels: dict[str, Kernel] = {}
+    """`namespace` is the gateway's own. `store` is None without session persistence."""
+
+    def __init__(
+        self,
+        log: Logger,
+        api: Api,
+        launcher: Launcher,
+        history: History,
+        store: SessionStore | None,
+        namespace: str,
+        on_finished: Callable[[str], None],
+    ) -> None:
+        self._log = log
+        self._api = api
+        self._launcher = launcher
+        self._history = history
+        self._store = store
+        self._namespace = namespace
+        self._on_finished = on_finished
         self._sweepers: dict[str, Sweeper] = {}
         self._closing = False
-        self._include(services.operator)
+        self.reflector = PodReflector(api, log)
+        self.kernels: dict[str, Kernel] = {}  # those too that have ended, until nothing of them is left
 
-    def sources(self) -> Sources:
-        kernels, services = self._kernels.values(), self.services
-        return Sources(
-            partial(metrics_page, services, kernels), partial(kernel_rows, services, kernels), services.history
-        )
-
-    def add(
-        self, seat: KernelManagerAdapter, settings: Settings, stored: KernelRecord, *, revived: bool = False
-    ) -> Kernel:
-        kernel_id = seat.kernel_id
+    def add(self, options: KernelOptions, settings: Settings, record: KernelRecord, host: Host) -> Kernel:
+        kernel_id, launcher, installation = options.kernel_id, self._launcher, self._installation(settings)
         if self._closing:
-            raise Refusal("The gateway is stopping. Try again in a moment.", 503, "cancelled")
-        if kernel_id in self._kernels and not revived:
+            raise Refusal("The gateway is stopping. Try again in a moment.", 503, Failure.CANCELLED)
+        if kernel_id in self.kernels:
             raise Refusal(f"KERNEL_ID={kernel_id} is in use, by a kernel that is starting or being removed.", 409)
-        self._include(settings)
-        kernel = Kernel(self.services, seat, settings, stored, partial(self._kernels.pop, kernel_id, None))
-        self._kernels[kernel_id] = kernel
+        config_map = ConfigMapLock(self._api, kernel_id, [self._namespace, record.namespace], installation)
+        store, clock = self._store, launcher.clock
+        kernel = self.kernels[kernel_id] = Kernel(
+            options,
+            settings,
+            record,
+            host,
+            log=self._log,
+            clock=clock,
+            tasks=launcher.tasks,
+            api=self._api,
+            launcher=launcher,
+            installation=installation,
+            recorder=self._recorder(settings, kernel_id, record.user, options.kernelspec),
+            store=store,
+            lock=KernelLock(clock, self._api, store, launcher.gateway, kernel_id, config_map) if store else None,
+            on_finished=lambda: self._remove(kernel_id),
+        )
+        self.reflector.add(kernel.pods)
         return kernel
 
-    def is_starting(self, kernel_id: str) -> bool:
-        kernel = self._kernels.get(kernel_id)
-        return kernel is not None and not (kernel.ending or kernel.seat.registered)
+    def revive(self, options: KernelOptions, settings: Settings, stored: StoredSession, host: Host) -> Kernel:
+        blank = KernelRecord(user=stored.record.user, namespace=stored.record.namespace)
+        kernel = self.add(options, settings, blank, host)
+        kernel.revive(stored)
+        return kernel
+
+    def sweep_for(self, settings: Settings) -> None:
+        """A kernelspec may name an installation or a grace of its own. The latest launch's grace holds."""
+        if settings.problem:  # what could not be read may have been either
+            return
+        name, grace = self._installation(settings), settings.gateway.orphan_grace
+        if name not in self._sweepers:
+            self._sweepers[name] = Sweeper(
+                self._log,
+                self._launcher.clock,
+                self._api,
+                self._launcher.gateway,
+                self._store,
+                name,
+                self._namespace,
+                self.kernels,
+                lambda *who: self._recorder(settings, *who),
+            )
+            self._launcher.tasks.spawn(self._sweepers[name].run())
+        self._sweepers[name].set_grace(grace)
 
     async def close(self) -> None:
         """Start every deletion at once, those of launches in flight too."""
         self._closing = True
-        if closing := {asyncio.ensure_future(kernel.close()): kernel for kernel in self._kernels.values()}:
+        if closing := [self._launcher.tasks.spawn(kernel.close()) for kernel in self.kernels.values()]:
             _, late = await asyncio.wait(closing, timeout=EXIT_WAIT)
             if late:
-                self.services.log.warning("eg-proxies exits with %d deletions unconfirmed.", len(late))
-            for kernel in closing.values():
-                kernel.leave_gateway()
-        await self.services.history.flush(2)
-        self.services.close()
+                self._log.warning("eg-proxies exits with %d deletions unconfirmed.", len(late))
+        await self._history.flush(2)
+        self._launcher.tasks.cancel()
+        self.reflector.close()
+        self._api.close()
 
-    def _include(self, settings: Settings) -> None:
-        self.services.history.include(settings)
-        name = self.services.installation(settings)
-        if name not in self._sweepers:
-            self._sweepers[name] = Sweeper(self.services, settings, self._kernels, self._namespaces)
-        self._sweepers[name].follow(settings)
+    def _remove(self, kernel_id: str) -> None:
+        self.reflector.remove(self.kernels.pop(kernel_id).pods)
+        self._on_finished(kernel_id)
 
-    def _namespaces(self) -> set[str]:
-        return {self.services.site.namespace, *(kernel.stored.namespace for kernel in self._kernels.values())}
+    def _installation(self, settings: Settings) -> str:
+        return installation_label(settings.gateway.installation or self._namespace or "default")
+
+    def _recorder(self, settings: Settings, kernel_id: str, user: str, kernelspec: str) -> Recorder:
+        kept, launcher = retention(settings, kernelspec), self._launcher
+        self._history.include(kept)
+        return Recorder(launcher.clock, self._history, launcher.metrics, kept, kernel_id, user, kernelspec)

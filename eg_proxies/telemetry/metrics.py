@@ -1,11 +1,13 @@
-"""The Prometheus metrics. Their names are public, and no label names a user or a kernel."""
+"""The Prometheus counters and histograms. `runtime/status.py` adds the gauges.
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+Their names are public, and no label names a user or a kernel.
+"""
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from eg_proxies.model.causes import Cause
+from eg_proxies.model.errors import Failure
 
-_FAILURES = """bad_input refused over_ceiling missing_object service_account quota image exit script
-    timeout queued queue_full breaker"""
 _SECONDS = (0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 30, 60, 120, 300)
 
 
@@ -13,16 +15,12 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(name, meaning, labels, namespace="eg_proxies", registry=registry)
-
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, namespace="eg_proxies", registry=registry)
 
         def histogram(name: str, meaning: str) -> Histogram:
             return Histogram(name, meaning, namespace="eg_proxies", registry=registry, buckets=_SECONDS)
 
-        self.kernels = gauge("kernels", "Kernels, by state.", "state")
         self.ends = counter("kernel_ends", "Kernel pods that ended, by cause.", "cause")
         self.suspends = counter("suspends", "Kernels that gave up their pod and were kept.")
         self.wakes = counter("wakes", "Suspended kernels that got a pod again.")
@@ -31,15 +29,11 @@ class Metrics:
         self.wake_seconds = histogram("wake_seconds", "From a wake's beginning until the new pod answers.")
         self.deletion_seconds = histogram("deletion_seconds", "From a deletion's beginning until it is confirmed.")
         self.launch_failures = counter("launch_failures", "Launches that failed or were refused, by reason.", "reason")
-        self.queued = gauge("queued_launches", "Launches that wait for admission.")
         self.queue_wait_seconds = histogram("queue_wait_seconds", "How long admitted launches waited.")
-        self.pending_pods = gauge("pending_pods", "Admitted pods that do not run yet.", "reason", "kernelspec")
-        self.open_breakers = gauge("open_breakers", "Breakers that are refusing launches.")
         self.breaker_trips = counter("breaker_trips", "Times that a breaker opened.")
-        self.watch_up = gauge("watch_up", "0 while a watch on pods is failing, and 1 otherwise.")
         self.history_failures = counter("history_failures", "Records that could not be written to the history.")
 
         for cause in Cause:  # so that increase() sees the first of each
             self.ends.labels(cause.value)
-        for reason in _FAILURES.split():
-            self.launch_failures.labels(reason)
+        for reason in Failure:
+            self.launch_failures.labels(reason.value)

@@ -1,0 +1,48 @@
+"""Tells the history and the metrics what has happened to one kernel's pods."""
+
+from dataclasses import dataclass
+
+from eg_proxies.config.precedence import Origin, Settings
+from eg_proxies.kube.pod import Pod
+from eg_proxies.model.causes import WOKEN, Termination
+from eg_proxies.model.types import Clock
+from eg_proxies.telemetry.history import History, HistoryRecord, Retention, history_file
+from eg_proxies.telemetry.metrics import Metrics
+
+
+def retention(settings: Settings, kernelspec: str = "") -> Retention:
+    """A limit that a kernelspec sets bounds only that kernelspec's records."""
+    own = settings.origin("history_limit") is Origin.KERNELSPEC
+    file = history_file(settings.gateway.history_path)
+    return Retention(file, settings.gateway.history_limit, kernelspec if own else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Recorder:
+    clock: Clock
+    history: History
+    metrics: Metrics
+    retention: Retention
+    kernel_id: str
+    user: str
+    kernelspec: str
+
+    def pod_ended(self, termination: Termination, pod: Pod | str, event: str = "end") -> None:
+        """`pod` is only a name if the pod itself is not known."""
+        self.metrics.ends.labels(termination.cause.value).inc()
+        self._add(event, termination.cause.value, termination.message, pod)
+
+    def woken(self, pod: Pod | str, seconds: float) -> None:
+        self.metrics.wakes.inc()
+        self.metrics.wake_seconds.observe(seconds)
+        self._add("wake", WOKEN, "This kernel was woken.", pod)
+
+    def forgotten(self, termination: Termination, last_pod: str = "", limit: int | None = None) -> None:
+        self._add("forget", termination.cause.value, termination.message, last_pod, limit)
+
+    def _add(self, event: str, cause: str, message: str, pod: Pod | str, limit: int | None = None) -> None:
+        now, name, node, age = self.clock(), pod, "", None
+        if isinstance(pod, Pod):
+            name, node, limit, age = pod.name, pod.node, pod.memory_limit, round(max(0, now - pod.created), 1)
+        who = self.kernel_id, self.user, self.kernelspec
+        self.history.add(HistoryRecord(now, event, *who, str(name), node, cause, message, limit, age), self.retention)
