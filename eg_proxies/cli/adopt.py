@@ -9,9 +9,10 @@ from typing import Annotated
 import typer
 
 from eg_proxies.cli import kernel_json
-from eg_proxies.cli.dry_run import proxy_stanza, rehearse
-from eg_proxies.cli.gateway_config import KUBERNETES, SPARK_OPERATOR, ConfigFile, read_site
+from eg_proxies.cli.dry_run import dry_run_of, proxy_stanza
+from eg_proxies.cli.gateway_config import ConfigFile, read_gateway_config
 from eg_proxies.cli.terminal import say
+from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR
 from eg_proxies.config.variables import LAUNCH_SCRIPTS
 from eg_proxies.manifests import templates
 from eg_proxies.model.errors import Refusal, quoted
@@ -46,11 +47,11 @@ def adopt(
     stanza = proxy_stanza(document)
     old_class = stanza.get("class_name", "")
     stanza["class_name"] = _SUCCESSORS.get(old_class, old_class)
-    site = read_site(config)
-    found = rehearse(folder, document, site)
+    gateway = read_gateway_config(config)
+    found = dry_run_of(folder, document, gateway)
     if found and in_process and document.get("argv"):
         _drop_script(folder, document)
-        found = rehearse(folder, document, site)
+        found = dry_run_of(folder, document, gateway)
     if not found:
         raise Refusal(
             f"{file} names {old_class or 'no process proxy'}. Only Enterprise Gateway's KubernetesProcessProxy "

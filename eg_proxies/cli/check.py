@@ -11,13 +11,13 @@ from typing import Annotated, Any
 import typer
 
 from eg_proxies.cli import kernel_json
-from eg_proxies.cli.catalogue import TRAITS
 from eg_proxies.cli.display_names import states_rule, with_rule
-from eg_proxies.cli.dry_run import BY_SCRIPT, LANGUAGES, Rehearsal, proxy_stanza, rehearse
-from eg_proxies.cli.gateway_config import ConfigFile, Site, read_site
+from eg_proxies.cli.dry_run import LANGUAGES, DryRun, dry_run_of, proxy_stanza
+from eg_proxies.cli.gateway_config import ConfigFile, GatewayConfig, read_gateway_config
 from eg_proxies.cli.terminal import AsJson, print_json, print_table, say
 from eg_proxies.config.parsing.scalars import is_blank
 from eg_proxies.config.precedence import GATEWAY_KEYS, Origin, variable
+from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS, GatewaySettings
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 
@@ -53,10 +53,10 @@ def check(
     It needs no cluster. EG_PROXIES_* variables and the gateway's config files count, so run it where they are set.
     The exit status is 1 if the gateway would refuse any.
     """
-    site = read_site(config)
-    for warning in site.warnings():
+    gateway = read_gateway_config(config)
+    for warning in gateway.warnings():
         say(f"Warning: {warning}", err=True)
-    verdicts = [judge(kernel_json.folder_of(folder), site) for folder in folders]
+    verdicts = [judge(kernel_json.folder_of(folder), gateway) for folder in folders]
     if as_json:
         print_json([asdict(verdict) for verdict in verdicts])
     else:
@@ -66,16 +66,16 @@ def check(
         raise typer.Exit(1)
 
 
-def judge(folder: Path, site: Site) -> Verdict:
+def judge(folder: Path, gateway: GatewayConfig) -> Verdict:
     verdict = Verdict(str(folder))
     try:
         document = kernel_json.read(folder)
         verdict.warnings += [*_repeated(folder), *_ignored(document)]
-        if found := rehearse(folder, document, site):
+        if found := dry_run_of(folder, document, gateway):
             verdict.proxy, verdict.launch, verdict.image = found.proxy, found.launch, found.image
             verdict.settings = _effective(found)
             verdict.warnings += _surprises(document, found)
-        elif idle := [key for key in proxy_stanza(document).get("config", {}) if key in TRAITS]:
+        elif idle := [key for key in proxy_stanza(document).get("config", {}) if key in KERNELSPEC_SETTINGS]:
             verdict.warnings.append(f"Only a managed class applies {', '.join(idle)}. See eg-proxies adopt.")
     except Refusal as refusal:
         verdict.error = str(refusal)
@@ -95,7 +95,7 @@ def _print(verdict: Verdict) -> None:
         say(f"  Warning: {warning}", err=True)
 
 
-def _effective(found: Rehearsal) -> dict[str, Effective]:
+def _effective(found: DryRun) -> dict[str, Effective]:
     """The policy may differ from a setting, by a variable in the kernelspec's env or by a stronger setting."""
     memory, cpu = found.policy.memory, found.policy.cpu
     decided = {
@@ -106,8 +106,8 @@ def _effective(found: Rehearsal) -> dict[str, Effective]:
         "cull_idle_timeout": (found.policy.idle_timeout, "KERNEL_CULL_IDLE_TIMEOUT"),
     }
     settings = {}
-    for name, trait in TRAITS.items():
-        origin, given = found.resolution.origin(name), getattr(found.settings, name)
+    for name, setting in SETTINGS.items():
+        origin, given = found.settings.origin(name), found.settings.value(name)
         source = {Origin.CONFIG: "traitlets config", Origin.ENVIRONMENT: variable(name)}.get(
             origin, origin.name.lower()
         )
@@ -117,17 +117,22 @@ def _effective(found: Rehearsal) -> dict[str, Effective]:
         elif value != given:
             bound = name.replace("request", "limit")
             if bound == name:
-                capped = value == getattr(found.settings, f"max_{name}")
+                capped = value == found.settings.value(f"max_{name}")
                 bound = f"max_{name}" if capped else name.replace("limit", "request")
-            source = f"{bound} ({source}: {trait.describe(given)})"
-        settings[name] = Effective(value, trait.describe(value), source)
+            source = f"{bound} ({source}: {setting.describe(given)})"
+        settings[name] = Effective(value, setting.describe(value), source)
     return settings
 
 
-def _surprises(document: Json, found: Rehearsal) -> Iterator[str]:
-    for name in found.resolution.shadowed:
+def _surprises(document: Json, found: DryRun) -> Iterator[str]:
+    for name in found.settings.shadowed:
         yield f"The kernelspec's {name} overrides the operator's."
-    if found.launch == BY_SCRIPT and (idle := [name for name in _IN_PROCESS_ONLY if getattr(found.settings, name)]):
+    for name, origin in found.settings.origins.items():
+        if origin is Origin.KERNELSPEC and SETTINGS[name].group is GatewaySettings:
+            yield f"{name} is a setting of the whole gateway. It works here too, but belongs in {variable(name)}."
+    for name in found.unchecked:
+        yield f"{name} depends on a variable that the client sends, so it is checked only at a start."
+    if found.kind.runs_script and (idle := list(filter(found.settings.value, _IN_PROCESS_ONLY))):
         yield f"A launch script's pod does not get {', '.join(idle)}. See eg-proxies adopt --in-process."
     language = str(found.env.get("KERNEL_LANGUAGE", document.get("language", "")))
     if language.lower() not in LANGUAGES:
@@ -135,7 +140,7 @@ def _surprises(document: Json, found: Rehearsal) -> Iterator[str]:
     shown = document.get("display_name", "")
     if not shown.strip():
         yield "There is no display_name, so users see no name for this kernel."
-    if states_rule(shown) and (true := with_rule(shown, found.settings, found.policy)) != shown:
+    if states_rule(shown) and (true := with_rule(shown, found.settings.kernel, found.policy)) != shown:
         yield f"The display name is {quoted(shown)}, but the policy is {quoted(true)}."
 
 
@@ -150,7 +155,7 @@ def _ignored(document: Json) -> Iterator[str]:
         yield "process_proxy is ignored where it stands. Move it into metadata."
     for keys, known in levels:
         for key in (key for key in keys if key not in known):
-            if key in TRAITS or key in GATEWAY_KEYS:
+            if key in KERNELSPEC_SETTINGS or key in GATEWAY_KEYS:
                 yield f"{key} is ignored where it stands. Move it into metadata.process_proxy.config."
             elif close := difflib.get_close_matches(key[:100].lower(), known, n=1):
                 yield f"{quoted(key)} is ignored. Did you mean {close[0]}?"

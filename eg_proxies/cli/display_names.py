@@ -5,7 +5,7 @@ import re
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import memory_label
 from eg_proxies.config.policy import Policy
-from eg_proxies.config.settings import Settings
+from eg_proxies.config.settings import KernelSettings
 
 _RULE = re.compile(r" \((?:[0-9.]+ \w*B|(?:[0-9.]+ \w*B, )?(?:(?:sleeps|stops) after [^()]+|no idle timeout))\)$")
 
@@ -14,7 +14,7 @@ def states_rule(display_name: str) -> bool:
     return bool(_RULE.search(display_name))
 
 
-def with_rule(display_name: str, settings: Settings, policy: Policy) -> str:
+def with_rule(display_name: str, settings: KernelSettings, policy: Policy) -> str:
     parts = [memory_label(policy.memory.limit)] if policy.memory.limit else []
     if policy.idle_timeout:
         verb = "sleeps" if settings.idle_action == "suspend" else "stops"

@@ -6,7 +6,7 @@ import platform
 import re
 from collections.abc import Iterator
 from dataclasses import asdict
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -17,13 +17,11 @@ from packaging.requirements import Requirement
 import eg_proxies
 from eg_proxies.cli.check import Verdict, judge
 from eg_proxies.cli.findings import Finding
-from eg_proxies.cli.gateway_config import KUBERNETES, SPARK_OPERATOR, ConfigFile, Site, read_site
+from eg_proxies.cli.gateway_config import ConfigFile, GatewayConfig, read_gateway_config
 from eg_proxies.cli.permissions import examine_cluster
 from eg_proxies.cli.terminal import AsJson, print_json, print_table
 from eg_proxies.config.parsing.names import check_name
-from eg_proxies.config.precedence import resolve
-from eg_proxies.config.settings import Settings
-from eg_proxies.model.errors import Refusal
+from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR
 from eg_proxies.telemetry.history import history_file
 
 _GATEWAY = "jupyter-enterprise-gateway"
@@ -44,12 +42,12 @@ def doctor(
     Run it where the gateway runs. It changes nothing and says what to fix. The exit status is 1 for any problem.
     """
     named = [check_name("--namespace", name) for name in namespaces or []]
-    site = read_site(config)
+    gateway = read_gateway_config(config)
     found = KernelSpecManager(ensure_native_kernel=False).find_kernel_specs()
-    verdicts = {name: judge(Path(folder), site) for name, folder in sorted(found.items())}
+    verdicts = {name: judge(Path(folder), gateway) for name, folder in sorted(found.items())}
     operator = any(verdict.proxy == SPARK_OPERATOR for verdict in verdicts.values())
-    cluster = asyncio.run(examine_cluster(site.environ, named, operator))
-    findings = [*_versions(), *_settings(site), *_kernelspecs(verdicts, site), *cluster]
+    cluster = asyncio.run(examine_cluster(gateway.environ, named, operator))
+    findings = [*_versions(), *_settings(gateway), *_kernelspecs(verdicts, gateway), *cluster]
     if cluster[0].status == "ok":  # Enterprise Gateway's classes load inside a cluster only
         findings.append(_classes())
     if as_json:
@@ -81,18 +79,16 @@ def _requirements(distribution: str) -> list[Requirement]:
     return [need for need in map(Requirement, lines) if not need.marker]
 
 
-def _settings(site: Site) -> Iterator[Finding]:
-    for warning in site.warnings():
+def _settings(gateway: GatewayConfig) -> Iterator[Finding]:
+    for warning in gateway.warnings():
         yield Finding("warning", "settings", warning)
-    settings = Settings()
-    try:
-        resolution = resolve(settings, {}, site.settings_for(KUBERNETES), site.environ)
-    except Refusal as refusal:
-        yield Finding("problem", "settings", str(refusal))
+    settings = gateway.settings_for(KUBERNETES, {})
+    if settings.problem:
+        yield Finding("problem", "settings", settings.problem)
         return
-    yield Finding("ok", "settings", f"the operator sets {', '.join(resolution.origins) or 'none'}")
-    if settings.history_limit:
-        yield _history(history_file(settings).absolute())
+    yield Finding("ok", "settings", f"the operator sets {', '.join(settings.origins) or 'none'}")
+    if settings.gateway.history_limit:
+        yield _history(history_file(settings.gateway.history_path).absolute())
 
 
 def _history(file: Path) -> Finding:
@@ -104,9 +100,11 @@ def _history(file: Path) -> Finding:
     return Finding("warning", "history", f"{file} cannot be written, so no history is kept. Set history_path.")
 
 
-def _kernelspecs(verdicts: dict[str, Verdict], site: Site) -> Iterator[Finding]:
+def _kernelspecs(verdicts: dict[str, Verdict], gateway: GatewayConfig) -> Iterator[Finding]:
     # The image's start script turns the variable into the option.
-    listed = site.environ.get("EG_ALLOWED_KERNELS") or str(site.config["KernelSpecManager"].get("whitelist") or "")
+    listed = gateway.environ.get("EG_ALLOWED_KERNELS") or str(
+        gateway.config["KernelSpecManager"].get("whitelist") or ""
+    )
     allowed = set(re.findall(r"[\w.-]+", listed)) - {"null"}
     for name, verdict in verdicts.items():
         if verdict.error:
@@ -121,6 +119,8 @@ def _kernelspecs(verdicts: dict[str, Verdict], site: Site) -> Iterator[Finding]:
 
 
 def _classes() -> Finding:
+    if why := import_module("eg_proxies.gateway.compatibility").mismatch():
+        return Finding("problem", "classes", why)
     try:
         for name in eg_proxies.__all__:
             getattr(eg_proxies, name)

@@ -1,21 +1,20 @@
-"""Takes a kernelspec through the gateway's own rules, as for a start that sets only KERNEL_USERNAME."""
+"""Plans a launch of a kernelspec as the gateway would, for a start that sets only KERNEL_USERNAME."""
 
 import difflib
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from string import Template
 
-from eg_proxies.cli.gateway_config import KUBERNETES, SPARK_OPERATOR, Site
-from eg_proxies.config.parsing.names import check_image, check_name
-from eg_proxies.config.parsing.structures import parse_objects
-from eg_proxies.config.policy import Policy, decide, policy_variables
-from eg_proxies.config.precedence import Resolution, resolve
-from eg_proxies.config.settings import Settings
-from eg_proxies.config.variables import VOLUME_LISTS, checked, launch_timeout, read
-from eg_proxies.manifests import spark, templates
+from eg_proxies.cli.gateway_config import GatewayConfig
+from eg_proxies.config.parsing.names import check_image
+from eg_proxies.config.policy import Policy
+from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR, Settings
+from eg_proxies.config.variables import LAUNCH_VARIABLES, VOLUME_LISTS
+from eg_proxies.launch.plan import GatewayRules, Kernelspec, LaunchKind, StartRequest, plan_launch
 from eg_proxies.manifests.names import slug
-from eg_proxies.manifests.pod import OwnerMetadata, kernel_objects
+from eg_proxies.manifests.templates import find_template
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 
@@ -24,31 +23,22 @@ _OURS = {
     for proxy, home in ((KUBERNETES, "kubernetes"), (SPARK_OPERATOR, "spark_operator"))
     for module in ("eg_proxies", f"eg_proxies.proxies.{home}")
 }
-BY_SCRIPT = "by its own script"
 LANGUAGES = ("python", "r", "scala")  # those that Enterprise Gateway's images start
 _REQUEST = {"KERNEL_USERNAME": "user"}
-# What the gateway adds to every start.
-_ADDED = {
-    "KERNEL_ID": "00000000-0000-4000-8000-000000000000",
-    "KERNEL_POD_NAME": "user-000000000000",
-    "KERNEL_NAMESPACE": "user",
-    "KERNEL_SERVICE_ACCOUNT_NAME": "default",
-    "KERNEL_UID": "1000",
-    "KERNEL_GID": "100",
-    "RESPONSE_ADDRESS": "127.0.0.1:8877",
-    "PORT_RANGE": "0..0",
-    "PUBLIC_KEY": "key",
-}
+_KERNEL_ID = "00000000-0000-4000-8000-000000000000"
+_CALLBACK = {"RESPONSE_ADDRESS": "127.0.0.1:8877", "PORT_RANGE": "0..0", "PUBLIC_KEY": "key"}
+_PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$(\w+)")
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRun:
     proxy: str
-    launch: str
+    kind: LaunchKind
+    launch: str  # in words
     image: str
-    env: dict[str, str]
+    env: dict[str, str]  # the kernelspec's, filled in
+    unchecked: list[str]  # those of its variables that only a client's can complete
     settings: Settings
-    resolution: Resolution
     policy: Policy
 
 
@@ -63,47 +53,48 @@ def proxy_stanza(document: Json) -> Json:
     return stanza
 
 
-def rehearse(folder: Path, document: Json, site: Site) -> Rehearsal | None:
+def dry_run_of(folder: Path, document: Json, gateway: GatewayConfig) -> DryRun | None:
     """None for a kernelspec that names none of our classes. Raises the Refusal that a start would meet."""
     stanza, argv = proxy_stanza(document), document.get("argv", [])
     if not all(isinstance(word, str) for word in argv):
         raise Refusal("argv must hold strings only. Put each in quotes.")
-    env = _environment(document, site.inherited | _REQUEST)
+    env, unchecked = _environment(document, gateway)
     proxy = _our_class(stanza.get("class_name", ""), argv)
     if not proxy:
         return None
 
-    config, settings = stanza.get("config", {}), Settings()
-    resolution = resolve(settings, config, site.settings_for(proxy), site.environ)
-    _check_ports(config.get("port_range"), site)
-    env = checked(env)
-    launch_timeout(env, 1)
-    for name in VOLUME_LISTS:
-        read(env, name, parse_objects)
-    submits = bool(argv) and spark.is_spark(env)
-    policy = decide(settings, resolution, env, site.gateway_timeout, spark=submits or proxy == SPARK_OPERATOR)
-    image = env.get("KERNEL_IMAGE") or config.get("image_name") or site.environ.get("EG_KERNEL_IMAGE")
-    if not image:
-        raise Refusal("No image is named. Set image_name in metadata.process_proxy.config.")
-    image = check_image("The image", image)
-
-    full = _ADDED | {"KERNEL_LANGUAGE": document.get("language", "").lower(), "KERNEL_EXECUTOR_IMAGE": image} | env
-    full |= {"KERNEL_IMAGE": image} | policy_variables(policy)
-    _check_identity(full, site)
-    _check_language(full["KERNEL_LANGUAGE"])
-    if submits:
-        spark.script_variables(full, policy)
-        spark.check_ceiling(full, policy)
-    launch = BY_SCRIPT if argv else _build(folder, proxy, full, settings, policy)
-    return Rehearsal(proxy, launch, image, env, settings, resolution, policy)
+    config, template = stanza.get("config", {}), find_template(folder)
+    settings = gateway.settings_for(proxy, config).checked()
+    _check_ports(config.get("port_range"), gateway)
+    language, uses_operator = document.get("language", ""), proxy == SPARK_OPERATOR
+    spec = Kernelspec(folder.name, language, document.get("env", {}), argv, template, uses_operator, settings)
+    rules = GatewayRules(
+        partial(_apply_stock_rules, config, gateway), "", "default", gateway.gateway_timeout, 60, _CALLBACK, {}
+    )
+    plan = plan_launch(spec, StartRequest(_KERNEL_ID, _REQUEST, env), rules, None).checked()
+    _check_language(plan.env["KERNEL_LANGUAGE"])
+    launch = "by its own script"
+    if spec.kind is LaunchKind.SPARK_APPLICATION:
+        launch = "in-process, as a SparkApplication"
+    elif spec.kind is LaunchKind.POD:
+        launch = f"in-process, from {template.relative_to(folder)}" if template else "in-process"
+    return DryRun(proxy, spec.kind, launch, plan.image, env, unchecked, settings, plan.policy)
 
 
-def _environment(document: Json, given: dict[str, str]) -> dict[str, str]:
-    env = document.get("env", {})
-    for name, value in env.items():
+def _environment(document: Json, gateway: GatewayConfig) -> tuple[dict[str, str], list[str]]:
+    """Jupyter fills a kernelspec's `env` in from the request's. A word stands in for what only a client can send."""
+    given, env, unchecked = gateway.inherited | _REQUEST, {}, []
+    for name, value in document.get("env", {}).items():
         if not isinstance(value, str):
             raise Refusal(f"{quoted(name)} in env must be a string, or Jupyter fails on it. Put its value in quotes.")
-    return given | {name: Template(value).safe_substitute(given) for name, value in env.items()} | _REQUEST
+        named = {braced or bare for braced, bare in _PLACEHOLDER.findall(value)} - given.keys()
+        samples = dict.fromkeys(filter(gateway.client_may_send, named if name in LAUNCH_VARIABLES else ()), "sample")
+        if samples:
+            unchecked.append(name)
+        is_text = name.endswith("IMAGE") or (name in VOLUME_LISTS and not _PLACEHOLDER.fullmatch(value.strip()))
+        if is_text or not samples:
+            env[name] = Template(value).safe_substitute(given | samples)
+    return given | env | _REQUEST, unchecked
 
 
 def _our_class(name: str, argv: list[str]) -> str | None:
@@ -118,9 +109,9 @@ def _our_class(name: str, argv: list[str]) -> str | None:
     return None
 
 
-def _check_ports(port_range: str | None, site: Site) -> None:
+def _check_ports(port_range: str | None, gateway: GatewayConfig) -> None:
     """Enterprise Gateway's own rule, whose code cannot be imported here."""
-    size = site.environ.get("EG_MIN_PORT_RANGE_SIZE", "1000")
+    size = gateway.environ.get("EG_MIN_PORT_RANGE_SIZE", "1000")
     if not size.strip().isdecimal():
         raise Refusal(f"EG_MIN_PORT_RANGE_SIZE={quoted(size)} is not a whole number, so the gateway cannot start.")
     least = int(size)
@@ -136,29 +127,23 @@ def _check_ports(port_range: str | None, site: Site) -> None:
         )
 
 
-def _check_identity(env: dict[str, str], site: Site) -> None:
-    check_name("KERNEL_NAMESPACE", env["KERNEL_NAMESPACE"])
-    check_name("KERNEL_SERVICE_ACCOUNT_NAME", env["KERNEL_SERVICE_ACCOUNT_NAME"], dots=True)
+def _apply_stock_rules(config: Json, gateway: GatewayConfig, env: dict[str, str]) -> dict[str, str]:
+    """Enterprise Gateway's own rules for ids and images, whose code cannot be imported here."""
+    env = {"KERNEL_UID": "1000", "KERNEL_GID": "100"} | env
     for kind in ("UID", "GID"):
-        value, prohibited = env[f"KERNEL_{kind}"], site.environ.get(f"EG_PROHIBITED_{kind}S", "0")
+        value, prohibited = env[f"KERNEL_{kind}"], gateway.environ.get(f"EG_PROHIBITED_{kind}S", "0")
         if not re.fullmatch(r"\+?[0-9]{1,10}", value) or int(value) >= 2**32:
             raise Refusal(f"KERNEL_{kind}={quoted(value)} is not a numeric id. Write it like 1000.")
         if str(int(value)) in prohibited.replace(" ", "").split(","):
             raise Refusal(f"KERNEL_{kind}={value} is one that EG_PROHIBITED_{kind}S prohibits.")
+    image = env.get("KERNEL_IMAGE") or config.get("image_name") or gateway.environ.get("EG_KERNEL_IMAGE")
+    if not image:
+        raise Refusal("No image is named. Set image_name in metadata.process_proxy.config.")
+    image = check_image("The image", image)
+    return {"KERNEL_EXECUTOR_IMAGE": image} | env | {"KERNEL_IMAGE": image}
 
 
 def _check_language(language: str) -> None:
     """Another language may suit a site's own image, but stray punctuation around one of these is a slip."""
     if language.lower() not in LANGUAGES and slug(language) in LANGUAGES:
         raise Refusal(f"The language {quoted(language)} makes the kernel's image exit. Write {slug(language)}.")
-
-
-def _build(folder: Path, proxy: str, env: dict[str, str], settings: Settings, policy: Policy) -> str:
-    stamp = OwnerMetadata({}, {})
-    if proxy == SPARK_OPERATOR:
-        spark.check_ceiling(env, policy)
-        spark.application(env, settings, policy, stamp)
-        return "in-process, as a SparkApplication"
-    template = templates.find_template(folder)
-    kernel_objects(template, env, env["KERNEL_POD_NAME"], settings, stamp)
-    return f"in-process, from {template.relative_to(folder)}" if template else "in-process"

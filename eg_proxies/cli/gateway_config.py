@@ -12,13 +12,17 @@ import typer
 from jupyter_core.application import JupyterApp
 from traitlets.config import Config
 
-from eg_proxies.cli.catalogue import TRAITS
-from eg_proxies.config.precedence import unknown_variables
+from eg_proxies.config.precedence import (
+    KUBERNETES,
+    SPARK_OPERATOR,
+    Settings,
+    resolve,
+    traitlets_values,
+    unknown_variables,
+)
+from eg_proxies.config.settings import SETTINGS
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
-
-KUBERNETES = "ManagedKubernetesProcessProxy"
-SPARK_OPERATOR = "ManagedSparkOperatorProcessProxy"
 
 ConfigFile = Annotated[
     Path | None,
@@ -33,28 +37,35 @@ class _Gateway(JupyterApp):
 
 
 @dataclass(frozen=True)
-class Site:
+class GatewayConfig:
     config: Config
     environ: Mapping[str, str]
 
-    def settings_for(self, proxy: str) -> Json:
-        """As traitlets merges them: a class's section over those of its bases."""
-        return {**self.config["Settings"], **self.config[KUBERNETES], **self.config[proxy]}
+    def settings_for(self, proxy: str, kernelspec: Json) -> Settings:
+        return resolve(kernelspec, traitlets_values(self.config, [proxy]), self.environ)
 
     @property
     def inherited(self) -> dict[str, str]:
         """The gateway's own variables that every start gets."""
-        names = self.config["EnterpriseGatewayApp"].get("inherited_envs")
-        if not isinstance(names, list):
-            names = self.environ.get("EG_INHERITED_ENVS", self.environ.get("EG_ENV_PROCESS_WHITELIST", "")).split(",")
+        names = self._names("inherited_envs", "EG_INHERITED_ENVS", "EG_ENV_PROCESS_WHITELIST")
         return {name: value for name, value in self.environ.items() if name in names}
+
+    def client_may_send(self, name: str) -> bool:
+        names = self._names("client_envs", "EG_CLIENT_ENVS", "EG_ENV_WHITELIST")
+        return name.startswith("KERNEL_") or name in names or names == ["*"]
+
+    def _names(self, option: str, variable: str, older_variable: str) -> list[str]:
+        names = self.config["EnterpriseGatewayApp"].get(option)
+        if isinstance(names, list):
+            return names
+        return self.environ.get(variable, self.environ.get(older_variable, "")).split(",")
 
     def warnings(self) -> Iterator[str]:
         """What looks like a setting of ours, and sets nothing."""
         yield from unknown_variables(self.environ)
         for section, values in self.config.items():
             close = difflib.get_close_matches(section, (KUBERNETES, SPARK_OPERATOR), n=1)
-            if close and close != [section] and isinstance(values, dict) and values.keys() & TRAITS:
+            if close and close != [section] and isinstance(values, dict) and values.keys() & SETTINGS:
                 yield f"The gateway's config sets nothing under {quoted(section)}. Did you mean {close[0]}?"
 
     @property
@@ -67,7 +78,7 @@ class Site:
         return timeout if isinstance(timeout, int) else 0
 
 
-def read_site(config_file: Path | None) -> Site:
+def read_gateway_config(config_file: Path | None) -> GatewayConfig:
     if config_file and config_file.suffix not in (".py", ".json"):
         raise Refusal(f"The gateway would pass over {config_file}. Its config file must end in .py or .json.")
     gateway = _Gateway(config_file=str(config_file.absolute()) if config_file else "", raise_config_file_errors=True)
@@ -76,4 +87,4 @@ def read_site(config_file: Path | None) -> Site:
     except Exception as error:  # a .py file can raise anything
         where = config_file or " or ".join(gateway.config_file_paths)
         raise Refusal(f"The gateway's config in {where} cannot be loaded: {type(error).__name__}: {error}") from None
-    return Site(gateway.config, os.environ)
+    return GatewayConfig(gateway.config, os.environ)

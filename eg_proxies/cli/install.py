@@ -11,7 +11,6 @@ import typer
 from jupyter_core.paths import SYSTEM_JUPYTER_PATH, jupyter_data_dir
 
 from eg_proxies.cli import kernel_json
-from eg_proxies.cli.catalogue import TRAITS
 from eg_proxies.cli.display_names import with_rule
 from eg_proxies.cli.terminal import say
 from eg_proxies.config.parsing.names import check_image
@@ -19,7 +18,7 @@ from eg_proxies.config.parsing.quantities import memory_text, parse_memory
 from eg_proxies.config.parsing.scalars import is_blank
 from eg_proxies.config.policy import decide
 from eg_proxies.config.precedence import resolve
-from eg_proxies.config.settings import Settings
+from eg_proxies.config.settings import KERNELSPEC_SETTINGS
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 
@@ -34,9 +33,9 @@ def _option(setting: str) -> str:
 def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Typer reads options from the signature, so `**options` is replaced there by one parameter a setting."""
     *own, _ = inspect.signature(command).parameters.values()
-    for name, trait in TRAITS.items():
-        metavar = trait.kind.replace(" or ", "|") if " or " in trait.kind else trait.kind.upper()
-        option = typer.Option(_option(name), metavar=metavar, help=trait.help)
+    for name, setting in KERNELSPEC_SETTINGS.items():
+        metavar = kind.replace(" or ", "|") if " or " in (kind := setting.kind.name) else kind.upper()
+        option = typer.Option(_option(name), metavar=metavar, help=setting.meaning)
         command.__annotations__[name] = annotation = Annotated[str | None, option]
         own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
@@ -107,7 +106,7 @@ def _stored(setting: str, typed: str) -> object:
     if is_blank(typed):
         return None
     try:
-        value = TRAITS[setting].parse(typed)
+        value = KERNELSPEC_SETTINGS[setting].kind.parse(typed)
     except ValueError as error:
         raise Refusal(f"{_option(setting)} {quoted(typed)} {error}.") from None
     return value if isinstance(value, bool | dict | list) else typed.strip()
@@ -118,9 +117,11 @@ def _filled(source: Path, given: Json, display_name: str | None) -> Json:
     proxy = document["metadata"]["process_proxy"]
     merged = _giving_way(proxy["config"], given) | given
     proxy["config"] = {key: value for key, value in merged.items() if value is not None}
-    settings = Settings()
-    policy = decide(settings, resolve(settings, proxy["config"], {}, {}), document["env"])
-    document["display_name"] = (display_name or "").strip() or with_rule(document["display_name"], settings, policy)
+    settings = resolve(proxy["config"], {}, {}).checked()
+    policy = decide(settings, document["env"])
+    document["display_name"] = (display_name or "").strip() or with_rule(
+        document["display_name"], settings.kernel, policy
+    )
     return document
 
 

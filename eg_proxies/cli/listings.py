@@ -84,7 +84,7 @@ def _kernel_row(kernel: Json) -> list[str]:
         _memory(kernel["limit"]),
         "busy" if kernel["busy"] else _time(kernel["idle"]),
         _time(kernel["time_left"]),
-        kernel["reason"] or "",
+        kernel["reason"] or (f"Not culled: {kernel['kept_by']}." if kernel.get("kept_by") else ""),
     ]
 
 

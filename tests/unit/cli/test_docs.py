@@ -6,10 +6,10 @@ import re
 import shlex
 
 import pytest
+from eg_proxies.cli.catalogue import TRAITS
 from eglab.paths import REPO
 from typer.main import get_command
 
-from eg_proxies.cli.catalogue import TRAITS
 from eg_proxies.cli.main import app
 from eg_proxies.config import variables
 from eg_proxies.config.parsing import durations, quantities, scalars, structures
