@@ -24,4 +24,5 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"eg_proxies has no {name!r}; it offers {', '.join(__all__)}")
-    return getattr(import_module(f"eg_proxies.gateway.{_MODULES[name]}"), name)
+    module = "unsupported" if import_module("eg_proxies.gateway.compatibility").mismatch() else _MODULES[name]
+    return getattr(import_module(f"eg_proxies.gateway.{module}"), name)

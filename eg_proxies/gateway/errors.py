@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from tornado.web import HTTPError
 
-from eg_proxies.model.errors import Refusal
+from eg_proxies.model.errors import Failure, Refusal
 
 
 class Refused(HTTPError):
@@ -35,4 +35,4 @@ def as_refusal() -> Iterator[None]:
     except Refused as error:
         raise error.refusal from None
     except HTTPError as error:
-        raise Refusal(str(error.reason or error.log_message), error.status_code, "refused") from None
+        raise Refusal(str(error.reason or error.log_message), error.status_code, Failure.REFUSED) from None

@@ -1,121 +1,224 @@
-"""One kernel's place in the gateway: its kernel manager, with restart and shutdown handed to us."""
+"""Joins one of EG's kernel managers to its Kernel: the manager's calls go in, and the kernel's state comes out."""
 
 import asyncio
 import signal
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from datetime import datetime, timezone
 from typing import Any
 
 from eg_proxies.gateway.errors import as_refusal, as_reply
-from eg_proxies.gateway.managed import ATTRIBUTE, Managed
-from eg_proxies.gateway.starts import unlink
-from eg_proxies.model.types import Json
+from eg_proxies.gateway.library import library_runtime, rest_if_unused
+from eg_proxies.gateway.planning import plan_for, relaunch_arguments
+from eg_proxies.gateway.relaunch import Relaunch
+from eg_proxies.gateway.runtime import Runtime
+from eg_proxies.gateway.start_repairs import forget_start, unlink
+from eg_proxies.kernel.host import KernelOptions
+from eg_proxies.kernel.kernel import Kernel
+from eg_proxies.kube.pod import Pod
+from eg_proxies.launch.plan import Placement, Plan
+from eg_proxies.messaging.connection import KERNEL_PORTS
+from eg_proxies.model.tasks import is_set_within, log_unexpected
+from eg_proxies.sessions.record import KernelRecord, State, StoredSession
 
-KERNEL_PORTS = ("shell_port", "iopub_port", "stdin_port", "hb_port", "control_port")
+_ATTRIBUTE = "_eg_proxies_adapter"  # on the kernel manager, which outlives every proxy
+FINISH_WAIT = 10.0
+
+
+def adapter_of(manager: Any) -> "KernelManagerAdapter | None":
+    """None for another proxy's kernel, and for one of ours that has yet to be started."""
+    return getattr(manager, _ATTRIBUTE, None)
 
 
 class KernelManagerAdapter:
-    def __init__(self, manager: Any) -> None:
+    kernel: Kernel
+
+    def __init__(self, manager: Any, runtime: Runtime) -> None:
         self._manager = manager
-        self._shared = manager.parent
-        self._comm_port = 0
-        self._leaving = False
-        self.kernel_id: str = manager.kernel_id
-        self.kernelspec: str = manager.kernel_name
-        self.language: str = manager.kernel_spec.language.lower()
-        self.autorestart: bool = manager.autorestart
-        self.buffers_offline: bool = self._shared.buffer_offline_messages
-        self.culling = False  # set while the gateway's own culler has this kernel in hand
+        self.runtime = runtime
+        self._in_gateway = runtime.env_guard is not None
+        self._culling = False
+        self.relaunch: Relaunch | None = None
+        spec = manager.kernel_spec
+        number = signal.Signals.__members__.get(spec.env.get("EG_ALTERNATE_SIGINT", ""), signal.SIGINT)
+        self._options = KernelOptions(
+            kernel_id=manager.kernel_id,
+            kernelspec=manager.kernel_name,
+            language=spec.language.lower(),
+            interrupt_signal=None if spec.interrupt_mode == "message" else number,
+            autorestart=self._in_gateway and manager.autorestart,
+            can_wake=self._in_gateway,
+            buffers_offline=self._in_gateway and manager.parent.buffer_offline_messages,
+        )
 
-    def hand_to(self, kernel: Managed) -> None:
-        manager = self._manager
+    # From EG to the kernel
 
-        async def restart_kernel(*_: object, **__: object) -> None:
-            await kernel.restart()
+    async def start(self, proxy: Any, command: list[str], env: dict[str, str]) -> None:
+        manager, registry, kernel_id = self._manager, self.runtime.registry, self._options.kernel_id
+        try:
+            plan = plan_for(proxy, command, env, None)
+            record = KernelRecord(user=plan.user, namespace=plan.placement.namespace, first_name=plan.name)
+            self._take_over(registry.add(self._options, plan.settings, record, self))
+            if self._in_gateway:
+                registry.sweep_for(plan.settings)
+            if self.runtime.store:
+                self.runtime.store.keep(kernel_id, self._first_session(proxy, plan.user))
+            await self.kernel.start(plan)
+        except Exception:
+            namesake = registry.kernels.get(kernel_id)
+            forget_start(manager, has_namesake=bool(namesake and not namesake.ending and not namesake.record.since))
+            await self._rest()
+            raise
 
-        async def interrupt_kernel() -> None:
-            with as_reply():
-                await kernel.interrupt()
-
-        async def shutdown_kernel(*_: object, **__: object) -> None:
-            self._leaving = True
-            await kernel.shutdown(culled=self.culling)
-            if manager.kernel:
-                manager.kernel, proxy = None, manager.process_proxy
-                manager.cleanup_resources()
-                manager.process_proxy = proxy  # the deletion may still be going on
-            asyncio.get_running_loop().call_soon(self._release)
-
-        setattr(manager, ATTRIBUTE, kernel)
-        manager.eg_proxies_seat = self
-        manager.autorestart = False  # or EG would poll every 3 s, and drop a kernel that nobody is watching
-        manager.restart_kernel = restart_kernel
-        manager.shutdown_kernel = shutdown_kernel
-        manager.interrupt_kernel = interrupt_kernel
-        manager._connect_control_socket = lambda: None
-
-    @property
-    def registered(self) -> bool:
-        """False until its first start has succeeded."""
-        return self._shared._kernels.get(self.kernel_id) is self._manager
-
-    @property
-    def interrupt_signal(self) -> int | None:
-        """None for a kernel that wants a message."""
-        spec = self._manager.kernel_spec
-        if spec.interrupt_mode == "message":
-            return None
-        return signal.Signals.__members__.get(spec.env.get("EG_ALTERNATE_SIGINT", ""), signal.SIGINT)
-
-    @property
-    def address(self) -> Json:
-        return self.connection_info() | {"comm_port": self._comm_port}
-
-    @address.setter
-    def address(self, address: Json) -> None:
-        for name in KERNEL_PORTS:  # only a port of 0 is replaced
-            setattr(self._manager, name, 0)
-        self._manager.load_connection_info(address)
-        self._comm_port = address["comm_port"]
-
-    def connection_info(self) -> Json:
-        info: Json = self._manager.get_connection_info()
-        return info
-
-    def process_info(self) -> Json:
-        info: Json = self._manager.process_proxy.get_process_info()
-        return info
-
-    def revived(self, comm_port: int) -> None:
-        """EG restores the shared manager's launch arguments, which this kernel's manager cannot use."""
-        self._comm_port = comm_port
+    def revive(self, proxy: Any, stored: StoredSession) -> None:
+        # EG restores the shared manager's launch arguments, which this kernel's manager cannot use.
         arguments = self._manager._launch_args
         self._manager._launch_args = {name: arguments[name] for name in ("env", "kernel_headers") if name in arguments}
+        self._take_over(self.runtime.registry.revive(self._options, proxy.settings, stored, self))
+        self.runtime.registry.sweep_for(proxy.settings)
 
-    async def relaunch(self) -> None:
-        """As on any restart, EG builds a new proxy and calls its `launch_process`."""
-        with as_refusal():
+    async def restart(self, *_: object, **__: object) -> None:
+        if not self._in_gateway and self.kernel.ending:  # a program may restart a kernel that has died
+            await self.shutdown()
             await self._manager.start_kernel(**self._manager._launch_args)
+        else:
+            await self._kernel_on_this_loop().restart()
 
-    def terminate(self) -> None:
-        """Each pod's deletion begins in the proxy's own method, which a site's subclass may extend."""
+    async def interrupt(self) -> None:
+        with as_reply():
+            await self._kernel_on_this_loop().interrupt(self._options.interrupt_signal)
+
+    async def shutdown(self, *_: object, **__: object) -> None:
+        manager = self._manager
+        await self._kernel_on_this_loop().shutdown(by_culler=self._culling)
+        await self._rest()
+        self.kernel_ended()
+        if not self._in_gateway:
+            manager.kernel = None
+            vars(manager).pop(_ATTRIBUTE, None)
+
+    @property
+    def follows_gateway_culler(self) -> bool:
+        return self.kernel.culler.idle_timeout is None and self.kernel.is_settled
+
+    @contextmanager
+    def culling(self) -> Iterator[None]:
+        """While the gateway's own culler has this kernel in hand."""
+        self.publish()
+        self._culling = True
         try:
-            self._manager.process_proxy.terminate_container_resources()
-        except Exception:  # the deletion goes ahead without it
-            self._manager.log.exception("terminate_container_resources failed for kernel %s.", self.kernel_id)
+            yield
+        finally:
+            self._culling = False
 
-    async def give_up(self) -> None:
-        """Take a kernel that has ended by itself out of the gateway."""
-        if self.registered and not self._leaving:
-            await self._shared.shutdown_kernel(self.kernel_id)
+    def publish(self) -> None:
+        """Fill in what the kernel model and the gateway's culler read."""
+        kernel, manager = self.kernel, self._manager
+        starting = kernel.record.state in (State.QUEUED, State.STARTING)
+        manager.execution_state = "starting" if starting else "busy" if kernel.router.busy else "idle"
+        manager.last_activity = datetime.fromtimestamp(kernel.culler.last_active, timezone.utc)
+        manager.reason = kernel.reason
+        manager.parent._kernel_connections[self._options.kernel_id] = kernel.connections
 
-    def leave(self) -> None:
-        """Take it out of this gateway only: its session stays in the store."""
-        self._leaving = True
-        self._shared._kernels.pop(self.kernel_id, None)
+    # From the kernel to EG
 
-    def delete_session(self) -> None:
-        self._shared.parent.kernel_session_manager.delete_session(self.kernel_id)
+    def check_launch(self, placement: Placement) -> None:
+        proxy = self._manager.process_proxy
+        proxy.settings.checked()
+        if not proxy.is_extended:  # a site's `launch_process` may supply what the kernelspec lacks
+            with self._as_at_launch():
+                command, options = relaunch_arguments(self._manager)
+            plan_for(proxy, command, options["env"], placement).checked()
 
-    def _release(self) -> None:
-        self._shared._kernel_connections.pop(self.kernel_id, None)
-        self._shared._kernel_ports.pop(self.kernel_id, None)
-        unlink(self._manager)
+    @asynccontextmanager
+    async def launching(self, placement: Placement) -> AsyncIterator[Plan]:
+        manager = self._manager
+        with as_refusal():
+            manager._get_process_proxy()  # each pod has a proxy of its own
+            command, options = relaunch_arguments(manager)
+        proxy = manager.kernel = manager.process_proxy
+        self.relaunch = Relaunch(placement)
+        try:
+            async with self.relaunch.around(proxy.launch_process(command, **options)) as plan:
+                yield plan
+        finally:
+            self.relaunch = None
+        if self.runtime.store:
+            self.runtime.store.keep_process_info(self._options.kernel_id, proxy.get_process_info())
+
+    def pod_attached(self, record: KernelRecord, pod: Pod | None) -> None:
+        for name in KERNEL_PORTS:  # only a port of 0 is replaced
+            setattr(self._manager, name, 0)
+        self._manager.load_connection_info(record.address)
+        self._manager.process_proxy.pod_attached(record, pod)
+
+    def pod_stopping(self, deleted: "asyncio.Future[None]") -> None:
+        proxy = self._manager.process_proxy
+        try:
+            proxy.pod_stopping()
+        except Exception as error:  # the deletion goes ahead without a site's part of it
+            log_unexpected(self._manager.log, "calling the proxy's terminate_container_resources", error)
+        gone = proxy.pod_gone
+
+        def confirm(_: object) -> None:
+            # A program that finds its kernel dead stops its event loop, so it must not find that out too early.
+            if self._in_gateway or not self.kernel.ending:
+                gone.set()
+
+        deleted.add_done_callback(confirm)
+
+    def kernel_ended(self) -> None:
+        manager, kernel_id = self._manager, self._options.kernel_id
+        if not self._in_gateway:
+            if manager.process_proxy:
+                manager.process_proxy.pod_gone.set()
+        elif manager.parent._kernels.get(kernel_id) is manager:
+            manager.parent.remove_kernel(kernel_id)
+            manager.parent._kernel_connections.pop(kernel_id, None)
+            manager.parent._kernel_ports.pop(kernel_id, None)
+            manager.kernel, proxy = None, manager.process_proxy
+            manager.cleanup_resources()
+            manager.process_proxy = proxy  # the deletion may still be going on
+            unlink(manager)
+
+    def _take_over(self, kernel: Kernel) -> None:
+        manager, self.kernel = self._manager, kernel
+        setattr(manager, _ATTRIBUTE, self)
+        manager.autorestart = False  # or EG would poll every 3 s, and drop a kernel that nobody is watching
+        manager.restart_kernel = self.restart
+        manager.shutdown_kernel = self.shutdown
+        manager.interrupt_kernel = self.interrupt
+        manager._connect_control_socket = lambda: None
+
+    def _first_session(self, proxy: Any, user: str) -> dict[str, Any]:
+        """As EG would write it, once the start has succeeded and on the event loop."""
+        return {
+            "kernel_id": self._options.kernel_id,
+            "username": user,
+            "kernel_name": self._options.kernelspec,
+            "launch_args": {"kernel_name": self._options.kernelspec, **self._manager._launch_args},
+            "process_info": proxy.get_process_info(),
+        }
+
+    @contextmanager
+    def _as_at_launch(self) -> Iterator[None]:
+        """jupyter_client refuses to prepare a launch while the manager holds a pod's address."""
+        address, self._manager.ip = self._manager.ip, "0.0.0.0"
+        try:
+            yield
+        finally:
+            self._manager.ip = address
+
+    def _kernel_on_this_loop(self) -> Kernel:
+        """A program's earlier event loop has taken the kernel's tasks with it, so the kernel is taken up afresh."""
+        if not self._in_gateway and self.runtime.loop is not asyncio.get_running_loop() and not self.kernel.ending:
+            earlier, self.runtime = self.kernel, library_runtime(self._manager.log)
+            earlier.current.detach(None, None)
+            self.kernel = self.runtime.registry.revive(self._options, earlier.settings, earlier.snapshot(), self)
+        return self.kernel
+
+    async def _rest(self) -> None:
+        if not self._in_gateway:
+            if adapter_of(self._manager) is self:
+                await is_set_within(self.kernel.finished, FINISH_WAIT)
+            await rest_if_unused(self.runtime)

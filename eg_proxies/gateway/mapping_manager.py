@@ -5,7 +5,8 @@ from typing import Any
 
 from enterprise_gateway.services.kernels.remotemanager import RemoteMappingKernelManager
 
-from eg_proxies.gateway.setup import fleet_of
+from eg_proxies.gateway import spark_operator  # noqa: F401 (or the first launch would import both proxies on the loop)
+from eg_proxies.gateway.setup import join_gateway
 
 
 class ManagedMappingKernelManager(RemoteMappingKernelManager):
@@ -13,4 +14,10 @@ class ManagedMappingKernelManager(RemoteMappingKernelManager):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        asyncio.get_event_loop().call_soon(fleet_of, self.parent)
+        asyncio.get_event_loop().call_soon(join_gateway, self.parent)
+        self.start_kernel_from_session = self._join_then_revive
+
+    def _join_then_revive(self, **session: Any) -> Any:
+        """In standalone mode, the first revival comes before the event loop runs. Joining replaces this with a hook."""
+        join_gateway(self.parent)
+        return self.start_kernel_from_session(**session)

@@ -1,67 +1,77 @@
-"""The process proxy: EG's calls in, the kernel's lifecycle out.
-
-EG builds a new proxy for each pod. Whatever must last longer belongs to the kernel.
-"""
+"""The process proxy: what EG and a site's subclass see of a kernel. There is a new proxy for each pod."""
 
 import asyncio
 import os
 import signal
-from abc import ABCMeta
+from dataclasses import replace
 from typing import Any
 
+from enterprise_gateway.services.processproxies.crd import CustomResourceProcessProxy
 from enterprise_gateway.services.processproxies.k8s import KubernetesProcessProxy
-from traitlets import MetaHasTraits
 
 from eg_proxies.config.policy import Policy, ResourceLimits, decide
-from eg_proxies.config.precedence import Resolution, resolve
-from eg_proxies.config.settings import Settings
-from eg_proxies.gateway.env_leak_guard import refuse_borrowed_env
+from eg_proxies.config.precedence import Settings, resolve, traitlets_values
+from eg_proxies.config.settings import SETTINGS
 from eg_proxies.gateway.errors import as_refusal, as_reply
-from eg_proxies.gateway.managed import ATTRIBUTE
-from eg_proxies.gateway.manager_adapter import KernelManagerAdapter
-from eg_proxies.gateway.planning import plan_launch
-from eg_proxies.gateway.setup import fleet_of, traitlets_config
-from eg_proxies.gateway.starts import forget_start, spare_launch_timeout
-from eg_proxies.kernel.kernel import Kernel
+from eg_proxies.gateway.manager_adapter import KernelManagerAdapter, adapter_of
+from eg_proxies.gateway.planning import plan_for
+from eg_proxies.gateway.setup import runtime_for
+from eg_proxies.gateway.start_repairs import before_capturing_overrides, unlink
+from eg_proxies.kube.pod import Pod
 from eg_proxies.model.errors import Refusal
+from eg_proxies.model.tasks import is_set_within
 from eg_proxies.model.types import Json
-from eg_proxies.sessions.record import KEY, KernelRecord, read_stored
+from eg_proxies.sessions.record import KEY, KernelRecord, State, StoredSession, StoreError, our_part, read_session
 
 
-class _Meta(MetaHasTraits, ABCMeta):
-    pass
+class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
+    """A fresh pod for each launch, confirmed deletion, limits, idle suspension and explained deaths.
 
-
-class ManagedKubernetesProcessProxy(KubernetesProcessProxy, Settings, metaclass=_Meta):
-    """A fresh pod for each launch, confirmed deletion, limits, idle suspension and explained deaths."""
+    Each setting is an attribute, which a subclass may read, or set before the launch.
+    """
 
     def __init__(self, kernel_manager: Any, proxy_config: Json) -> None:
-        self._loop = asyncio.get_event_loop()
-        self._fleet = fleet_of(kernel_manager.parent.parent)
-        self._termination: asyncio.Future[None] | None = None
-        self._resolution = Resolution()
-        self._refusal: Refusal | None = None
-        try:
-            self._resolve(kernel_manager, proxy_config or {})
-        except Refusal as refusal:  # a revival must go on all the same
-            self._refusal, proxy_config = refusal, {}
+        adapter = adapter_of(kernel_manager)
+        self._runtime = adapter.runtime if adapter else runtime_for(kernel_manager)
+        self._has_pod = False  # one whose deletion has not begun
+        self.pod_gone = asyncio.Event()
+        self.settings = self._resolve(kernel_manager, proxy_config or {})
         self.response_socket = None  # EG needs it to refuse a bad port_range, before it has set it
-        with as_reply(), as_refusal():
-            super().__init__(kernel_manager, proxy_config or {})
-        self._fleet.services.responses.forget(self.kernel_id)  # until a pod is asked for
-        spare_launch_timeout(kernel_manager)
+        try:
+            with as_refusal():
+                super().__init__(kernel_manager, {} if self.settings.problem else proxy_config or {})
+        except Refusal as refusal:  # its launches are refused, but a kernel that runs must still be revived
+            self.settings = replace(self.settings, problem=str(refusal))
+            with as_reply(), as_refusal():
+                super().__init__(kernel_manager, {})
+        self._runtime.responses.forget(self.kernel_id)  # until a pod is asked for
+        before_capturing_overrides(kernel_manager, self._check_env)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in SETTINGS:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self.settings.value(name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in SETTINGS:
+            name, value = "settings", self.settings.with_value(name, value)
+        super().__setattr__(name, value)
+
+    # What EG calls, and a site may extend
 
     async def launch_process(self, kernel_cmd: list[str], **kwargs: Any) -> "ManagedKubernetesProcessProxy":
-        kernel = self._kernel
+        adapter = adapter_of(self.kernel_manager)
         with as_reply():
             try:
-                await self._launch(kernel, kernel_cmd, kwargs["env"])
-            except Exception as error:
-                if isinstance(error, Refusal):
-                    self._fleet.services.metrics.launch_failures.labels(error.reason).inc()
-                    self.log.warning("eg-proxies could not launch kernel %s: %r", self.kernel_id, str(error))
-                if kernel is None:
-                    forget_start(self.kernel_manager, self._fleet.is_starting(self.kernel_id))
+                if adapter and (relaunch := adapter.relaunch):
+                    await relaunch.hand_over(plan_for(self, kernel_cmd, kwargs["env"], relaunch.placement))
+                else:
+                    await KernelManagerAdapter(self.kernel_manager, self._runtime).start(
+                        self, kernel_cmd, kwargs["env"]
+                    )
+            except Refusal as refusal:
+                self._runtime.metrics.launch_failures.labels(refusal.reason.value).inc()
+                self.log.warning("eg-proxies could not launch kernel %s: %r", self.kernel_id, str(refusal))
                 raise
         return self
 
@@ -74,13 +84,13 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, Settings, metaclass=
         try:
             asyncio.get_running_loop()
         except RuntimeError:
-            return asyncio.run_coroutine_threadsafe(self._terminated(), self._loop).result()
-        self._terminate()
+            return self._wait_off_the_loop()
+        self._ask_to_stop()
         return None
 
     def poll(self) -> bool | None:
-        """A kernel with no pod is alive: EG would forget any other."""
-        return False if self._termination and self._termination.done() else None
+        """False once this proxy's pod is confirmed gone. A revived kernel with no pod is alive, or EG would drop it."""
+        return False if self.pod_gone.is_set() else None
 
     def kill(self) -> bool | None:
         return self.terminate_container_resources()
@@ -91,81 +101,106 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, Settings, metaclass=
     def send_signal(self, signum: int) -> bool | None:
         if signum == signal.SIGKILL:
             return self.kill()
-        if signum and self._kernel:
-            asyncio.run_coroutine_threadsafe(self._kernel.tenure.signal(signum), self._loop)
+        if signum and (adapter := adapter_of(self.kernel_manager)):
+            asyncio.run_coroutine_threadsafe(adapter.kernel.current.interrupt(signum), adapter.runtime.loop)
         return self.poll()
 
     def get_process_info(self) -> Json:
-        """The stock proxy's keys stay, so that a gateway that is rolled back can revive a running kernel."""
-        self._mirror()
         info: Json = super().get_process_info()
-        return info | {KEY: self._kernel.snapshot()} if self._kernel else info
+        adapter = adapter_of(self.kernel_manager)
+        return info | {KEY: our_part(adapter.kernel.snapshot())} if adapter else info
 
     def load_process_info(self, process_info: Json) -> None:
-        super().load_process_info(process_info)
-        manager, stored = self.kernel_manager, read_stored(process_info)
-        seat, request = KernelManagerAdapter(manager), manager._launch_args.get("env", {})
-        seat.revived(process_info["comm_port"])
-        if KEY not in process_info:
-            self._complete(stored, request)
-        self._fleet.add(seat, self, stored, revived=True).revive()
-        self._fleet.services.sessions.count(self.kernel_id)
+        """It must not raise, which would stop a standalone gateway. `poll` tells EG which kernels not to list."""
+        manager, store = self.kernel_manager, self._runtime.store
+        assert store
+        try:
+            stored = read_session({"process_info": process_info, "connection_info": manager.get_connection_info()})
+            super().load_process_info(process_info)
+            if self.kernel_id not in self._runtime.registry.kernels:  # or else it is still being deleted
+                stored = stored if KEY in process_info else self._completed(stored)
+                KernelManagerAdapter(manager, self._runtime).revive(self, stored)
+                store.revived(self.kernel_id, counts=stored.record.state is not State.ENDED)
+        except (StoreError, Refusal) as error:
+            store.leave_out(self.kernel_id, str(error).rstrip("."))
+        if (adapter := adapter_of(manager)) is None or adapter.kernel.ending:
+            self.pod_gone.set()
+            unlink(manager)
+        elif self.settings.problem:
+            self._runtime.warn_once(
+                f"kernelspec {manager.kernel_name} starts no pods until it is mended. {self.settings.problem}"
+            )
+
+    # What the adapter calls
 
     @property
-    def _kernel(self) -> Kernel | None:
-        return getattr(self.kernel_manager, ATTRIBUTE, None)
+    def is_extended(self) -> bool:
+        return type(self).launch_process is not ManagedKubernetesProcessProxy.launch_process
 
-    def _resolve(self, manager: Any, kernelspec: Json) -> None:
-        config = traitlets_config(
-            manager.parent.parent,
-            (item.__name__ for item in reversed(type(self).__mro__) if issubclass(item, Settings)),
-        )
-        self._resolution = resolve(self, kernelspec, config, os.environ)
-        for name in self._resolution.shadowed:
-            self._fleet.services.warn_once(f"kernelspec {manager.kernel_name} shadows the operator's {name}.")
+    def pod_attached(self, record: KernelRecord, pod: Pod | None) -> None:
+        """Fill the stock proxy's attributes, which subclasses use."""
+        self._has_pod, self.pod_gone = True, asyncio.Event()
+        self.kernel_pod_name = self.container_name = self.assigned_host = record.pod_name
+        self.kernel_namespace, self.delete_kernel_namespace = record.namespace, record.owns_namespace
+        self.ip = self.assigned_ip = self.comm_ip = record.address["ip"]
+        self.comm_port = record.address["comm_port"]
+        self.assigned_node_ip = pod.node_ip if pod else None
 
-    async def _launch(self, kernel: Kernel | None, command: list[str], env: dict[str, str]) -> None:
-        if kernel is None:
-            refuse_borrowed_env(self.kernel_manager)
-        if self._refusal:
-            raise self._refusal
-        plan = plan_launch(
-            self, self._resolution, self._fleet.services.site, command, env, kernel.stored if kernel else None
-        )
-        if kernel:
-            await kernel.launch(plan)
-        else:
-            stored = KernelRecord(user=plan.user, namespace=plan.namespace, first_name=plan.name)
-            await self._fleet.add(KernelManagerAdapter(self.kernel_manager), self, stored).start(plan)
-        self._mirror()
+    def pod_stopping(self) -> None:
+        """The kernel has begun the deletion. A site's part of it runs now, unless that is what asked for it."""
+        if self._has_pod:
+            self._has_pod = False
+            self.terminate_container_resources()
 
-    def _complete(self, stored: KernelRecord, request: dict[str, str]) -> None:
+    def _ask_to_stop(self) -> None:
+        if self._has_pod and self.kernel_manager.process_proxy is self and (adapter := adapter_of(self.kernel_manager)):
+            self._has_pod = False
+            adapter.kernel.stop_pod()
+
+    def _wait_off_the_loop(self) -> bool | None:
+        async def stop() -> bool | None:
+            self._ask_to_stop()
+            return (
+                None
+                if not self.kernel_pod_name or await is_set_within(self.pod_gone, self.deletion_timeout or None)
+                else False
+            )
+
+        loop = self._runtime.loop
+        if loop.is_running():
+            return asyncio.run_coroutine_threadsafe(stop(), loop).result()
+        return loop.run_until_complete(stop())  # a program's own, between its calls
+
+    def _resolve(self, manager: Any, kernelspec: Json) -> Settings:
+        ours = [each for each in reversed(type(self).__mro__) if issubclass(each, ManagedKubernetesProcessProxy)]
+        settings = resolve(kernelspec, traitlets_values(manager.config, [each.__name__ for each in ours]), os.environ)
+        for name in settings.shadowed:
+            self._runtime.warn_once(f"kernelspec {manager.kernel_name} shadows the operator's {name}.")
+        for name in SETTINGS:  # a subclass's attribute is a default
+            if name not in settings.origins and hasattr(type(self), name):
+                settings = settings.with_value(name, getattr(type(self), name))
+        return settings
+
+    def _check_env(self, env: object) -> None:
+        if self._runtime.env_guard and adapter_of(self.kernel_manager) is None:
+            try:
+                self._runtime.env_guard.check(self.kernel_manager, env)
+            except Refusal as refusal:
+                self.settings = replace(self.settings, problem=str(refusal))
+
+    def _completed(self, stored: StoredSession) -> StoredSession:
         """A stock session gets today's idle timeout. Its pod predates any ceiling, which holds from its next."""
-        stored.user = request.get("KERNEL_USERNAME", "")
-        if hasattr(self, "plural"):
-            stored.application = stored.pod_name.removesuffix("-driver")
+        manager, record = self.kernel_manager, stored.record
+        request = manager._launch_args.get("env", {})
         try:
-            timeout = decide(self, self._resolution, request, self.kernel_manager.cull_idle_timeout).idle_timeout
+            timeout = decide(self.settings, request, manager.cull_idle_timeout).idle_timeout
         except Refusal:
-            timeout = self.cull_idle_timeout
-        stored.policy = Policy(ResourceLimits(), ResourceLimits(), timeout)
-
-    def _mirror(self) -> None:
-        """Fill the stock proxy's attributes, which subclasses and stored sessions use."""
-        if kernel := self._kernel:
-            stored, address, pod = kernel.stored, kernel.seat.address, kernel.tenure.pod
-            self.kernel_pod_name = self.container_name = self.assigned_host = stored.pod_name
-            self.kernel_namespace, self.delete_kernel_namespace = stored.namespace, stored.owns_namespace
-            self.ip = self.assigned_ip = self.comm_ip = address["ip"]
-            self.comm_port = address["comm_port"]
-            self.assigned_node_ip = pod.node_ip if pod else None
-
-    def _terminate(self) -> None:
-        if self._termination is None and self._kernel:
-            self._termination = self._kernel.terminate()
-
-    async def _terminated(self) -> bool | None:
-        self._terminate()
-        if self._termination:
-            await asyncio.wait([self._termination], timeout=self.deletion_timeout or None)
-        return None if self._termination is None or self._termination.done() else False
+            timeout = self.settings.kernel.cull_idle_timeout
+        record = replace(
+            record,
+            since=self._runtime.clock(),
+            user=request.get("KERNEL_USERNAME", ""),
+            application=record.pod_name.removesuffix("-driver") if isinstance(self, CustomResourceProcessProxy) else "",
+            policy=Policy(ResourceLimits(), ResourceLimits(), timeout),
+        )
+        return replace(stored, record=record)

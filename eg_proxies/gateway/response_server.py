@@ -7,23 +7,28 @@ This serves the same socket, for every kernelspec, and waits for nothing.
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
 from typing import Any
 
 from enterprise_gateway.services.processproxies.processproxy import ResponseManager
 from tornado.iostream import IOStream
 from tornado.tcpserver import TCPServer
 
+from eg_proxies.gateway.compatibility import require
+from eg_proxies.launch.launcher import Report
 from eg_proxies.model.types import Json
 
 LARGEST_RESPONSE = 65_536
 READ_TIMEOUT = 10
 
 
-class Responses(TCPServer):
+class ResponseServer(TCPServer):
+    """One for each event loop."""
+
     def __init__(self) -> None:
         super().__init__(max_buffer_size=LARGEST_RESPONSE, read_chunk_size=4096)
         self._manager = ResponseManager.instance()
+        require(self._manager, "_connection_processor", "_response_socket", "_response_registry")
         self._ours: dict[str, Any] = {}
         self.address: str = self._manager.response_address
         self._manager._connection_processor.stop()
@@ -31,12 +36,12 @@ class Responses(TCPServer):
         self.add_socket(self._manager._response_socket)
 
     @contextmanager
-    def expected(self, kernel_id: str) -> Iterator["Report"]:
+    def expected(self, kernel_id: str) -> Iterator[Report]:
         # EG's decoder needs the id in its registry, where any new proxy with that id would replace the entry.
         self._manager.register_event(kernel_id)
         self._ours[kernel_id] = self._manager._response_registry[kernel_id]
         try:
-            yield Report(self._ours[kernel_id])
+            yield partial(_address, self._ours[kernel_id])
         finally:
             del self._ours[kernel_id]
             self.forget(kernel_id)
@@ -57,18 +62,9 @@ class Responses(TCPServer):
             stream.close()
 
 
-class Report:
-    def __init__(self, response: Any) -> None:
-        self._response = response
-
-    async def address(self) -> Json:
-        await self._response.wait()
-        info: Json = self._response.response
-        ports = {name: int(port) for name, port in info.items() if name.endswith("_port")}
-        scheme = info.get("signature_scheme", "hmac-sha256")
-        return {"comm_port": 0, **ports, "key": info["key"].encode(), "signature_scheme": scheme, "transport": "tcp"}
-
-
-@cache
-def responses() -> Responses:
-    return Responses()
+async def _address(response: Any) -> Json:
+    await response.wait()
+    info: Json = response.response
+    ports = {name: int(port) for name, port in info.items() if name.endswith("_port")}
+    scheme = info.get("signature_scheme", "hmac-sha256")
+    return {"comm_port": 0, **ports, "key": info["key"].encode(), "signature_scheme": scheme, "transport": "tcp"}

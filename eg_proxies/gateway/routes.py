@@ -1,7 +1,6 @@
 """The routes that we add to the gateway's port."""
 
 import json
-import sqlite3
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -19,7 +18,7 @@ from eg_proxies.gateway.errors import Refused
 from eg_proxies.model.causes import RECORDED_CAUSES
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
-from eg_proxies.telemetry.history import MAX_RECORDS, USUAL_RECORDS, History
+from eg_proxies.telemetry.history import MAX_RECORDS, USUAL_RECORDS, History, HistoryError
 
 T = TypeVar("T")
 
@@ -70,8 +69,8 @@ class _History(_Route):
             raise Refused(Refusal(f"cause={quoted(cause)} is none of {', '.join(RECORDED_CAUSES)}."))
         try:
             records = await self.sources.history.read(time.time() - age if age else 0, user, cause, most)
-        except (OSError, sqlite3.Error) as error:
-            raise Refused(Refusal(f"The history cannot be read: {error}", 500)) from None
+        except HistoryError as error:
+            raise Refused(Refusal(str(error), 500)) from None
         self.reply([asdict(record) for record in records])
 
     def _argument(self, name: str, parse: Callable[[object], T]) -> T | None:

@@ -1,43 +1,53 @@
-"""Joins a running gateway, once: at start-up, at the first revival or at the first launch."""
+"""Joins the program that we are loaded into, once: at start-up, at the first revival or at the first launch."""
 
 import asyncio
 import os
-from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from eg_proxies.config.precedence import resolve, unknown_variables
-from eg_proxies.config.settings import Settings
-from eg_proxies.gateway.config import read_site
-from eg_proxies.gateway.hooks import before_exit, hook_kernel_manager
-from eg_proxies.gateway.routes import add_routes
-from eg_proxies.gateway.session_store import Sessions
+from jupyter_client.localinterfaces import local_ips
+from prometheus_client import generate_latest
+
+from eg_proxies.config.precedence import resolve, traitlets_values, unknown_variables
+from eg_proxies.gateway.env_leak_guard import EnvLeakGuard
+from eg_proxies.gateway.hooks import before_exit, hook_kernel_manager, hook_restart_route, hook_revival
+from eg_proxies.gateway.library import library_runtime
+from eg_proxies.gateway.routes import Sources, add_routes
+from eg_proxies.gateway.runtime import Runtime
+from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.gateway.websocket import take_over_channels
-from eg_proxies.model.errors import Refusal
-from eg_proxies.model.types import Json
-from eg_proxies.runtime.registry import KernelRegistry
-from eg_proxies.runtime.services import Services
+from eg_proxies.runtime.status import kernel_rows
+from eg_proxies.telemetry.recorder import retention
 
 
-def traitlets_config(app: Any, sections: Iterable[str]) -> Json:
-    """Later sections win."""
-    return {name: value for section in sections for name, value in app.config.get(section, {}).items()}
+def runtime_for(manager: Any) -> Runtime:
+    """A kernel manager with no gateway above it is one that a program such as nbclient uses as a library."""
+    app = getattr(manager.parent, "parent", None)
+    return join_gateway(app) if hasattr(app, "kernel_session_manager") else library_runtime(manager.log)
 
 
 @cache
-def fleet_of(app: Any) -> KernelRegistry:
-    operator, warnings = Settings(), unknown_variables(os.environ)
-    try:
-        resolve(operator, {}, traitlets_config(app, ["ManagedKubernetesProcessProxy"]), os.environ)
-    except Refusal as refusal:  # each launch is refused in the same words
-        operator.orphan_grace = 0
-        warnings.append(str(refusal))
-    fleet = KernelRegistry(Services(read_site(app), Sessions(app), app.log, operator))
-    for warning in warnings:
-        fleet.services.warn_once(warning)
-    hook_kernel_manager(app.kernel_manager, fleet.services.sessions)
+def join_gateway(app: Any) -> Runtime:
+    store = GatewaySessionStore(app) if app.kernel_session_manager.enable_persistence else None
+    runtime = Runtime(app.log, lambda: f"{app.ip}:{app.port}", store, EnvLeakGuard(app.kernel_manager))
+    operator = resolve({}, traitlets_values(app.config), os.environ)
+    for warning in filter(None, [*unknown_variables(os.environ), operator.problem]):
+        runtime.warn_once(warning)
+    runtime.history.include(retention(operator))
+    runtime.registry.sweep_for(operator)
+
+    hook_kernel_manager(app.kernel_manager, store)
+    if store:
+        hook_revival(app.kernel_manager, store)
+    hook_restart_route()
     take_over_channels()
-    before_exit(app, fleet.close)
+    before_exit(app, runtime.registry.close)
+    sources = Sources(
+        partial(generate_latest, runtime.metrics.registry),
+        lambda: kernel_rows(runtime.registry, runtime.clock()),
+        runtime.history,
+    )
     # In standalone mode, EG revives its sessions before it builds its web application.
-    asyncio.get_event_loop().call_soon(add_routes, app, fleet.sources())
-    return fleet
+    asyncio.get_event_loop().call_soon(add_routes, app, sources)
+    local_ips()  # jupyter_client runs a program to find them, and would do so on the event loop at the first launch
+    return runtime

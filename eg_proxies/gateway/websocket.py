@@ -1,81 +1,121 @@
 """The websocket of a kernel of ours.
 
-The stock handler opens ZMQ sockets to one address for as long as it lives. Ours keeps its authentication,
-wire formats and rate limits, and talks to the kernel's conversation, which outlives any pod.
+The stock handler opens ZMQ sockets to one address for as long as it lives, and parses and serialises each message
+again for each websocket. Ours keeps its authentication and its filters, and talks to the kernel's router, which
+outlives any pod.
 """
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 from enterprise_gateway.services.kernels.handlers import ZMQChannelsHandler
-from jupyter_client.session import DELIM
 from jupyter_server.base.zmqhandlers import AuthenticatedZMQStreamHandler
-from tornado.websocket import WebSocketClosedError
+from tornado.iostream import StreamClosedError
 
-from eg_proxies.gateway.managed import Room, managed
+from eg_proxies.gateway.errors import Refused
+from eg_proxies.gateway.manager_adapter import adapter_of
+from eg_proxies.messaging import wire
 from eg_proxies.messaging.message import Message
+from eg_proxies.messaging.router import MessageRouter
+from eg_proxies.model.errors import Refusal
+from eg_proxies.model.tasks import log_unexpected
 
 
-class _Stream:
-    """As much of a ZMQStream as the stock handler uses."""
-
-    def __init__(self, channel: str, on_send: Callable[[Message], None]) -> None:
-        self.channel = channel
-        self._on_send = on_send
-
-    def send_multipart(self, parts: list[bytes], *_: object, **__: object) -> None:
-        if self.channel != "iopub":
-            self._on_send(Message.read(self.channel, [bytes(part) for part in parts[2:]]))
-
-    def closed(self) -> bool:
-        return False
-
-
-class _Channels(ZMQChannelsHandler):
-    room: Room
+class _KernelWebsocket(ZMQChannelsHandler):
+    router: MessageRouter
+    _joined = False
+    _warned = False
 
     @property
     def key(self) -> str:
-        return str(self.session_key)
+        return f"{self.kernel_id}:{self.session.session}"
 
     async def pre_get(self) -> None:
         AuthenticatedZMQStreamHandler.pre_get(self)
-        self.session.key = b""  # the link signs, with the key of whichever pod there is by then
+        if not self.router.clients.has_room_for(self.key):
+            message = f"This kernel has {len(self.router.clients)} websockets, which is max_connections. Close some."
+            raise Refused(Refusal(message, 429))
+
+    def get_compression_options(self) -> None:
+        """Frames are written as they are, so that all websockets can share them."""
 
     def open(self, kernel_id: str) -> None:
         AuthenticatedZMQStreamHandler.open(self)
+        self.set_nodelay(True)  # or each cell's last messages wait 40 ms for an acknowledgement
+        self._protocol, self._joined = self.selected_subprotocol, True
         # JupyterLab connects twice under one session id. The stock handler may wait for ever for the first.
-        self.session_key = f"{kernel_id}:{self.session.session}"
-        if stale := self._open_sessions.get(self.session_key):
+        stale, self._open_sessions[self.key] = self._open_sessions.get(self.key), self
+        self.router.join(self)
+        if stale:
             stale.close()
-            stale.on_close()
-        self._open_sessions[self.session_key] = self
-        self.kernel_manager.notify_connect(kernel_id)
-        self.channels = {name: _Stream(name, self._sent) for name in ("iopub", "shell", "control", "stdin")}
-        self.room.join(self)
+
+    def on_message(self, data: str | bytes) -> Awaitable[None]:
+        try:
+            self.router.receive(self, self._read(data))
+        except _IgnoredError as error:
+            if not self._warned:
+                self.log.warning("eg-proxies ignores a message to kernel %s: %s.", self.kernel_id, error)
+            self._warned = True
+        except Exception as error:
+            log_unexpected(self.log, "routing a notebook's message", error)
+        return asyncio.sleep(0)  # so that a client that floods gives way to the others
 
     def on_close(self) -> None:
-        if self._open_sessions.get(self.session_key) is self:
-            del self._open_sessions[self.session_key]
-        if self.channels:
-            self.channels = {}
-            self.kernel_manager.notify_disconnect(self.kernel_id)
-            self.room.leave(self)
+        if self._open_sessions.get(self.key) is self:
+            del self._open_sessions[self.key]
+        if self._joined:
+            self._joined = False
+            self.router.leave(self)
+        if self.ping_callback:
+            self.ping_callback.stop()
         if not self._close_future.done():
             self._close_future.set_result(None)
 
-    def deliver(self, message: Message) -> None:
-        if self.channels and self.ws_connection:
-            try:
-                self._on_zmq_reply(self.channels[message.channel], [DELIM, b"", *message.frames])
-            except WebSocketClosedError:
-                pass
-            except Exception as error:  # one notebook's trouble must not reach the others, or a restart
-                self.log.warning("eg-proxies could not deliver a message (%s).", type(error).__name__)
+    # What the router's outbox calls
 
-    def _sent(self, message: Message) -> None:
-        self.room.receive(self, message)
+    @property
+    def is_open(self) -> bool:
+        return self.ws_connection is not None and not self.ws_connection.is_closing()
+
+    def write_batch(self, messages: list[Message]) -> "asyncio.Future[None]":
+        """Straight to the socket's stream, which holds on to a large part and does not copy it."""
+        stream = self.ws_connection.stream
+        parts = (part for message in messages for part in wire.encode(self._filtered(message), self._protocol))
+        written: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        try:
+            for is_large, run in groupby(parts, lambda part: len(part) >= wire.LARGE):
+                for part in run if is_large else [b"".join(run)]:
+                    written = stream.write(part)
+        except StreamClosedError:
+            pass  # `on_close` follows
+        return written
+
+    def disconnect(self) -> None:
+        if self.is_open:
+            self.log.warning("eg-proxies closes a websocket of kernel %s, which reads nothing.", self.kernel_id)
+            self.ws_connection.stream.close()
+
+    def _read(self, data: str | bytes) -> Message:
+        try:
+            message = wire.decode(data, self._protocol)
+        except ValueError as error:
+            raise _IgnoredError(str(error)) from None
+        if (allowed := self.kernel_manager.allowed_message_types) and message.kind not in allowed:
+            raise _IgnoredError("its type is not among allowed_message_types")
+        return message
+
+    def _filtered(self, message: Message) -> Message:
+        if message.kind != "error" or self.kernel_manager.allow_tracebacks:
+            return message
+        traceback = [self.kernel_manager.traceback_replacement_message]
+        return message.with_content({"ename": "ExecutionError", "evalue": "Execution error", "traceback": traceback})
+
+
+class _IgnoredError(Exception):
+    pass
 
 
 @cache
@@ -84,11 +124,11 @@ def take_over_channels() -> None:
     stock = ZMQChannelsHandler.pre_get
 
     def pre_get(handler: Any) -> Any:
-        kernel = managed(handler.kernel_manager.get_kernel(handler.kernel_id))
-        if kernel is None:
+        adapter = adapter_of(handler.kernel_manager.get_kernel(handler.kernel_id))
+        if adapter is None:
             return stock(handler)
-        handler.__class__ = _Channels
-        handler.room = kernel.room
+        handler.__class__ = _KernelWebsocket
+        handler.router = adapter.kernel.router
         return handler.pre_get()
 
     ZMQChannelsHandler.pre_get = pre_get

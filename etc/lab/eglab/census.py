@@ -17,7 +17,8 @@ def report(*_):
     gc.collect()
     names = [f"task {task.get_coro().__qualname__}" for task in asyncio.all_tasks()]
     names += [f"thread {thread.name}" for thread in threading.enumerate()]
-    names += [f"object {type(each).__name__}" for each in gc.get_objects() if type(each).__name__ in ("Kernel", "KernelConnection")]
+    kinds = (type(each).__name__ for each in gc.get_objects())
+    names += [f"object {kind}" for kind in kinds if kind in ("Kernel", "KernelConnection")]
     pathlib.Path("census.tmp").write_text(json.dumps(names))
     pathlib.Path("census.tmp").replace("census.json")
 

@@ -1,0 +1,83 @@
+"""Builds the core from the gateway's own configuration. This is the one place where its parts are put together."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from logging import Logger
+from pathlib import Path
+
+from enterprise_gateway.services.processproxies import k8s
+
+from eg_proxies.gateway.env_leak_guard import EnvLeakGuard
+from eg_proxies.gateway.response_server import ResponseServer
+from eg_proxies.gateway.session_store import GatewaySessionStore
+from eg_proxies.kube.api import Api
+from eg_proxies.kube.gateways import ThisGateway
+from eg_proxies.launch.admission import Admission
+from eg_proxies.launch.breaker import Breaker
+from eg_proxies.launch.launcher import Launcher
+from eg_proxies.messaging.zmq_transport import ZmqTransport
+from eg_proxies.model.tasks import Tasks
+from eg_proxies.model.types import Clock
+from eg_proxies.runtime.registry import KernelRegistry
+from eg_proxies.runtime.status import Gauges
+from eg_proxies.telemetry.history import History
+from eg_proxies.telemetry.metrics import Metrics
+
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class Runtime:
+    """`endpoint` tells this process from others on its host. A program that is no gateway has no `env_guard`."""
+
+    def __init__(
+        self,
+        log: Logger,
+        endpoint: Callable[[], str],
+        store: GatewaySessionStore | None,
+        env_guard: EnvLeakGuard | None,
+    ) -> None:
+        epoch, host = time.time() - time.monotonic(), socket.gethostname()
+        self.clock: Clock = lambda: epoch + time.monotonic()  # which does not jump
+        self.loop = asyncio.get_event_loop()
+        self.store = store
+        self.env_guard = env_guard
+        self.responses = ResponseServer()
+        self.metrics = Metrics()
+        self.history = History(log, self.metrics.history_failures.inc)
+        self._log = log
+        self._said: set[str] = set()
+
+        api, ip = Api(), self.responses.address.rpartition(":")[0]
+        pod = (
+            (_OWN_NAMESPACE.read_text().strip(), os.environ.get("HOSTNAME", host)) if _OWN_NAMESPACE.exists() else None
+        )
+        launcher = Launcher(
+            clock=self.clock,
+            tasks=Tasks(log),
+            metrics=self.metrics,
+            gateway=ThisGateway(api, lambda: f"{host}/{ip}/{endpoint()}", pod, persists=store is not None),
+            admission=Admission(),
+            breaker=Breaker(self.clock, self.metrics.breaker_trips.inc),
+            callbacks=self.responses,
+            connect=partial(ZmqTransport, log),
+            cluster_role=k8s.kernel_cluster_role,
+        )
+        namespace = k8s.enterprise_gateway_namespace
+        self.registry = KernelRegistry(log, api, launcher, self.history, store, namespace, self._finished)
+        self.metrics.registry.register(Gauges(self.registry, launcher.admission, launcher.breaker))
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._log.warning("eg-proxies: %s", message)
+
+    def _finished(self, kernel_id: str) -> None:
+        if self.store:
+            self.store.forget(kernel_id)
+        with suppress(OSError):  # EG's Spark script leaves a file for each kernel
+            Path(k8s.kpt_dir, f"kpt_{kernel_id}").unlink()
