@@ -1,16 +1,16 @@
 """A notebook's side of a kernel websocket."""
 
-import json
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timezone
 
 import websocket
 
+from .kernel_socket import KernelSocket
 from .kube import Json
 
 
@@ -49,39 +49,56 @@ class Cell:
 
 
 class Notebook:
-    """Keeps in `messages` all that it receives, each with its `time.monotonic()` as `received`."""
+    """Keeps in `messages` all that it receives, each with its `time.monotonic()` as `received`.
 
-    def __init__(self, url: str, session_id: str | None = None, headers: dict[str, str] | None = None) -> None:
+    A message's binary `buffers` are a list of bytes. With `v1`, it speaks the binary subprotocol.
+    """
+
+    def __init__(
+        self, url: str, session_id: str | None = None, headers: dict[str, str] | None = None, *, v1: bool = False
+    ) -> None:
         self.session_id = session_id or uuid.uuid4().hex
         self.messages: list[Json] = []
-        self._url, self._headers = url, headers or {}
+        self._url, self._headers, self._v1 = url, headers, v1
+        # Indexes by the request's id, so that waiting through a flood of messages takes linear time.
+        self._answers: defaultdict[str, list[Json]] = defaultdict(list)
+        self._replied: set[str] = set()
+        self._idle: set[str] = set()
         self._arrived = threading.Condition()
         self._connect()
 
     def _connect(self) -> None:
-        url = f"{self._url}?session_id={self.session_id}"
-        self._socket = websocket.create_connection(url, header=self._headers, timeout=90, skip_utf8_validation=True)
-        self._socket.settimeout(None)
+        self._socket = KernelSocket(self._url, self.session_id, self._headers, v1=self._v1)
         self.connected = True
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     def _read(self) -> None:
-        with suppress(websocket.WebSocketException, OSError):
-            while frame := self._socket.recv():
-                with self._arrived:
-                    self.messages.append(json.loads(frame) | {"received": time.monotonic()})
-                    self._arrived.notify_all()
+        try:
+            with suppress(websocket.WebSocketException, OSError):
+                while frame := self._socket.receive():
+                    received = time.monotonic()
+                    self._keep(self._socket.decode(frame) | {"received": received})
+        finally:
+            with self._arrived:
+                self.connected = False
+                self._arrived.notify_all()
+
+    def _keep(self, message: Json) -> None:
+        request, msg_type = message["parent_header"].get("msg_id"), message["header"]["msg_type"]
         with self._arrived:
-            self.connected = False
+            self.messages.append(message)
+            self._answers[request].append(message)
+            if msg_type.endswith("_reply"):
+                self._replied.add(request)
+            elif msg_type == "status" and message["content"]["execution_state"] == "idle":
+                self._idle.add(request)
             self._arrived.notify_all()
 
     def close(self) -> None:
-        with suppress(websocket.WebSocketException, OSError):
-            self._socket.send_close()
-            self._socket.abort()  # type: ignore[no-untyped-call]
+        self._socket.hang_up()
         self._reader.join()
-        self._socket.shutdown()  # type: ignore[no-untyped-call]
+        self._socket.close()
 
     def reconnect(self) -> None:
         """Open a new websocket with the same session id."""
@@ -95,20 +112,17 @@ class Notebook:
         self.close()
 
     def send(
-        self, msg_type: str, content: Json | None = None, channel: str = "shell", parent: Json | None = None
+        self,
+        msg_type: str,
+        content: Json | None = None,
+        channel: str = "shell",
+        parent: Json | None = None,
+        buffers: Sequence[bytes] = (),
     ) -> str:
         """Send any message, and return its id. `parent` is the header of the message that it answers."""
-        header = {
-            "msg_id": uuid.uuid4().hex,
-            "msg_type": msg_type,
-            "session": self.session_id,
-            "username": "",
-            "date": datetime.now(timezone.utc).isoformat(),
-            "version": "5.3",
-        }
-        body = {"header": header, "parent_header": parent or {}, "metadata": {}, "content": content or {}}
-        self._socket.send(json.dumps(body | {"channel": channel, "buffers": []}))
-        return header["msg_id"]
+        header = self._socket.header(msg_type)
+        self._socket.send(header, content or {}, channel, parent, buffers)
+        return str(header["msg_id"])
 
     def execute(self, code: str, **options: object) -> str:
         """Send a cell without waiting for it, and return its message id."""
@@ -117,11 +131,11 @@ class Notebook:
 
     def cell(self, msg_id: str) -> Cell:
         """What has answered a request so far."""
-        return Cell([each for each in self.messages if each["parent_header"].get("msg_id") == msg_id])
+        return Cell(list(self._answers.get(msg_id, ())))
 
     def result(self, msg_id: str, timeout: float = 60) -> Cell:
         """Wait for a request's reply and its idle status."""
-        self._wait(lambda: self.cell(msg_id).finished, timeout, f"the end of request {msg_id}")
+        self._wait(lambda: msg_id in self._replied and msg_id in self._idle, timeout, f"the end of request {msg_id}")
         return self.cell(msg_id)
 
     def run(self, code: str, timeout: float = 60) -> Cell:
@@ -137,17 +151,23 @@ class Notebook:
     ) -> Json:
         """The first such message in `messages[since:]` whose content passes `where`."""
 
-        def matches() -> list[Json]:
-            return [
-                each
-                for each in self.messages[since:]
-                if each["header"]["msg_type"] == msg_type
-                and parent in (None, each["parent_header"].get("msg_id"))
-                and where(each["content"])
-            ]
+        position = since
 
-        self._wait(matches, timeout, f"a message of type {msg_type}")
-        return matches()[0]
+        def found() -> bool:
+            nonlocal position
+            while position < len(self.messages):
+                each = self.messages[position]
+                if (
+                    each["header"]["msg_type"] == msg_type
+                    and parent in (None, each["parent_header"].get("msg_id"))
+                    and where(each["content"])
+                ):
+                    return True
+                position += 1
+            return False
+
+        self._wait(found, timeout, f"a message of type {msg_type}")
+        return self.messages[position]
 
     def _wait(self, condition: Callable[[], object], timeout: float, what: str) -> None:
         with self._arrived:
