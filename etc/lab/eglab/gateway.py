@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from . import kernelspecs, kube, node
+from . import kernelspecs, kube, last_release, node
 from .accounts import Account
 from .kernelspecs import Env
 from .kube import Json
 from .notebook import Notebook
-from .paths import STATE
+from .paths import LAST_RELEASE, REPO, STATE
 from .ports import free_port, listening
 from .waiting import until
 
@@ -38,7 +38,8 @@ class Gateway:
     """Serves `stock_python` and `python_managed`, and whatever kernelspecs are written later.
 
     `only_in` confines its rights, and its kernels, to one namespace. `api_port` sends its API calls to a
-    TLS proxy on loopback. `env` and `options` may be changed between a stop and a start.
+    TLS proxy on loopback. `env` and `options` may be changed between a stop and a start. With
+    `venv=LAST_RELEASE` it runs the last release, and writes its kernelspecs from those that the release packaged.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Gateway:
             "EG_RESPONSE_PORT": str(free_port()),
             **(env or {}),
         }
+        self._checkout = last_release.SOURCE if venv == LAST_RELEASE else REPO
         self._process: subprocess.Popen[bytes] | None = None
         self._notebooks: list[Notebook] = []
         (self.home / "log").touch()
@@ -81,7 +83,7 @@ class Gateway:
 
     def spec(self, name: str, base: str = "python_managed", env: Env | None = None, **config: Any) -> str:
         """Write a kernelspec from a packaged one, and return its name."""
-        kernelspecs.packaged(self.kernels_dir / name, base, config, env or {})
+        kernelspecs.packaged(self.kernels_dir / name, base, config, env or {}, self._checkout)
         return name
 
     def stock_spec(
@@ -216,8 +218,12 @@ class Gateway:
             with ThreadPoolExecutor(32) as pool:
                 list(pool.map(self.delete, [kernel["id"] for kernel in listing.json]))
 
-    def notebook(self, kernel_id: str, session_id: str | None = None) -> Notebook:
-        notebook = Notebook(f"ws://127.0.0.1:{self.port}/api/kernels/{kernel_id}/channels", session_id, self._headers)
+    def channels_url(self, kernel_id: str) -> str:
+        return f"{self.url.replace('http', 'ws', 1)}/api/kernels/{kernel_id}/channels"
+
+    def notebook(self, kernel_id: str, session_id: str | None = None, *, v1: bool = False) -> Notebook:
+        """With `v1`, it speaks the binary subprotocol `v1.kernel.websocket.jupyter.org` in place of JSON."""
+        notebook = Notebook(self.channels_url(kernel_id), session_id, self._headers, v1=v1)
         self._notebooks.append(notebook)
         return notebook
 

@@ -12,13 +12,16 @@ STOCK = "enterprise_gateway.services.processproxies.k8s.KubernetesProcessProxy"
 MANAGED = "eg_proxies.ManagedKubernetesProcessProxy"
 PYTHON_IMAGE = "lab.test/kernel-py:1"
 BARE_IMAGE = "lab.test/kernel-bare:1"
+# These two have ipywidgets and debugpy. The node gets each when a kernelspec first names it.
+IPYKERNEL_6_IMAGE = "lab.test/kernel-ipykernel6:1"
+IPYKERNEL_7_IMAGE = "lab.test/kernel-ipykernel7:1"
 
 Env = dict[str, str]
 
 
-def packaged(folder: Path, base: str, config: Json, env: Env) -> None:
-    """A copy of one in kernelspecs/."""
-    shutil.copytree(REPO / "kernelspecs" / base, folder, dirs_exist_ok=True)
+def packaged(folder: Path, base: str, config: Json, env: Env, checkout: Path = REPO) -> None:
+    """A copy of one in a checkout's kernelspecs/."""
+    shutil.copytree(checkout / "kernelspecs" / base, folder, dirs_exist_ok=True)
     _edit(folder, None, config, env)
 
 
@@ -59,6 +62,8 @@ def _edit(folder: Path, class_name: str | None, config: Json, env: Env) -> None:
     proxy = spec["metadata"]["process_proxy"]
     proxy["class_name"] = class_name or proxy["class_name"]
     merged = proxy["config"] | {"image_name": PYTHON_IMAGE} | config
+    if merged["image_name"] in (IPYKERNEL_6_IMAGE, IPYKERNEL_7_IMAGE):
+        images.load(merged["image_name"].removeprefix("lab.test/").removesuffix(":1"))
     proxy["config"] = {key: value for key, value in merged.items() if value is not None}
     spec["env"] = spec.get("env", {}) | env
     (folder / "kernel.json").write_text(json.dumps(spec, indent=2))

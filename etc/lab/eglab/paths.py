@@ -9,6 +9,7 @@ STATE = Path(os.environ.get("LAB_DIR", "/var/tmp/eglab"))
 
 UPSTREAM = TOOLS / "enterprise-gateway"
 JUPYTERLAB = TOOLS / "jupyterlab"
+LAST_RELEASE = TOOLS / "last-release"  # an environment, for `Gateway(venv=...)`
 PYTHON_310 = TOOLS / "python-3.10"
 SPARK = TOOLS / "spark"
 SPARK_HOME = "lib/python3.9/site-packages/pyspark"  # within SPARK

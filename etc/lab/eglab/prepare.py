@@ -12,7 +12,8 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from . import fetch, images, kernel_images, r_image, spark_image
+from . import fetch, images, kernel_images, r_image, spark_image, widget_images
+from .last_release import last_release
 from .paths import JUPYTERLAB, PYTHON_310, SPARK, TOOLS, UPSTREAM
 from .shipping import shipping
 
@@ -31,7 +32,12 @@ def cluster() -> None:
 
 def jupyterlab() -> None:
     """In an environment of its own, since the gateway pins jupyter_server 1."""
-    fetch.environment(JUPYTERLAB, ["python=3.11", "pip"], ["jupyterlab>=4,<5"])
+    fetch.environment(JUPYTERLAB, ["python=3.11", "pip"], ["jupyterlab>=4,<5", "jupyterlab_widgets"])
+
+
+def widgets() -> None:
+    images.build("kernel-ipykernel6", widget_images.ipykernel_6)
+    images.build("kernel-ipykernel7", widget_images.ipykernel_7)
 
 
 def python_310() -> None:
@@ -70,6 +76,8 @@ def spark() -> None:
 STEPS: list[Callable[[], None]] = [
     cluster,
     jupyterlab,
+    widgets,
+    last_release,
     python_310,
     shipping,
     browser,

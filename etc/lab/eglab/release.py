@@ -12,7 +12,6 @@ from . import images, kube, manual
 from .gateway import Gateway
 from .kernelspecs import PYTHON_IMAGE
 from .kube import Json
-from .notebook import Notebook
 from .paths import REPO, STATE, UPSTREAM
 from .waiting import until
 
@@ -57,11 +56,6 @@ class Release(Gateway):
     def shell(self, command: str) -> str:
         inside = ["kubectl", "exec", "--namespace", self.namespace, "deployment/enterprise-gateway", "--"]
         return subprocess.check_output([*inside, "sh", "-ec", command], text=True).strip()
-
-    def notebook(self, kernel_id: str, session_id: str | None = None) -> Notebook:
-        url = f"{self.url.replace('http', 'ws')}/api/kernels/{kernel_id}/channels"
-        self._notebooks.append(Notebook(url, session_id, self._headers))
-        return self._notebooks[-1]
 
 
 @contextmanager
