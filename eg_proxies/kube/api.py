@@ -16,6 +16,7 @@ from urllib.parse import urlencode
 import urllib3
 from kubernetes import client, config
 
+from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.types import Json
 
 THREADS = 16
@@ -28,7 +29,7 @@ METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1, a
 _TOO_LARGE = ("request is too large", "larger than max")
 
 
-class ApiError(Exception):
+class ApiError(ExpectedError):
     """`status` is 0 when no reply came, in which case the request may or may not have taken effect."""
 
     def __init__(self, status: int, message: str, retry_after: float = 0) -> None:

@@ -42,7 +42,7 @@ def dies(gateway, kernel, code=SLEEP, blow=None):
         after = notebook.run("1 + 1")
     assert (result.reply["status"], after.text, after.errors) == ("error", "2", [])
     [error] = result.errors
-    assert "The kernel was restarted" in error["evalue"]
+    assert "The kernel is being restarted" in error["evalue"]
     return error["evalue"]
 
 

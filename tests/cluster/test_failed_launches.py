@@ -170,7 +170,7 @@ def test_a_pod_whose_launcher_took_a_kernel_port_is_replaced(gateway, port):
     with never_two_pods(kernel):
         gateway.start_kernel(spec, KERNEL_ID=kernel)
     assert gateway.notebook(kernel).run("print(6 * 7)").text == "42"
-    assert history(gateway, kernel, with_clashes=True) == [("end", "launch_failed")]
+    assert history(gateway, kernel, with_clashes=True) == [("end", "port_clash")]
     assert gateway.delete(kernel).status == 204
     await_nothing_left(kernel)
 
@@ -182,4 +182,4 @@ def test_a_launch_replaces_only_one_pod_for_its_ports(gateway):
         assert gateway.restart(kernel).status == 500
     assert gateway.model(kernel)["reason"].startswith("Kernel exited with code 0 at start")
     causes = [cause for _, cause in history(gateway, kernel, with_clashes=True)]
-    assert causes == ["restarted", "launch_failed", "launch_failed"]
+    assert causes == ["restarted", "port_clash", "launch_failed"]

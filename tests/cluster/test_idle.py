@@ -1,12 +1,14 @@
 """Idle kernels give their pods back, and wake when needed. The timing rules are tested in tests/unit."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from eglab import kube, node
 from eglab.kernelspecs import MANAGED
 from eglab.scenes import await_nothing_left, await_state, history, name_of, never_two_pods, quota, row
 from eglab.waiting import until
+
+BRIEF = {"cull_idle_timeout": 4, "cull_warning": "off", "idle_action": "shutdown"}
 
 
 def await_gone(gateway, kernel):
@@ -15,11 +17,12 @@ def await_gone(gateway, kernel):
 
 def test_a_kernel_is_warned_suspended_and_woken_by_its_next_cells(gateway):
     kernel = gateway.start_kernel(KERNEL_CULL_IDLE_TIMEOUT="3s")
+    before = gateway.metrics()
     notebook, old = gateway.notebook(kernel), kube.pod(kernel)
     last = notebook.execute("x = 1")
     language = notebook.result(notebook.send("kernel_info_request")).reply["language_info"]
     assert 0 < row(gateway, kernel)["time_left"] <= 3
-    warning = notebook.wait_for("stream", last)["content"]["text"]
+    warning = notebook.wait_for("display_data", last)["content"]["data"]["text/plain"]
     assert "will be suspended" in warning
     assert "background jobs" in warning
 
@@ -30,7 +33,7 @@ def test_a_kernel_is_warned_suspended_and_woken_by_its_next_cells(gateway):
 
     reloaded = gateway.notebook(kernel)
     assert reloaded.result(reloaded.send("kernel_info_request")).reply["language_info"] == language
-    for request in ("comm_info_request", "history_request", "complete_request"):
+    for request in ("comm_info_request", "history_request", "inspect_request"):
         assert reloaded.result(reloaded.send(request)).reply["status"] == "ok"
     assert gateway.interrupt(kernel).status == 204
     assert (row(gateway, kernel)["state"], gateway.model(kernel)["execution_state"]) == ("suspended", "idle")
@@ -42,10 +45,13 @@ def test_a_kernel_is_warned_suspended_and_woken_by_its_next_cells(gateway):
     assert "files outside volumes are gone" in first.stderr
     assert (first.errors, second.stderr) == ([], "")
     assert history(gateway, kernel)[:2] == [("suspend", "culled"), ("wake", "woken")]
-    metrics = gateway.metrics()
-    assert min(metrics["eg_proxies_suspends_total"], metrics["eg_proxies_wakes_total"]) >= 1
 
     await_state(gateway, kernel, "suspended")
+    counted = [
+        gateway.metrics()[name] - before[name] for name in ("eg_proxies_suspends_total", "eg_proxies_wakes_total")
+    ]
+    assert counted == [2, 1]
+    assert "reason" not in gateway.model(kernel)
     assert gateway.delete(kernel).status == 204
     await_nothing_left(kernel)
 
@@ -73,93 +79,86 @@ def test_a_wake_that_fails_says_why_and_can_be_tried_again(gateway, namespace):
     assert (again.text, again.errors) == ("3", [])
 
     await_state(gateway, kernel, "suspended")
+    wakes = history(gateway, kernel).count(("wake", "woken"))
     assert gateway.restart(kernel).status == 200
-    assert history(gateway, kernel).count(("wake", "woken")) >= 1
+    assert history(gateway, kernel).count(("wake", "woken")) == wakes + 1
 
 
-def test_a_cell_that_meets_the_culler_is_never_lost(gateway):
-    def meet(action):
-        kernel = gateway.start_kernel(gateway.spec(action, cull_idle_timeout=2, idle_action=action))
-        notebook = gateway.notebook(kernel)
-        with never_two_pods(kernel) as count:
-            until(lambda: row(gateway, kernel)["state"] != "running", every=0)
-            assert notebook.run("1 + 1").text == "2"
-            until(lambda: count() == 2)
-
-    meet("suspend")
-    meet("shutdown")
-
-
-def test_what_counts_as_idle(gateway):
-    spec = gateway.spec("brief", cull_idle_timeout=4, cull_warning="off", idle_action="shutdown")
-
-    def silent_cell_with_the_browser_closed():
-        kernel = gateway.start_kernel(spec)
-        notebook = gateway.notebook(kernel)
-        cell = notebook.execute("import time; time.sleep(7); print('done')")
-        notebook.wait_for("execute_input", cell)
-        notebook.close()
-        time.sleep(5)
-        assert row(gateway, kernel)["busy"]
-        until(lambda: not row(gateway, kernel)["busy"])
-        notebook.reconnect()
-        assert notebook.result(cell).text == "done"
-        await_gone(gateway, kernel)
-
-    def waiting_for_input():
-        kernel = gateway.start_kernel(spec)
-        cell = gateway.notebook(kernel).run("input()")
-        assert cell.errors[0]["ename"] == "KernelCulled"
-        await_gone(gateway, kernel)
-        assert history(gateway, kernel) == [("end", "culled")]
-        await_nothing_left(kernel)
-
-    def widgets_then_only_reloads():
-        kernel = gateway.start_kernel(spec)
-        notebook = gateway.notebook(kernel)
-        for _ in range(12):
-            notebook.send("comm_msg", {"comm_id": "slider", "data": {}})
-            time.sleep(0.5)
-        assert row(gateway, kernel)["state"] == "running"
-
-        def reload():
-            notebook.send("kernel_info_request")
-            notebook.send("usage_request", channel="control")
-            return gateway.model(kernel) is None
-
-        notebook.reconnect()
-        until(reload, every=0.3)
-
-    with ThreadPoolExecutor() as pool:
-        stories = (silent_cell_with_the_browser_closed, waiting_for_input, widgets_then_only_reloads)
-        for story in [pool.submit(story) for story in stories]:
-            story.result()
+@pytest.mark.parametrize("action", ["suspend", "shutdown"])
+def test_a_cell_that_meets_the_culler_is_never_lost(make_gateway, proxy, action):
+    gateway = make_gateway(api_port=proxy.port)
+    kernel = gateway.start_kernel(gateway.spec(action, cull_idle_timeout=2, idle_action=action))
+    notebook = gateway.notebook(kernel)
+    with never_two_pods(kernel) as count:
+        with proxy.paused():  # so that the deletion cannot finish before the cell has come
+            await_state(gateway, kernel, "stopping")
+            cell = notebook.execute("1 + 1")
+            notebook.wait_for("status", cell)
+        notebook.wait_for("execute_result", cell, lambda content: content["data"]["text/plain"] == "2")
+        until(lambda: count() == 2)
 
 
-def test_max_age_connected_kernels_and_forgetting(gateway):
-    def busy_but_old():
-        kernel = gateway.start_kernel(gateway.spec("mortal", max_age=3, suspend_timeout=1))
-        cell = gateway.notebook(kernel).run("import time; time.sleep(600)")
-        assert "maximum age of 3 s" in cell.errors[0]["evalue"]
-        await_gone(gateway, kernel)
-        assert history(gateway, kernel) == [("suspend", "culled"), ("forget", "culled")]
-        await_nothing_left(kernel)
+def test_a_silent_cell_is_busy_with_the_browser_closed(gateway):
+    kernel = gateway.start_kernel(gateway.spec("brief", **BRIEF))
+    notebook = gateway.notebook(kernel)
+    cell = notebook.execute("import time; time.sleep(7); print('done')")
+    notebook.wait_for("execute_input", cell)
+    notebook.close()
+    time.sleep(5)
+    assert row(gateway, kernel)["kept_by"] == "a running cell"
+    until(lambda: not row(gateway, kernel)["busy"])
+    notebook.reconnect()
+    assert notebook.result(cell).text == "done"
+    await_gone(gateway, kernel)
 
-    def silent_under_cull_busy():  # the gateway's own memory probes, one a second, must not keep it
-        kernel = gateway.start_kernel(gateway.spec("strict", cull_idle_timeout=3, cull_busy=True))
-        assert gateway.notebook(kernel).run("import time; time.sleep(600)").errors[0]["ename"] == "KernelCulled"
 
-    def spared_while_connected():
-        kernel = gateway.start_kernel(gateway.spec("polite", cull_idle_timeout=3, cull_connected=False))
-        notebook, pod = gateway.notebook(kernel), kube.pod(kernel)
-        until(lambda: row(gateway, kernel)["idle"] > 4)
-        assert name_of(kube.pod(kernel)) == name_of(pod)
-        notebook.close()
-        await_state(gateway, kernel, "suspended")
+def test_waiting_for_input_is_idle(gateway):
+    kernel = gateway.start_kernel(gateway.spec("brief", **BRIEF))
+    cell = gateway.notebook(kernel).run("input()")
+    assert cell.errors[0]["ename"] == "KernelCulled"
+    await_gone(gateway, kernel)
+    assert history(gateway, kernel) == [("end", "culled")]
+    await_nothing_left(kernel)
 
-    with ThreadPoolExecutor() as pool:
-        for story in list(map(pool.submit, (busy_but_old, silent_under_cull_busy, spared_while_connected))):
-            story.result()
+
+def test_widgets_are_activity_and_reloads_are_not(gateway):
+    kernel = gateway.start_kernel(gateway.spec("brief", **BRIEF))
+    notebook = gateway.notebook(kernel)
+    for _ in range(12):
+        notebook.send("comm_msg", {"comm_id": "slider", "data": {}})
+        time.sleep(0.5)
+    assert row(gateway, kernel)["state"] == "running"
+
+    def reload():
+        notebook.send("kernel_info_request")
+        notebook.send("usage_request", channel="control")
+        return gateway.model(kernel) is None
+
+    notebook.reconnect()
+    until(reload, every=0.3)
+
+
+def test_max_age_ends_a_busy_kernel_which_is_then_forgotten(gateway):
+    kernel = gateway.start_kernel(gateway.spec("mortal", max_age=3, suspend_timeout=1))
+    cell = gateway.notebook(kernel).run("import time; time.sleep(600)")
+    assert "maximum age of 3 s" in cell.errors[0]["evalue"]
+    await_gone(gateway, kernel)
+    assert history(gateway, kernel) == [("suspend", "culled"), ("forget", "culled")]
+    await_nothing_left(kernel)
+
+
+def test_cull_busy_culls_a_silent_cell(gateway):  # the gateway's own memory probes, one a second, must not keep it
+    kernel = gateway.start_kernel(gateway.spec("strict", cull_idle_timeout=3, cull_busy=True))
+    assert gateway.notebook(kernel).run("import time; time.sleep(600)").errors[0]["ename"] == "KernelCulled"
+
+
+def test_an_open_notebook_spares_a_kernel_and_the_listing_says_so(gateway):
+    kernel = gateway.start_kernel(gateway.spec("polite", cull_idle_timeout=3, cull_connected=False))
+    notebook, pod = gateway.notebook(kernel), kube.pod(kernel)
+    until(lambda: row(gateway, kernel)["idle"] > 4)
+    assert (name_of(kube.pod(kernel)), row(gateway, kernel)["kept_by"]) == (name_of(pod), "an open notebook")
+    notebook.close()
+    await_state(gateway, kernel, "suspended")
 
 
 def test_the_gateways_culler_keeps_all_but_kernels_with_a_timeout_of_ours(make_gateway):

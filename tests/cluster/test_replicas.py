@@ -62,54 +62,77 @@ def await_forgotten(pair, store, kernel):
     until(lambda: not store.session(kernel), what="the session to go")
 
 
-def test_each_follows_the_others_restarts_deaths_suspends_and_deletes(pair, store, ledger, namespace):
-    def check_both_reach(kernel, notebooks, pods):
-        for gateway in pair:
-            until(lambda gateway=gateway: len(ledger.pods(kernel)) >= pods and runs_newest(gateway, kernel))
-        assert [notebook.run(WHERE).text for notebook in notebooks] == [name_of(kube.pod(kernel))] * 2
-        assert (len(ledger.pods(kernel)), ledger.overlaps(kernel)) == (pods, [])
-        assert "deletionTimestamp" not in kube.get("namespaces", place_of(kube.pod(kernel))[1])["metadata"]
+def check_both_reach(pair, ledger, kernel, notebooks, pods):
+    for gateway in pair:
+        until(lambda gateway=gateway: len(ledger.pods(kernel)) >= pods and runs_newest(ledger, gateway, kernel))
+    assert [notebook.run(WHERE).text for notebook in notebooks] == [name_of(kube.pod(kernel))] * 2
+    assert (len(ledger.pods(kernel)), ledger.overlaps(kernel)) == (pods, [])
+    assert "deletionTimestamp" not in kube.get("namespaces", place_of(kube.pod(kernel))[1])["metadata"]
 
-    def runs_newest(gateway, kernel):
-        shown = row(gateway, kernel)
-        return (shown["state"], shown["pod"]) == ("running", name_of(ledger.pods(kernel)[-1]))
 
-    def restarts():
-        kernel, notebooks = shared(pair)
-        assert pair[1].restart(kernel).status == 200
-        check_both_reach(kernel, notebooks, 2)
-        assert [reply.status for reply in pool.map(lambda gateway: gateway.restart(kernel), pair)] == [200, 200]
-        check_both_reach(kernel, notebooks, 4)
-        kube.evict(kube.pod(kernel))
-        check_both_reach(kernel, notebooks, 5)
-        assert records(pair, kernel) == [("end", "evicted"), *[("end", "restarted")] * 3]
-        assert pair[0].delete(kernel).status == 204
-        await_forgotten(pair, store, kernel)
-        assert len(ledger.pods(kernel)) == 5
+def runs_newest(ledger, gateway, kernel):
+    shown = row(gateway, kernel)
+    return (shown["state"], shown["pod"]) == ("running", name_of(ledger.pods(kernel)[-1]))
 
-    def suspends():
-        kernel, notebooks = shared(pair, "sleepy")
-        # The first replica's deadline passes while the other runs a silent cell.
-        assert notebooks[1].run("import time; time.sleep(6); 'done'").text == "'done'"
-        for gateway in pair:
-            await_state(gateway, kernel, "suspended")
-        pods = len(ledger.pods(kernel))
-        assert records(pair, kernel).count(("suspend", "culled")) == pods
-        cells = [notebook.execute(WHERE) for notebook in notebooks]
-        [woken] = {notebook.result(cell).text for notebook, cell in zip(notebooks, cells, strict=True)}
-        assert ([name_of(pod) for pod in ledger.pods(kernel)[pods:]], ledger.overlaps(kernel)) == ([woken], [])
 
-    def deletes_while_suspended():
-        kernel, _ = shared(pair, "sleepy")
-        for gateway in pair:
-            await_state(gateway, kernel, "suspended")
-        assert pair[1].delete(kernel).status == 204
-        await_forgotten(pair, store, kernel)
+def test_each_follows_the_others_restarts_deaths_and_deletes(pair, store, ledger, namespace):
+    kernel, notebooks = shared(pair)
+    assert pair[1].restart(kernel).status == 200
+    check_both_reach(pair, ledger, kernel, notebooks, 2)
+    assert side_by_side(*(lambda each=each: each.restart(kernel).status for each in pair)) == [200, 200]
+    check_both_reach(pair, ledger, kernel, notebooks, 4)
+    kube.evict(kube.pod(kernel))
+    check_both_reach(pair, ledger, kernel, notebooks, 5)
+    assert records(pair, kernel) == [("end", "evicted"), *[("end", "restarted")] * 3]
+    assert pair[0].delete(kernel).status == 204
+    await_forgotten(pair, store, kernel)
+    assert len(ledger.pods(kernel)) == 5
+    until(lambda: not kube.items("configmaps", namespace, "eg-proxies/lease"), what="every lock to be given back")
 
-    with ThreadPoolExecutor(5) as pool:
-        for job in [pool.submit(job) for job in (restarts, suspends, deletes_while_suspended)]:
-            job.result()
-    until(lambda: not kube.items("configmaps", namespace, "eg-proxies/lease"), what="every lease to be given back")
+
+def test_both_follow_a_suspend_and_share_one_wake(pair, ledger):
+    kernel, notebooks = shared(pair, "sleepy")
+    # The first replica's deadline passes while the other runs a silent cell.
+    assert notebooks[1].run("import time; time.sleep(6); 'done'").text == "'done'"
+    for gateway in pair:
+        await_state(gateway, kernel, "suspended")
+    pods = len(ledger.pods(kernel))
+    assert records(pair, kernel).count(("suspend", "culled")) == pods
+    cells = [notebook.execute(WHERE) for notebook in notebooks]
+    [woken] = {notebook.result(cell).text for notebook, cell in zip(notebooks, cells, strict=True)}
+    assert ([name_of(pod) for pod in ledger.pods(kernel)[pods:]], ledger.overlaps(kernel)) == ([woken], [])
+
+
+def test_a_delete_of_a_suspended_kernel_reaches_the_other(pair, store):
+    kernel, _ = shared(pair, "sleepy")
+    for gateway in pair:
+        await_state(gateway, kernel, "suspended")
+    assert pair[1].delete(kernel).status == 204
+    await_forgotten(pair, store, kernel)
+
+
+def test_a_notebook_that_is_open_on_one_replica_spares_the_kernel_on_both(pair):
+    for gateway in pair:
+        gateway.spec("polite", cull_idle_timeout=3, cull_connected=False)
+    kernel = pair[0].start_kernel("polite")
+    notebook = pair[1].notebook(kernel)
+    assert notebook.run("x = 42; x").text == "42"
+    until(lambda: row(pair[0], kernel)["idle"] > 5)
+    assert (row(pair[0], kernel)["kept_by"], pair[0].model(kernel)["connections"]) == ("an open notebook", 1)
+    assert notebook.run("x").text == "42"
+    notebook.close()
+    await_state(pair[0], kernel, "suspended")
+
+
+def test_replicas_take_turns_without_the_right_to_create_configmaps(make_gateway, store, proxy, namespace, ledger):
+    proxy.inject(Fault.FORBID, lambda call: "/configmaps" in call.path, times=float("inf"))
+    pair = side_by_side(*[lambda: make_gateway(store.env | {"EG_NAMESPACE": namespace}, api_port=proxy.port)] * 2)
+    kernel, notebooks = shared(pair)
+    assert pair[0].restart(kernel).status == 200
+    check_both_reach(pair, ledger, kernel, notebooks, 2)
+    assert side_by_side(*(lambda each=each: each.restart(kernel).status for each in pair)) == [200, 200]
+    check_both_reach(pair, ledger, kernel, notebooks, 4)
+    assert records(pair, kernel) == [("end", "restarted")] * 3
 
 
 def test_a_restart_or_an_interrupt_loads_the_kernel_off_the_event_loop(make_gateway, namespace):

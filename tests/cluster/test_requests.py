@@ -160,23 +160,34 @@ def test_no_start_gets_the_gateways_variables_or_another_users(make_gateway):
     gateway.start_kernel(**theirs)
     replies.append(start_without_env())
 
-    assert replies[-1].status == 201
     for reply in replies:
-        if reply.status != 400:
-            assert "hunter2" not in json.dumps(kube.pod(reply.json["id"]))
-            assert "KERNEL_HIDDEN" not in environment(gateway, reply.json["id"])
+        assert reply.status == 201
+        assert "hunter2" not in json.dumps(kube.pod(reply.json["id"]))
+        assert "KERNEL_HIDDEN" not in environment(gateway, reply.json["id"])
     assert "hunter2" not in gateway.log + gateway.get("/api/eg-proxies/history").text + gateway.get("/metrics").text
 
 
-def test_a_start_without_env_is_refused_while_a_stock_start_lends_its_own(gateway):
-    gateway.launch(KERNEL_MEMORY="lots")  # so that our routes exist
-    with ThreadPoolExecutor() as pool:
-        lending = pool.submit(gateway.launch, "stock_python", KERNEL_USERNAME="lender")
-        until(lambda: [each for each in kube.items("namespaces") if name_of(each).startswith("lender-")], every=0.01)
-        reply = gateway.request("POST", "/api/kernels", {"name": "python_managed"})
-        assert lending.result().status == 201
-    assert reply.status == 400
-    assert "overlapped another user's start" in reply.json["message"]
+def test_a_start_without_env_borrows_none_from_a_stock_start(make_gateway):
+    """The first start of ours loads the library, and so comes too early for the guard that later ones get."""
+    gateway = make_gateway(options=["--EnterpriseGatewayApp.unauthorized_users=nobody"])
+
+    def overlap(lender):
+        with ThreadPoolExecutor() as pool:
+            lending = pool.submit(gateway.launch, "stock_python", KERNEL_USERNAME=lender)
+            until(lambda: [each for each in kube.items("namespaces") if name_of(each).startswith(lender)], every=0.01)
+            reply = gateway.request("POST", "/api/kernels", {"name": "python_managed"})
+            assert lending.result().status == 201
+        return reply
+
+    first, later = (overlap(f"lender-{uuid.uuid4().hex[:6]}") for _ in range(2))
+    assert (first.status, later.status) == (400, 201)
+    assert "overlapped another user's start" in first.json["message"]
+    assert environment(gateway, later.json["id"])["KERNEL_USERNAME"] == "root"
+
+
+def test_a_start_with_more_than_a_pod_can_hold_is_refused(gateway):
+    reply = gateway.launch(**{f"KERNEL_BULK{number}": "x" * 4096 for number in range(500)})
+    assert (reply.status, "the most that a pod can hold" in reply.json["message"]) == (400, True)
 
 
 def test_a_second_start_with_the_same_id_is_refused_and_harms_nothing(gateway):

@@ -59,11 +59,12 @@ def test_restarts_under_a_quota_for_one_and_recovers_from_a_failed_one(gateway, 
     assert gateway.restart(kernel).status == 200
 
     quota(namespace, pods="0")
-    assert gateway.restart(kernel).status == 500
+    reply = gateway.restart(kernel)
+    assert (reply.status, reply.json["message"][:14]) == (500, "Exceeded quota")
     assert "Exceeded quota" in gateway.model(kernel)["reason"]
     failed = notebook.run("1")
     assert failed.reply["status"] == "error"
-    assert all("Exceeded quota" in error["evalue"] for error in failed.errors)
+    assert ["Exceeded quota" in error["evalue"] for error in failed.errors] == [True]
 
     quota(namespace, pods="1")
     assert gateway.restart(kernel).status == 200
@@ -98,7 +99,7 @@ def test_two_restarts_at_once_then_a_delete_during_one(gateway):
         until(lambda: count() == 3, every=0.01)
         assert gateway.delete(kernel).status == 204
         assert not kube.pods(kernel)
-        assert restart.result().status == 500
+        assert restart.result().status == 409
     assert gateway.model(kernel) is None
     assert [cause for _, cause in history(gateway, kernel)] == ["restarted", "restarted", "shutdown"]
     await_nothing_left(kernel)
@@ -176,6 +177,7 @@ def test_a_second_connection_of_one_session_replaces_an_abandoned_first(gateway)
         assert gateway.model(kernel)["connections"] == 1
 
 
+@pytest.mark.logs_unexpected_error("terminate_container_resources")
 def test_a_site_subclass_can_wait_for_confirmation_off_the_loop(make_gateway):
     gateway = make_gateway({"PYTHONPATH": str(Path(__file__).parent)})
     spec = gateway.stock_spec("site", class_name="site_proxy.SiteProxy")

@@ -152,8 +152,8 @@ def test_a_failing_store_costs_no_kernel_and_is_brought_up_to_date(make_gateway,
     gateway = make_gateway(store.env, store.options)
     kernel = with_variable(gateway, gateway.spec("hasty", deletion_timeout=2))
     store.failing = {"GET"}
-    assert gateway.restart(kernel).status != 200
-    assert "the session store failed" in gateway.model(kernel)["reason"]
+    assert "the session store failed" in gateway.restart(kernel).json["message"]
+    assert "reason" not in gateway.model(kernel)
     assert gateway.notebook(kernel).run("x").text == "42"
 
     store.failing = set()

@@ -36,6 +36,7 @@ class User:
         self.random = random.Random(f"{SEED}/{self.name}")
         self.duties = random.Random(f"{SEED}/{site}").sample(ACTS, len(ACTS))[number::USERS_PER_SITE]
         self.kernels, self.notebooks, self.done = [], [], Counter()
+        self.blows = 0  # kills and evictions that no cell has paid for yet
 
     def live(self, ends):
         self.start()
@@ -74,30 +75,32 @@ class User:
 
     def delete_in_restart(self):
         gateway, kernel, delay = self.any(self.gateways), self.kernel, self.random.uniform(0, 1.5)
-        side_by_side(lambda: gateway.restart(kernel), lambda: (time.sleep(delay), self.end()))
+        restart, _ = side_by_side(lambda: gateway.restart(kernel), lambda: (time.sleep(delay), self.end()))
+        assert restart.status in (200, 404, 409), restart.text
         self.start()
 
     def kill(self):
         self.any(self.notebooks).execute("import os; os.kill(os.getpid(), 9)")
+        self.blows += 1
 
     def evict(self):
         for pod in kube.pods(self.kernel):
             with suppress(kube.ApiError):  # it has just gone
                 kube.evict(pod)
+                self.blows += 1
 
     def suspend(self):
         gateway = self.any(self.gateways)
-        until(lambda: self.state(gateway) in ("suspended", "failed"), 120, "the idle kernel to lose its pod", 0.2)
+        self.work()  # which also ends a crash loop that earlier acts may have begun
+        until(lambda: self.state(gateway) == "suspended", 120, "the idle kernel to be suspended", 0.2)
 
     def work(self):
-        """Every cell ends, with its result or with the reason. Earlier acts may still strike the first few."""
+        """Each earlier blow may cost one cell, which must say why. Then one runs."""
         notebook = self.any(self.notebooks)
-        for _ in range(len(ACTS)):
-            cell = notebook.run("6 * 7", 120)
-            if cell.text == "42":
-                return
-            assert cell.reply["status"] != "ok"
-        raise AssertionError(f"{self.kernel} does not recover: {cell.errors}")
+        while "42" not in (cell := notebook.run("6 * 7", 120)).text.split():
+            assert self.blows, f"{self.kernel} lost a cell for no reason: {cell.messages}"
+            assert cell.reply["status"] == "aborted" or cell.errors
+            self.blows -= 1
 
     def state(self, gateway):
         return next(row["state"] for row in gateway.get("/api/eg-proxies/kernels").json if row["id"] == self.kernel)
@@ -162,6 +165,8 @@ def test_no_kernel_ever_has_two_pods_and_nothing_is_left(make_gateway, namespace
         print(f"{len(kernels)} kernels, {len(pods)} pods, {pauses} pauses, {sum((u.done for u in users), Counter())}")
         assert len(pods) > len(kernels)
         assert pauses
+        clashes = sum(each.metrics()['eg_proxies_kernel_ends_total{cause="port_clash"}'] for each in gateways)
+        assert clashes <= 1 + len(pods) / 200  # by chance, about one launch in 2,700 has one
 
         def left():
             objects = kube.items("pods", labels="kernel_id") + kube.items("namespaces", labels="kernel_id")

@@ -21,9 +21,13 @@ RETRY_AFTER = 2
 class Fault(Enum):
     THROTTLE = "answer 429, with Retry-After"
     FAIL = "answer 503"
+    FORBID = "answer 403"
     DROP = "close the connection, and pass nothing on"
     LOSE_REPLY = "pass the request on, and close the connection"
     EXPIRE = "ask for a version that the API server has long forgotten"
+
+
+_STATUSES = {Fault.THROTTLE: 429, Fault.FAIL: 503, Fault.FORBID: 403}
 
 
 @dataclass
@@ -133,8 +137,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.flowing.wait()
         self.server.judge(call)
         self.close_connection = call.is_watch or call.fault in (Fault.DROP, Fault.LOSE_REPLY)
-        if call.fault in (Fault.THROTTLE, Fault.FAIL):
-            self._reply(429 if call.fault is Fault.THROTTLE else 503, b'{"message": "the lab turned this call away"}')
+        if call.fault in _STATUSES:
+            self._reply(_STATUSES[call.fault], b'{"message": "the lab turned this call away"}')
         elif call.fault is not Fault.DROP:
             self._forward(call, body)
 

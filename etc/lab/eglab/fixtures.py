@@ -6,12 +6,15 @@ from typing import Any
 
 import pytest
 
+from eg_proxies.model.tasks import UNEXPECTED
+
 from . import kube
 from .gateway import Gateway
 from .jupyterlab import JupyterLab
 from .registry import Registry, slow_registry
 
-LOST_ERRORS = ("Task exception was never retrieved", "Exception in callback", "eg-proxies met an unexpected error")
+# asyncio's words, Tornado's, and those of each of our own handlers that catch everything.
+LOST_ERRORS = ("exception was never retrieved", "Exception in callback", "Uncaught exception", UNEXPECTED)
 
 # The gateways that a test uses, each with the length of its log when the test began.
 _WATCHED = pytest.StashKey[dict[Gateway, int]]()
@@ -25,7 +28,10 @@ def _watch(request: pytest.FixtureRequest, gateway: Gateway, start: int) -> Call
     def check() -> None:
         del request.node.stash[_WATCHED][gateway]
         log = gateway.log[start:]
-        if any(error in log for error in LOST_ERRORS):
+        lost = [line for line in log.splitlines() if any(error in line for error in LOST_ERRORS)]
+        if expected := request.node.get_closest_marker("logs_unexpected_error"):
+            lost = [line for line in lost if expected.args[0] not in line]
+        if lost:
             pytest.fail(f"The gateway lost an exception:\n{log}", pytrace=False)
 
     return check

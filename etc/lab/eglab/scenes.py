@@ -33,7 +33,7 @@ def await_state(gateway: Gateway, kernel_id: str, state: str) -> None:
 def history(gateway: Gateway, kernel_id: str, *, with_clashes: bool = False) -> list[tuple[str, str]]:
     """Any launch may replace a pod for its ports, by chance. Those records are left out unless they are asked for."""
     records = gateway.get("/api/eg-proxies/history").json
-    records = [each for each in records if with_clashes or "one of the kernel's ports" not in each["message"]]
+    records = [each for each in records if with_clashes or each["cause"] != "port_clash"]
     return [(each["event"], each["cause"]) for each in records if each["kernel"] == kernel_id]
 
 
