@@ -25,9 +25,11 @@ from eg_proxies.kernel.events import (
     Wake,
     wait_for,
 )
+from eg_proxies.kernel.following import Follower
 from eg_proxies.kernel.host import Host, KernelOptions
-from eg_proxies.kernel.lifecycle import CLEANUP_WAIT, SHUT_DOWN, STORE_WAIT, Lifecycle
+from eg_proxies.kernel.lifecycle import Lifecycle
 from eg_proxies.kernel.states import StateMachine
+from eg_proxies.kernel.transitions import CLEANUP_WAIT, SHUT_DOWN, STORE_WAIT, Transitions
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.launch.cleaner import PodCleaner
@@ -90,21 +92,25 @@ class Kernel:
         self.culler = Culler(clock, own, self._record, self.router, self.session, changed)
         self._turns = Turns(tasks, self.session, lock, own.deletion_timeout or PATIENCE)
         self.cleaner = PodCleaner(log, tasks, recorder.metrics, self.pods, own, self._is_exclusive, changed)
+        router, current, session, turns, cleaner = self.router, self.current, self.session, self._turns, self.cleaner
+        prepare = partial(launcher.prepare, pods=self.pods, installation=installation)
+        events, machine = self._events, self._machine
         self._lifecycle = Lifecycle(
-            log=log,
             clock=clock,
             options=options,
             suspends_when_idle=own.idle_action == "suspend" and options.can_wake,
+            steps=Transitions(
+                log, clock, options, host, events, machine, router, current, prepare, cleaner, session, turns, recorder
+            ),
+            follower=Follower(clock, host, machine, router, current, cleaner, session, turns),
             host=host,
-            events=self._events,
-            machine=self._machine,
-            router=self.router,
-            current=self.current,
+            events=events,
+            router=router,
+            current=current,
             culler=self.culler,
-            prepare_launch=partial(launcher.prepare, pods=self.pods, installation=installation),
-            cleaner=self.cleaner,
-            session=self.session,
-            turns=self._turns,
+            cleaner=cleaner,
+            session=session,
+            turns=turns,
             recorder=recorder,
         )
 
@@ -120,7 +126,7 @@ class Kernel:
         await is_set_within(self.session.saved, STORE_WAIT)
 
     def revive(self, stored: StoredSession) -> None:
-        self._lifecycle.take_up(stored)
+        self._lifecycle.follower.take_up(stored)
         self.session.open()
         if self.record.state is State.ENDED:  # its gateway was killed while shutting it down
             self._end(Delete())

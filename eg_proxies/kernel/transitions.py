@@ -1,0 +1,193 @@
+"""The steps that move a kernel from one state to the next. Nothing else does, and only `Lifecycle` takes them."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from logging import Logger
+
+from eg_proxies.kernel.current_pod import CurrentPod
+from eg_proxies.kernel.events import (
+    Delete,
+    EventQueue,
+)
+from eg_proxies.kernel.host import Host, KernelOptions
+from eg_proxies.kernel.states import StateMachine
+from eg_proxies.launch.cleaner import PodCleaner
+from eg_proxies.launch.launcher import Launch, Launched, PortClashError
+from eg_proxies.launch.plan import Placement, Plan
+from eg_proxies.messaging import notices
+from eg_proxies.messaging.notices import Notice
+from eg_proxies.messaging.router import MessageRouter
+from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.tasks import is_set_within, log_unexpected
+from eg_proxies.model.types import Clock
+from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, State
+from eg_proxies.sessions.sync import SessionSync
+from eg_proxies.sessions.turns import Turns
+from eg_proxies.telemetry.recorder import Recorder
+
+CLEANUP_WAIT = 1.5  # JupyterLab gives up 2 s after the launch timeout that it sends
+STORE_WAIT = 2.0  # a slower store catches up in the background
+LONGEST_WAIT_ON_ONE_LOCK = 300.0
+
+SHUT_DOWN = Termination(Cause.SHUTDOWN, "This kernel was shut down.")
+_CLASHED = Termination(Cause.PORT_CLASH, "Its launcher took one of the kernel's ports, so the pod was replaced.")
+
+
+@dataclass(frozen=True)
+class Transitions:
+    log: Logger
+    clock: Clock
+    options: KernelOptions
+    host: Host
+    events: EventQueue
+    machine: StateMachine
+    router: MessageRouter
+    current: CurrentPod
+    prepare_launch: Callable[[Plan], Launch]
+    cleaner: PodCleaner
+    session: SessionSync
+    turns: Turns
+    recorder: Recorder
+
+    @property
+    def record(self) -> KernelRecord:
+        return self.machine.record
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.record.namespace, self.record.owns_namespace, self.record.first_name)
+
+    @property
+    def deletion_wait(self) -> float:
+        return self.cleaner.timeout or LONGEST_WAIT_ON_ONE_LOCK
+
+    def stop_pod(self, termination: Termination, notice: Notice | None, event: str = "end") -> None:
+        """Stop using the running pod, and begin its deletion. `notice` ends the cell that it was running."""
+        self.current.kill()
+        self.recorder.pod_ended(termination, self.current.pod or self.record.pod_name, event)
+        self.current.detach(termination, notice)
+        self.machine.move(State.STOPPING, pod_uid="", termination=termination, kernel_info=self.router.kernel_info)
+        self.host.pod_stopping(self.cleaner.delete_pods())
+
+    def give_up(self, why: str) -> None:
+        """After `stop_pod`, for a kernel that is not to get another pod until a cell asks for one."""
+        self.machine.move(State.FAILED, failure=why)
+
+    def suspend(self) -> None:
+        if not self.options.can_wake:
+            self.end(None)
+            self.events.put_last(Delete())
+            return
+        self.recorder.metrics.suspends.inc()
+        self.machine.move(State.SUSPENDED)
+
+    def end(self, termination: Termination | None) -> None:
+        """With no termination, the history has its record from elsewhere."""
+        if self.record.state is State.RUNNING and termination:
+            self.stop_pod(termination, notices.stopped(termination))
+        elif self.record.state is State.RUNNING:
+            self.current.detach(None, notices.stopped(SHUT_DOWN))
+            self.machine.move(State.STOPPING)
+        elif self.record.state in PODLESS and termination:
+            self.recorder.forgotten(termination, self.record.pod_name, self.current.memory.limit)
+        self.router.fail_held_cells(notices.stopped(termination or SHUT_DOWN))
+        self.machine.move(State.ENDED, termination=termination or SHUT_DOWN)
+
+    async def replace_pod(self, delay: float = 0, termination: Termination | None = None) -> None:
+        """A new pod, once the old one is confirmed gone. Only a Refusal comes out of it."""
+        termination = termination or self.record.termination
+        try:
+            await asyncio.gather(self._await_deletion(), asyncio.sleep(delay))
+            async with self.host.launching(self.placement) as plan:
+                await self.turns.extend(plan.timeout)
+                self.machine.move(State.QUEUED, termination=termination)
+                await self.launch(plan)
+        except Exception as error:
+            if not isinstance(refusal := error, Refusal):
+                log_unexpected(self.log, f"restarting kernel {self.options.kernel_id}", error)
+                refusal = Refusal(f"Unexpected {type(error).__name__}. The gateway's log has more.", 500)
+            if self.record.state is State.RUNNING:  # a subclass's `launch_process` has raised after the launch
+                self.stop_pod(Termination(Cause.LAUNCH_FAILED, str(refusal)), None)
+            if refusal.reason is Failure.STUCK:
+                self.recorder.metrics.launch_failures.labels(Failure.STUCK.value).inc()
+            else:
+                await self.cleaner.wait(CLEANUP_WAIT)
+            self._fail(str(refusal), termination)
+            raise refusal from None
+
+    async def launch(self, plan: Plan) -> None:
+        """From QUEUED to RUNNING."""
+        began = self.clock()
+        try:
+            launched = await self._try_launch(plan, plan.timeout, checks_ports=True)
+        except PortClashError:
+            self.machine.move(State.STOPPING)
+            await self._await_deletion()
+            await self.turns.extend(plan.timeout)
+            self.machine.move(State.QUEUED)
+            launched = await self._try_launch(plan.renamed(), began + plan.timeout - self.clock(), checks_ports=False)
+        self.recorder.metrics.launch_seconds.observe(self.clock() - began)
+        pod, self.router.kernel_info = launched.pod, launched.kernel_info
+        self.current.attach(launched.connection)
+        address = launched.connection.address
+        self.machine.move(
+            State.RUNNING, pod_name=pod.name, pod_uid=pod.uid, address=address, kernel_info=launched.kernel_info
+        )
+        self.host.pod_attached(self.record, pod)
+        self.log.info("eg-proxies: kernel %s runs in pod %s/%s.", self.options.kernel_id, pod.namespace, pod.name)
+
+    def fail_if_abandoned(self) -> None:
+        """With the lock in hand, a record in transition is what a gateway left when it was killed."""
+        if self.record.state in IN_TRANSITION:
+            why = "Its gateway stopped before the new pod answered."
+            self.router.pages.announce(notices.launch_failure(why, self.untold()))
+            self.machine.move(State.FAILED, failure=why)
+
+    def untold(self) -> Termination | None:
+        """Why the last pod ended, if no page has been told."""
+        last = self.record.termination
+        return last if self.router.pages.untold and last and last.cause is not Cause.RESTARTED else None
+
+    async def _await_deletion(self) -> None:
+        while not await self.cleaner.wait(self.deletion_wait):
+            if self.cleaner.timeout:
+                raise self.cleaner.not_confirmed()
+            await self.turns.extend(self.deletion_wait)
+        if self.cleaner.pods_left:  # the lock ran out meanwhile, so they may be another replica's
+            await self.turns.extend(self.deletion_wait)
+            await self._await_deletion()
+
+    async def _try_launch(self, plan: Plan, timeout: float, *, checks_ports: bool) -> Launched:
+        launch = self.prepare_launch(plan)
+        self.cleaner.track(footprint := launch.footprint)
+
+        async def admitted() -> None:
+            """The session names what is about to be made, so that another gateway could clean up after this one."""
+            self.machine.move(
+                State.STARTING,
+                pod_name=plan.name,
+                owns_namespace=plan.placement.owns_namespace,
+                application=footprint.application,
+                has_companions=footprint.has_companions,
+                policy=plan.policy,
+                launch_timeout=plan.timeout,
+            )
+            await is_set_within(self.session.saved, STORE_WAIT)
+            await self.turns.extend(0)
+
+        try:
+            return await launch.run(timeout, admitted, checks_ports=checks_ports)
+        except (Refusal, PortClashError, asyncio.CancelledError) as error:
+            why = Termination(Cause.LAUNCH_FAILED, str(error)) if isinstance(error, Refusal) else SHUT_DOWN
+            if pod := launch.pod:
+                self.recorder.pod_ended(_CLASHED if isinstance(error, PortClashError) else why, pod)
+            raise
+
+    def _fail(self, why: str, termination: Termination | None) -> None:
+        earlier, had_cell = self.untold(), self.router.holds_visible_cell
+        self.router.fail_held_cells(notices.start_failed(why, earlier))
+        if not had_cell or self.router.pages.untold:
+            self.router.pages.announce(notices.launch_failure(why, earlier))
+        self.machine.move(State.FAILED, failure=why, termination=termination)
