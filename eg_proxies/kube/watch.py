@@ -7,6 +7,7 @@ from contextlib import aclosing
 
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.retries import persistently
+from eg_proxies.model.tasks import log_unexpected
 from eg_proxies.model.types import Json
 
 # The server ends each stream after this long, so a longer silence means a dead connection.
@@ -66,7 +67,7 @@ class Watch:
         except ApiError:
             raise
         except Exception as error:  # Without the watch no death is noticed, so it outlives even a bug.
-            self._log.exception("eg-proxies met an unexpected error while watching %s.", self._path)
+            log_unexpected(self._log, f"watching {self._path}", error)
             raise ApiError(0, f"unexpected error: {error!r}") from None
 
     async def _stream(self) -> None:

@@ -70,7 +70,9 @@ class PodCleaner:
         return any(not confirmed(pod) and pod.uid not in covered for pod in self._pods.present())
 
     def track(self, footprint: Footprint) -> None:
-        """A cleanup still running is dropped: that happens only when another replica has taken the kernel further."""
+        """A cleanup of an earlier launch is dropped. It is still running only if another replica has overtaken it."""
+        if self.busy and footprint.pod_name == self.footprint.pod_name:
+            return
         if self._task:
             self._task.cancel()
         self.footprint.leave_admission()

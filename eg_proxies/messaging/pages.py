@@ -12,6 +12,9 @@ from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.types import Json
 
 MAX_PAGES = 32
+MAX_REDRAWN = 2**16  # bytes of a cell's output that are kept, in case its prompt has to be removed
+
+_OUTPUTS = ("stream", "display_data", "execute_result", "error", "clear_output")
 
 
 @dataclass(slots=True)
@@ -37,6 +40,9 @@ class Pages:
         self._describe = describe
         self._pages: OrderedDict[str, _Page] = OrderedDict()
         self._shown: dict[str, _Shown] = {}  # by the cell's id
+        self._cell_id = ""  # of the cell that is running
+        self._outputs: list[Message] | None = None  # all that it has shown, unless that is too much
+        self._outputs_size = 0
         self._banner = ""
         self._banner_id = ""  # its display id, while it is on the pages
         self.untold: Termination | None = None  # what no page has heard yet, so that a new page is told too
@@ -85,6 +91,7 @@ class Pages:
     def relay(self, output: Message) -> None:
         """Broadcast a kernel's iopub message. A notice that its cell has erased is shown again as the cell ends."""
         broadcast = self._replies.clients.broadcast
+        self._keep(output)
         if shown := self._shown.get(output.parent_id):
             # A clear that waits takes effect at the next output, which must be the cell's own and not the notice.
             delayed, shown.delayed_clear = shown.delayed_clear, None
@@ -100,6 +107,30 @@ class Pages:
                 shown.delayed_clear = output
                 return
         broadcast(output)
+
+    # A cell that waits on `input()` as its pod ends
+
+    def close_prompt(self, cell: Json) -> None:
+        """JupyterLab runs no cell while a prompt is open. Short of a restart, only a `shutdown_reply` ends that.
+
+        The prompt itself goes only with all the cell's output. So it stays, if that output cannot be sent again.
+        """
+        self._replies.publish("shutdown_reply", {"status": "ok", "restart": False})
+        if self._outputs is not None and self._cell_id == cell.get("msg_id"):
+            self._replies.publish("clear_output", {"wait": False}, cell)
+            for output in self._outputs:
+                self._replies.clients.broadcast(output)
+        self._outputs = None
+
+    def _keep(self, output: Message) -> None:
+        if output.kind == "status" and output.parent.get("msg_type") == "execute_request":
+            self._cell_id, self._outputs_size = output.parent_id, 0
+            self._outputs = [] if output.execution_state == "busy" else None
+        elif self._outputs is not None and output.parent_id == self._cell_id and output.kind in _OUTPUTS:
+            self._outputs.append(output)
+            self._outputs_size += output.size
+            if self._outputs_size > MAX_REDRAWN:
+                self._outputs = None
 
     # The banner
 

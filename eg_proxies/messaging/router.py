@@ -132,9 +132,9 @@ class MessageRouter:
         if self._connection:
             self._connection.transport.drain()
             self._connection.close()
-        if self.activity.awaits_input:
-            self.replies.cancel_input()
         running, unfinished = self.sent.first_visible_cell(), self.sent.unfinished()
+        if self.activity.awaits_input:
+            self.pages.close_prompt(running.message.header if running else {})
         self._connection, self.sent = None, SentRequests(self._limits.max_waiting_messages)
         self._subshells, self.asked_to_exit = set(), False
         self.activity.reset()

@@ -26,7 +26,7 @@ class SyntheticReplies:
 
     def end_cell(self, cell: Request, notice: Notice | None) -> None:
         """Send what the kernel never will. With no notice the cell is aborted, as those after any error are."""
-        if notice:
+        if notice and cell.message.is_visible_cell:
             self.tell(notice, cell.message.header)
         if not cell.replied:
             outcome = {"status": "error", **_error(notice)} if notice else {"status": "aborted"}
@@ -51,10 +51,6 @@ class SyntheticReplies:
         if request.get("msg_type") == "execute_request":
             content = {"status": "ok", "execution_count": None}
             self.clients.broadcast(Message.make("shell", "execute_reply", content, request, self.session))
-
-    def cancel_input(self) -> None:
-        """JupyterLab runs no cell while an `input()` is open. Short of a restart, only this message closes it."""
-        self.publish("shutdown_reply", {"status": "ok", "restart": False})
 
     def _as_output(self, notice: Notice, cell: Json) -> Message:
         if notice.error:
