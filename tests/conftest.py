@@ -1,4 +1,4 @@
-"""Everything outside tests/unit needs the lab. A skip is reported loudly, and in CI it is a failure."""
+"""Only the unit tests and the simulation need no lab. A skip is reported loudly, and in CI it is a failure."""
 
 import os
 from pathlib import Path
@@ -8,15 +8,16 @@ from eglab.paths import INSIDE
 
 pytest_plugins = ["eglab.fixtures"]
 
-UNIT = Path(__file__).parent / "unit"
+NEED_NO_LAB = {Path(__file__).parent / name for name in ("unit", "simulation")}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         # One worker takes a whole file. The shipping tests share the images that they build.
-        item.add_marker(pytest.mark.xdist_group("shipping" if item.path.parent.name == "shipping" else item.path.stem))
-        if not INSIDE and UNIT not in item.path.parents:
+        groups = {"shipping": "shipping", "simulation": item.name}
+        item.add_marker(pytest.mark.xdist_group(groups.get(item.path.parent.name, item.path.stem)))
+        if not INSIDE and NEED_NO_LAB.isdisjoint(item.path.parents):
             item.add_marker(pytest.mark.skip(reason="needs the lab: run `make test` as root"))
 
 

@@ -21,7 +21,7 @@ async def eventually(condition):
     raise AssertionError("The condition did not hold within 20 s")
 
 
-def _selected(item, selector):
+def is_selected(item, selector):
     labels = item["metadata"].get("labels", {})
 
     def holds(term):
@@ -101,7 +101,7 @@ class FakeApi(Api):
 
     def _list(self, where, selector):
         inside = "/pods/" if where == path("pods") else where + "/"
-        items = [item for key, item in self.objects.items() if inside in key and _selected(item, selector)]
+        items = [item for key, item in self.objects.items() if inside in key and is_selected(item, selector)]
         return {"metadata": {"resourceVersion": str(self._version)}, "items": items}
 
     def _delete(self, where, options):

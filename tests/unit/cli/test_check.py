@@ -194,3 +194,42 @@ def test_a_sites_template_is_rendered(tmp_path, template, cause):
     (kernelspec(tmp_path) / "kernel-pod.yaml.j2").write_text(template)
     found = verdict(tmp_path)
     assert cause in found["error"] if cause else found["launch"] == "in-process, from kernel-pod.yaml.j2"
+
+
+def verdict_of(folder):
+    [verdict] = json.loads(cli("check", "--json", folder).stdout)
+    return verdict
+
+
+def test_a_template_gets_the_variables_that_the_gateway_gives_it(tmp_path):
+    folder = kernelspec(tmp_path / "my_python")
+    labels = "metadata:\n  labels: {spec: {{ kernel_name.replace('_', '-') }}}\n"
+    (folder / "kernel-pod.yaml.j2").write_text(f"kind: Pod\n{labels}spec:\n  containers: [{{name: kernel}}]")
+    assert verdict_of(folder)["error"] is None
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("KERNEL_VOLUMES", "[{name: data, nfs: {server: ${KERNEL_SERVER}, path: /$KERNEL_COURSE}}]"),
+        ("KERNEL_VOLUME_MOUNTS", "${KERNEL_MOUNTS}"),
+        ("KERNEL_MEMORY_LIMIT", "${KERNEL_GIGABYTES}Gi"),
+        ("KERNEL_NAMESPACE", "course-${KERNEL_COURSE}"),
+        ("KERNEL_IMAGE", "team/kernel:${KERNEL_TAG}"),
+    ],
+)
+def test_a_variable_that_the_client_completes_is_accepted_with_a_warning(tmp_path, name, value):
+    verdict = verdict_of(kernelspec(tmp_path, env={name: value}))
+    assert verdict["error"] is None
+    assert f"{name} depends on a variable that the client sends" in verdict["warnings"][0]
+
+
+@pytest.mark.parametrize("value", ["[{name: ${KERNEL_NAME_OF_IT}", "[{name: ${NO_CLIENT_MAY_SEND_THIS}}]"])
+def test_volumes_that_no_client_could_complete_are_still_refused(tmp_path, value):
+    assert "KERNEL_VOLUMES" in verdict_of(kernelspec(tmp_path, env={"KERNEL_VOLUMES": value}))["error"]
+
+
+def test_a_setting_of_the_whole_gateway_still_works_in_a_kernelspec(tmp_path):
+    verdict = verdict_of(kernelspec(tmp_path, config={"orphan_grace": "1h"}))
+    assert (verdict["error"], verdict["settings"]["orphan_grace"]["value"]) == (None, 3600)
+    assert "belongs in EG_PROXIES_ORPHAN_GRACE" in verdict["warnings"][0]

@@ -4,17 +4,18 @@ import json
 import os
 import re
 import shlex
+from functools import partial
 
 import pytest
-from eg_proxies.cli.catalogue import TRAITS
 from eglab.paths import REPO
 from typer.main import get_command
 
 from eg_proxies.cli.main import app
 from eg_proxies.config import variables
 from eg_proxies.config.parsing import durations, quantities, scalars, structures
-from eg_proxies.config.settings import Settings
+from eg_proxies.config.settings import SETTINGS, GatewaySettings, KernelSettings, MessageLimits
 from eg_proxies.manifests import templates
+from eg_proxies.messaging import message, wire
 
 from ..commands import PACKAGED, cli, config_of
 
@@ -26,9 +27,17 @@ SPELLINGS = re.findall(r"^\| (\w+) \| (`.*`) \| (\S+)", PAGE.read_text().split("
 def settings_table():
     packaged = config_of(PACKAGED / "python_managed")
     yield "Setting", "Kind", "Default", "Packaged", "Meaning"
-    for name, trait in TRAITS.items():
-        ours = trait.describe(trait.parse(packaged[name])) if name in packaged else ""
-        yield f"`{name}`", trait.kind, trait.describe(getattr(Settings(), name)), ours, trait.help
+    for name, setting in SETTINGS.items():
+        if setting.group is KernelSettings:
+            ours = setting.describe(setting.kind.parse(packaged[name])) if name in packaged else ""
+            yield f"`{name}`", setting.kind.name, setting.describe(setting.default), ours, setting.meaning
+
+
+def group_table(group):
+    yield "Setting", "Kind", "Default", "Meaning"
+    for name, setting in SETTINGS.items():
+        if setting.group is group:
+            yield f"`{name}`", setting.kind.name, setting.describe(setting.default), setting.meaning
 
 
 def limits_table():
@@ -39,11 +48,24 @@ def limits_table():
     yield "A duration", f"{durations.LONGEST // (365 * 86400)} years"
     size = f"{structures.LONGEST_TEXT:,} characters, {structures.DEEPEST_NESTING} levels deep"
     yield "A list or a mapping given as text", f"{size}, with no YAML aliases"
-    yield "The variables of a start", f"{variables.MAX_VARIABLES}, of {variables.LONGEST_VARIABLE:,} bytes each"
+    yield "The variables of a start", f"{variables.MAX_VARIABLES}, and {variables.MAX_VARIABLES_SIZE:,} bytes together"
+    yield (
+        "One of them",
+        f"{variables.LONGEST_VARIABLE:,} bytes, and 4,096 characters in a request (Enterprise Gateway's limit)",
+    )
+    yield "A Jupyter message", f"{message.LONGEST_HEADER:,} bytes in each header, and {wire.MAX_PARTS:,} buffers"
     yield f"A rendered `{templates.NAME}`", f"{templates.LONGEST_MANIFEST:,} characters"
 
 
-@pytest.mark.parametrize(("block", "table"), [("settings", settings_table), ("limits", limits_table)])
+TABLES = {
+    "settings": settings_table,
+    "gateway settings": partial(group_table, GatewaySettings),
+    "message limits": partial(group_table, MessageLimits),
+    "limits": limits_table,
+}
+
+
+@pytest.mark.parametrize(("block", "table"), TABLES.items())
 def test_the_generated_tables_are_current(block, table):
     header, *rows = (f"| {' | '.join(row)} |\n" for row in table())
     body = "".join([header, "|---" * (header.count("|") - 1) + "|\n", *rows])
@@ -56,7 +78,7 @@ def test_the_generated_tables_are_current(block, table):
 
 
 def test_every_documented_spelling_means_what_the_page_says():
-    parsers = {trait.kind: trait.parse for trait in TRAITS.values()}
+    parsers = {setting.kind.name: setting.kind.parse for setting in SETTINGS.values()}
     assert {kind for kind, *_ in SPELLINGS} == {kind for kind in parsers if kind != "text" and " or " not in kind}
     for kind, spellings, meaning in SPELLINGS:
         for typed in re.findall(r"`([^`]+)`", spellings):
@@ -74,5 +96,5 @@ def test_the_page_names_every_option():
     page = (REPO / "docs/commands.md").read_text()
     for name, command in COMMANDS.items():
         assert f"\n## {name}\n" in page
-        options = {flag for option in command.params if option.name not in TRAITS for flag in option.opts}
+        options = {flag for option in command.params if option.name not in SETTINGS for flag in option.opts}
         assert {flag for flag in options if flag.startswith("--")} <= set(re.findall(r"--[a-z-]+", page))

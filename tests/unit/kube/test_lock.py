@@ -1,19 +1,32 @@
 import asyncio
+import uuid
 
 import pytest
 
 from eg_proxies.kube.api import ApiError
-from eg_proxies.kube.lock import ConfigMapLock, Held
+from eg_proxies.kube.lock import ConfigMapLock, Held, Holder
 from eg_proxies.kube.retries import persistently
 from eg_proxies.manifests.ownership import GatewayIdentity
 
 from ..fake_api import DOWN
 
 pytestmark = pytest.mark.looptime
+NOW = 1000
 
 
-def lease(api, address):
-    return ConfigMapLock(api, "k1", ["gateway", "team"], GatewayIdentity("instance", address, "", True), "site", 600)
+class Attempt:
+    """One replica's attempt to take the lock."""
+
+    def __init__(self, api, address):
+        self._lock = ConfigMapLock(api, "k1", ["gateway", "team"], "site")
+        self._identity = GatewayIdentity("instance", address, "", True)
+        self._holder = Holder(uuid.uuid4().hex, address, "", NOW + 600)
+
+    async def take(self):
+        await self._lock.take(self._holder, NOW, self._identity)
+
+    async def release(self):
+        await self._lock.release(self._holder.token)
 
 
 def expire(api):
@@ -30,7 +43,7 @@ async def test_replicas_take_turns(api):
     turns = []
 
     async def replica(address):
-        mine = lease(api, address)
+        mine = Attempt(api, address)
         await persistently()(mine.take)
         turns.append(address)
         await asyncio.sleep(5)
@@ -43,8 +56,8 @@ async def test_replicas_take_turns(api):
 
 
 async def test_the_refusal_names_the_holder_and_the_loser_releases_nothing(api):
-    await lease(api, "a:8888").take()
-    loser = lease(api, "b:8888")
+    await Attempt(api, "a:8888").take()
+    loser = Attempt(api, "b:8888")
     with pytest.raises(Held, match="a:8888"):
         await loser.take()
     await loser.release()
@@ -52,26 +65,26 @@ async def test_the_refusal_names_the_holder_and_the_loser_releases_nothing(api):
 
 
 @pytest.mark.parametrize("address", ["a", "b"], ids=["expired", "its holder was replaced"])
-async def test_a_stale_lease_is_broken_and_its_holder_cannot_release_the_next(api, address):
-    stale = lease(api, address)
+async def test_a_stale_lock_is_broken_and_its_holder_cannot_release_the_next(api, address):
+    stale = Attempt(api, address)
     await stale.take()
     if address == "a":
         expire(api)
-    await asyncio.wait_for(persistently()(lease(api, "b").take), 5)
+    await asyncio.wait_for(persistently()(Attempt(api, "b").take), 5)
     await stale.release()
     assert holders(api) == [("gateway", "b")]
 
 
-async def test_a_lease_whose_reply_was_lost_is_recognised(api):
+async def test_a_lock_whose_reply_was_lost_is_recognised(api):
     api.lost_replies = 1
-    mine = lease(api, "a")
+    mine = Attempt(api, "a")
     await persistently()(mine.take)
     assert (holders(api), api.graces) == ([("gateway", "a")], [])
 
 
-async def test_a_lease_that_expired_before_its_reply_came_is_not_held(api):
+async def test_a_lock_that_expired_before_its_reply_came_is_not_held(api):
     api.lost_replies = 1
-    mine = lease(api, "a")
+    mine = Attempt(api, "a")
     with pytest.raises(ApiError):
         await mine.take()
     expire(api)
@@ -82,8 +95,8 @@ async def test_a_lease_that_expired_before_its_reply_came_is_not_held(api):
 async def test_without_rights_it_moves_to_the_next_namespace_but_not_in_an_outage(api):
     api.refuse = lambda method, where: DOWN if "/gateway/" in where else None
     with pytest.raises(ApiError):
-        await lease(api, "a").take()
+        await Attempt(api, "a").take()
     assert holders(api) == []
     api.refuse = lambda method, where: ApiError(403, "forbidden") if "/gateway/" in where else None
-    await lease(api, "a").take()
+    await Attempt(api, "a").take()
     assert holders(api) == [("team", "a")]

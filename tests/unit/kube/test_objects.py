@@ -12,7 +12,7 @@ from ..builders import WHEN, raw_pod
 
 pytestmark = pytest.mark.looptime
 
-STAMP = GatewayIdentity("instance", "gateway:8888", "", False).stamp("site", "k1", "jo", "python")
+STAMP = GatewayIdentity("instance", "gateway:8888", "", False).owner_metadata("site", "k1", "jo", "python")
 NAMESPACE = path("namespaces", name="team")
 QUOTA = ApiError(403, 'pods "jo-1" is forbidden: exceeded quota: one')
 

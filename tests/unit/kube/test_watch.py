@@ -189,6 +189,7 @@ async def test_a_restarting_servers_403s_are_not_taken_for_lost_rights(api, cach
 
 
 @pytest.mark.looptime
+@pytest.mark.logs_unexpected_error("watching")
 async def test_a_watch_takes_its_time_from_the_loop_and_outlives_a_bug(api, caplog):
     opened = []
 

@@ -91,7 +91,7 @@ def test_an_abandoned_trial_makes_way_for_the_next(launches):
 
 @pytest.mark.parametrize("cooldown", [30, 3600])
 def test_it_holds_for_the_cooldown_and_closes_by_itself(launches, cooldown):
-    launches.settings.breaker_cooldown = cooldown
+    launches.settings = settings_of(breaker_cooldown=cooldown)
     launches.fail(PULL)
     launches.now = cooldown - 1
     assert not launches.tried()
@@ -135,6 +135,6 @@ def test_what_says_nothing_about_the_image_never_opens_it(launches, failure):
 
 
 def test_it_can_be_turned_off(launches):
-    launches.settings.breaker_threshold = "off"
+    launches.settings = settings_of(breaker_threshold="off")
     launches.fail(PULL, times=10)
     assert launches.trips == []

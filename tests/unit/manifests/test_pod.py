@@ -9,7 +9,7 @@ from ..builders import IMAGE, LAUNCH, refusal
 from ..builders import settings as settings_of
 
 MAKER = GatewayIdentity("instance-1", "gateway:8888", "eg/gateway/uid", persists=False)
-STAMP = MAKER.stamp("site", "k1", "Дарья", "python")
+STAMP = MAKER.owner_metadata("site", "k1", "Дарья", "python")
 
 
 def manifest(settings=None, **env):

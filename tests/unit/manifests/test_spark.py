@@ -35,7 +35,9 @@ def test_the_launch_script_gets_only_amounts_that_spark_reads():
 
 
 def test_the_options_that_we_add_are_single_words_with_no_username():
-    stamp = GatewayIdentity("instance", "gateway:8888", "", False).stamp("site", "k1", "Jo O'Neil", "spark (big)")
+    stamp = GatewayIdentity("instance", "gateway:8888", "", False).owner_metadata(
+        "site", "k1", "Jo O'Neil", "spark (big)"
+    )
     words = shlex.split(submit_options("jo-1", stamp))
     assert set(words[::2]) == {"--conf"}
     conf = dict(word.removeprefix("spark.kubernetes.driver.").split("=") for word in words[1::2])

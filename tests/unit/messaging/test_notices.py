@@ -1,16 +1,15 @@
 import pytest
 
 from eg_proxies.config.policy import ResourceLimits
-from eg_proxies.kernel.idleness import Deadline
 from eg_proxies.kube.diagnosis import diagnose
 from eg_proxies.messaging import notices
+from eg_proxies.messaging.notices import Notice, Outlook
 from eg_proxies.model.causes import Cause, Termination
 
 from ..builders import GIB, MIB, pod, terminated
 
 OUT_OF_MEMORY = diagnose(pod(terminated(137, "OOMKilled")))
-IDLE = Deadline(3600, 3300, 3600, by_age=False)
-AGED = Deadline(86400, 86100, 86400, by_age=True)
+CULLED = notices.culled(3600, by_age=False, suspend=True)
 LOST = "Variables, background jobs and files outside volumes"
 
 
@@ -19,7 +18,7 @@ LOST = "Variables, background jobs and files outside volumes"
     [(8 * GIB, "KERNEL_MEMORY_LIMIT (up to 8Gi)."), (None, "KERNEL_MEMORY_LIMIT."), (300 * MIB, "max_memory_limit.")],
 )
 def test_out_of_memory_gives_the_cause_the_outcome_and_a_remedy_that_can_work(ceiling, remedy):
-    notice = notices.died(OUT_OF_MEMORY, ResourceLimits(None, 300 * MIB, ceiling))
+    notice = notices.pod_ended(OUT_OF_MEMORY, Outlook.RESTARTED, ResourceLimits(None, 300 * MIB, ceiling))
     cause, outcome, _, advice = notice.text.splitlines()
     assert notice.error == "KernelOutOfMemory"
     assert "300Mi" in cause
@@ -27,25 +26,33 @@ def test_out_of_memory_gives_the_cause_the_outcome_and_a_remedy_that_can_work(ce
     assert advice.endswith(remedy)
 
 
-@pytest.mark.parametrize("cause", Cause)
+@pytest.mark.parametrize("cause", [cause for cause in Cause if cause is not Cause.CULLED])
 def test_every_death_is_a_red_error(cause):
-    notice = notices.died(Termination(cause, "The cause."), ResourceLimits())
+    notice = notices.pod_ended(Termination(cause, "The cause."), Outlook.RESTARTED, ResourceLimits())
     assert notice.error
     assert notice.text.startswith("The cause.")
 
 
 def test_a_kernel_that_keeps_dying_is_not_said_to_be_restarted():
-    text = notices.died(OUT_OF_MEMORY, ResourceLimits(), stopped_after=5).text
-    assert "5 times in a row" in text
+    text = notices.pod_ended(OUT_OF_MEMORY, Outlook.GIVEN_UP, ResourceLimits()).text
+    assert "automatic restarts have stopped" in text
     assert "was restarted" not in text
 
 
 @pytest.mark.parametrize(
     ("notice", "words"),
     [
-        (notices.cull_warning(IDLE, 300, suspend=True), ["suspended in 5 min", LOST, "Run any cell"]),
-        (notices.cull_warning(AGED, 300, suspend=False), ["shut down in 5 min", "maximum age of 1 d", LOST]),
-        (notices.woken(notices.culled(IDLE, suspend=True), 9000), ["idle for 1 h", "2 h 30 min", LOST]),
+        (
+            Notice(notices.cull_warning(3600, 300, max_age=None, suspend=True)),
+            ["suspended in 5 min (at 01:00 UTC)", LOST],
+        ),
+        (
+            Notice(notices.cull_warning(0, 300, max_age=86400, suspend=False)),
+            ["shut down in 5 min", "age of 1 d", LOST],
+        ),
+        (Notice(notices.asleep(90_000)), ["asleep since 01:00 UTC on 1970-01-02", LOST, "Run any cell"]),
+        (notices.pod_ended(CULLED, Outlook.RESTARTED, ResourceLimits()), ["idle for 1 h", LOST]),
+        (notices.pod_ended(notices.ASKED_TO_EXIT, Outlook.RESTARTED, ResourceLimits()), ["asked to exit", LOST]),
         (notices.memory_warning(276 * MIB, 300 * MIB, ResourceLimits()), ["276Mi, 92% of its 300Mi limit"]),
     ],
 )

@@ -1,94 +1,114 @@
-"""A kernel's conversation and its idle rules, from messages to timers, on a virtual clock."""
+"""The router by itself, between fake websockets and a pod whose every message the test writes."""
 
 import asyncio
+import sys
 
 import pytest
 
-from eg_proxies.config.settings import Settings
-from eg_proxies.kernel.culler import Culler
-from eg_proxies.kernel.idleness import Usage, next_deadline
+from eg_proxies.config.settings import MessageLimits
+from eg_proxies.messaging import notices
+from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.message import Message
-from eg_proxies.messaging.router import MAX_HELD, MessageRouter
+from eg_proxies.messaging.notices import Notice
+from eg_proxies.messaging.router import MessageRouter, Mode
+from eg_proxies.model.causes import Cause, Termination
 
-pytestmark = pytest.mark.looptime
-HOUR = 3600
+from ..builders import MIB
+
+DIED = Termination(Cause.OOM_KILLED, "It died.")
 
 
-class Bench:
-    """A conversation and its culler, with one notebook. It stands in for the kernel, the pod and the websocket."""
+class Page:
+    is_open = True
 
-    key = session = "notebook"
+    def __init__(self, router, key="page", reads=True):
+        self.router, self.key, self.reads = router, key, reads
+        self.batches = []
+        router.join(self)
 
-    def __init__(self, **settings):
-        self.clock = asyncio.get_running_loop().time
-        self.began = self.clock()
-        self.settings = Settings(cull_connected=True, **settings)
-        self.events, self.delivered = [], []
-        self.heard = asyncio.Event()
-        self.heard.set()
-        self.room = MessageRouter(self, self.clock, buffers_offline=True)
-        self.culler = Culler(self.clock, self.deadline, lambda *_: self.note("warn"), lambda: self.note("cull"))
-        self.room.attach(self)
-        self.room.resume()
-        self.room.join(self)
+    def write_batch(self, messages):
+        self.batches.append(messages)
+        self.written = asyncio.get_running_loop().create_future()
+        if self.reads:
+            self.written.set_result(None)
+        return self.written
 
-    def note(self, event):
-        self.events.append((event, round(self.clock() - self.began)))
+    def disconnect(self):
+        self.is_open = False
+        self.router.leave(self)
 
-    def deadline(self):
-        usage = Usage(self.began, self.room.activity.last_active, self.room.busy, self.room.audience.alone_since)
-        return next_deadline(usage, HOUR, self.settings)
-
-    def usage_changed(self):
-        self.culler.rearm()
-
-    def untold(self):
-        return None
-
-    def deliver(self, message):
-        self.delivered.append(message)
-
-    def send(self, message):
-        pass
-
-    def request(self, kind, channel="shell", **content):
-        message = Message.make(channel, kind, content)
-        self.room.receive(self, message)
-        self.answer(message, "status", execution_state="busy")
+    def send(self, kind="execute_request", channel="shell", header=None, **content):
+        message = Message.make(channel, kind, content, session=self.key)
+        message = message.with_header(message.header | (header or {}))
+        self.router.receive(self, message)
         return message
 
-    def answer(self, request, kind, channel="iopub", **content):
-        self.on_message(Message.make(channel, kind, content, request.header))
+    async def received(self, *kinds, under=None):
+        count = None
+        while count != len(self.batches):
+            count = len(self.batches)
+            for _ in range(5):
+                await asyncio.sleep(0)
+        messages = [message for batch in self.batches for message in batch]
+        return [each for each in messages if each.kind in kinds and (under is None or each.parent_id == under.id)]
 
-    def finish(self, request):
-        self.answer(request, request.kind.replace("request", "reply"), request.channel)
-        self.answer(request, "status", execution_state="idle")
-
-
-async def test_a_warning_comes_once_and_then_the_cull():
-    bench = Bench()
-    await asyncio.sleep(2 * HOUR)
-    assert bench.events == [("warn", HOUR - 300), ("cull", HOUR)]
-
-
-async def test_a_cell_after_the_warning_starts_the_clock_again():
-    bench = Bench()
-    await asyncio.sleep(HOUR - 1)
-    bench.finish(bench.request("execute_request"))
-    await asyncio.sleep(2 * HOUR)
-    assert bench.events == [("warn", HOUR - 300), ("warn", 2 * HOUR - 301), ("cull", 2 * HOUR - 1)]
+    async def text(self, under=None):
+        return [
+            each.field("text") or each.field("evalue") for each in await self.received("stream", "error", under=under)
+        ]
 
 
-@pytest.mark.parametrize(("cull_busy", "culled_at"), [(False, 6 * HOUR), (True, HOUR)])
-async def test_a_silent_cell_is_busy_through_a_reload_and_a_closed_browser(cull_busy, culled_at):
-    bench = Bench(cull_warning=0, cull_busy=cull_busy)
-    cell = bench.request("execute_request")
-    bench.finish(bench.request("kernel_info_request", "control"))
-    bench.room.leave(bench)
-    await asyncio.sleep(5 * HOUR)
-    bench.finish(cell)
-    await asyncio.sleep(2 * HOUR)
-    assert bench.events[0] == ("cull", culled_at)
+class Pod:
+    unsent_count = unsent_size = 0
+
+    def __init__(self, router):
+        self.got = []
+        self.connection = KernelConnection(lambda address, on_message: self, {})
+        router.attach(self.connection)
+        router.set_mode(Mode.FORWARD)
+
+    def send(self, message):
+        self.got.append(message)
+
+    def drain(self):
+        pass
+
+    def close(self):
+        pass
+
+    def say(self, request, kind, channel="iopub", **content):
+        made = Message.make(channel, kind, content, request.header)
+        self.connection._received(made.with_header(made.header | {"username": "kernel"}))
+
+    def begin(self, request):
+        self.say(request, "status", execution_state="busy")
+
+    def finish(self, request, **content):
+        self.say(request, request.kind.replace("request", "reply"), request.channel, **content)
+        self.say(request, "status", execution_state="idle")
+
+
+def setting(clock=lambda: 0, reads=True, **limits):
+    router = MessageRouter(clock, MessageLimits(**limits), True, lambda why: Notice(why.message), lambda: None)
+    return router, Pod(router), Page(router, reads=reads)
+
+
+def lose_pod(router, termination=DIED):
+    router.detach(termination, Notice(termination.message, "Died"))
+    router.set_mode(Mode.ANSWER)
+
+
+# What counts as busy, and as activity
+
+
+async def test_a_silent_cell_is_busy_through_a_reload_and_a_closed_browser():
+    router, pod, page = setting()
+    pod.begin(cell := page.send())
+    pod.finish(page.send("kernel_info_request", "control"))
+    router.leave(page)
+    assert router.busy
+    pod.finish(cell)
+    assert not router.busy
 
 
 @pytest.mark.parametrize(
@@ -102,52 +122,237 @@ async def test_a_silent_cell_is_busy_through_a_reload_and_a_closed_browser(cull_
     ],
 )
 async def test_what_counts_as_activity(kind, content, counts):
-    bench = Bench(cull_warning=0)
-    await asyncio.sleep(1000)
-    bench.room.leave(bench)
-    bench.room.join(bench)
-    bench.answer(bench.request(kind, **content), "status", execution_state="idle")
-    await asyncio.sleep(2 * HOUR)
-    assert bench.events == [("cull", HOUR + 1000 * counts)]
+    now = 0
+    router, pod, page = setting(lambda: now)
+    now = 1000
+    pod.begin(request := page.send(kind, **content))
+    pod.say(request, "status", execution_state="idle")
+    assert router.activity.last_active == 1000 * counts
 
 
-async def test_waiting_for_input_is_idle_until_it_comes():
-    bench = Bench(cull_warning=0)
-    cell = bench.request("execute_request")
-    bench.answer(cell, "input_request", "stdin")
-    assert bench.deadline().at == bench.began + HOUR
-    bench.room.receive(bench, Message.make("stdin", "input_reply", {}))
-    assert bench.deadline() is None
+async def test_waiting_for_input_is_idle_and_the_prompt_is_closed_with_the_pod():
+    router, pod, page = setting()
+    pod.begin(cell := page.send())
+    pod.say(cell, "input_request", "stdin")
+    assert not router.busy
+    page.send("input_reply", "stdin")
+    assert router.busy
+    pod.say(cell, "stream", text="a result")
+    pod.say(cell, "input_request", "stdin")
+    lose_pod(router)
+    shown = await page.received("stream", "clear_output", "error")
+    assert [each.kind for each in shown] == ["stream", "clear_output", "stream", "error"]
+    assert [each.channel for each in await page.received("shutdown_reply")] == ["iopub"]
 
 
-async def test_a_cell_whose_reply_is_lost_does_not_stay_busy():
-    bench = Bench(cull_warning=0)
-    bench.answer(bench.request("execute_request"), "status", execution_state="idle")
-    await asyncio.sleep(2 * HOUR)
-    assert bench.events == [("cull", HOUR)]
+@pytest.mark.parametrize("kind", ["execute_request", "comm_msg"])
+async def test_a_cell_with_no_reply_or_a_widgets_callback_is_busy_until_it_goes_idle(kind):
+    router, pod, page = setting()
+    pod.begin(request := page.send(kind))
+    assert router.busy
+    pod.say(request, "status", execution_state="idle")
+    assert not router.busy
 
 
-async def test_cells_past_the_limit_of_those_held_are_refused():
-    bench = Bench()
-    bench.room.hold()
-    for _ in range(MAX_HELD + 1):
-        bench.room.receive(bench, Message.make("shell", "execute_request", {}))
-    assert [message.field("ename") for message in bench.delivered if message.kind == "error"] == ["KernelBusy"]
+@pytest.mark.parametrize("odd", [{"header": {"msg_id": None}}, {"channel": "stdin"}, {"channel": "control"}, {}])
+async def test_a_later_reply_settles_a_cell_that_the_kernel_ignored(odd):
+    router, pod, page = setting()
+    page.send(**odd)
+    pod.finish(page.send())
+    assert not router.busy
 
 
 async def test_a_cell_that_an_earlier_gateway_sent_gets_a_reply_when_it_ends():
-    bench = Bench()
-    bench.room.activity.unproven = True
-    inherited, own = Message.make("shell", "execute_request", {}), bench.request("execute_request")
-    bench.answer(inherited, "status", execution_state="idle")
-    bench.finish(own)
-    assert [reply.parent_id for reply in bench.delivered if reply.kind == "execute_reply"] == [inherited.id, own.id]
+    router, pod, page = setting()
+    router.activity.presumed_busy = True
+    inherited, own = Message.make("shell", "execute_request", {}), page.send()
+    pod.say(inherited, "status", execution_state="idle")
+    pod.finish(own)
+    assert [reply.parent_id for reply in await page.received("execute_reply")] == [inherited.id, own.id]
 
 
-async def test_a_widgets_callback_is_busy_until_it_ends():
-    bench = Bench(cull_warning=0)
-    click = bench.request("comm_msg", comm_id="train")
-    await asyncio.sleep(5 * HOUR)
-    bench.answer(click, "status", execution_state="idle")
-    await asyncio.sleep(2 * HOUR)
-    assert bench.events == [("cull", 6 * HOUR)]
+# Notices
+
+
+async def test_each_page_is_told_once_at_its_own_next_visible_cell():
+    router, pod, page = setting()
+    console = Page(router, "console")
+    pod.finish(console.send("kernel_info_request"))
+    silent, running = page.send(silent=True), page.send()
+    lose_pod(router)
+    assert (await page.text(silent), await page.text(running)) == ([], ["It died."])
+
+    probe, cells = console.send(silent=True), [page.send(), console.send(), console.send()]
+    assert router.wants_pod
+    Pod(router)
+    assert [await page.text(cell) for cell in (probe, *cells)] == [[], [], ["It died.\n"], []]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "shown"),
+    [
+        (["1"], ["notice", "1"]),
+        ([False, "1"], ["1", "notice"]),
+        (["1", True, "2", True], ["2", "notice"]),
+        (["1", True], ["notice", "1"]),
+    ],
+)
+async def test_a_notice_is_there_when_a_cell_that_clears_its_output_ends(outputs, shown):
+    router, _, page = setting()
+    lose_pod(router, Termination(Cause.CULLED, "notice"))
+    cell = page.send()
+    pod = Pod(router)
+    for output in outputs:
+        pod.say(cell, *(["stream"] if isinstance(output, str) else ["clear_output"]), text=output, wait=output)
+    pod.finish(cell)
+    area, clears_next = [], False
+    for message in await page.received("stream", "clear_output", under=cell):
+        if message.kind == "clear_output":
+            area, clears_next = (area, True) if message.field("wait") else ([], False)
+        else:
+            area, clears_next = [*([] if clears_next else area), message.field("text").strip()], False
+    assert area == shown
+
+
+async def test_the_banner_is_rewritten_in_place_and_then_removed():
+    router, pod, page = setting()
+    pod.finish(cell := page.send())
+    for text in ("soon", "soon", "asleep", "", "not shown"):
+        router.pages.set_banner(text)
+        if text == "soon":
+            router.pages.show_banner()
+    messages = await page.received("display_data", "update_display_data")
+    assert [each.field("data").get("text/plain") for each in messages] == ["soon", "asleep", None]
+    assert (messages[0].parent_id, len({each.field("transient")["display_id"] for each in messages})) == (cell.id, 1)
+
+
+async def test_only_the_present_pods_subshells_are_passed_on():
+    router, pod, page = setting()
+    pod.finish(page.send("create_subshell_request", "control"), subshell_id="old")
+    page.send("comm_msg", header={"subshell_id": "old"})
+    lose_pod(router)
+    fresh = Pod(router)
+    page.send("comm_msg", header={"subshell_id": "old"})
+    assert [b"subshell_id" in each.got[-1].frames[0] for each in (pod, fresh)] == [True, False]
+
+
+async def test_the_next_pod_is_given_the_debuggers_breakpoints_under_its_own_paths():
+    router, pod, page = setting()
+
+    def debug(command, body=None, **arguments):
+        pod.finish(page.send("debug_request", "control", command=command, arguments=arguments), body=body)
+
+    debug("initialize")
+    debug("attach")
+    debug("dumpCell", {"sourcePath": "/old.py"}, code="x = 1")
+    debug("setBreakpoints", source={"path": "/old.py"}, breakpoints=[{"line": 1}])
+    lose_pod(router)
+    [info] = await page.received("debug_reply", under=page.send("debug_request", "control", command="debugInfo"))
+    assert (info.field("body")["isStarted"], router.wants_pod) == (True, False)
+
+    pod = Pod(router)
+    pod.send = lambda request: (pod.got.append(request), pod.finish(request, body={"sourcePath": "/new.py"}))
+    await router.debugger.replay(pod.connection)
+    commands = [each.field("command") for each in pod.got]
+    assert commands == ["initialize", "attach", "dumpCell", "setBreakpoints", "configurationDone"]
+    assert pod.got[3].field("arguments") == {"source": {"path": "/new.py"}, "breakpoints": [{"line": 1}]}
+
+
+# Bounds
+
+
+@pytest.mark.parametrize("limit", [{"max_waiting_messages": 3}, {"max_waiting_size": 3 * MIB}])
+async def test_cells_past_the_limit_are_refused_and_an_interrupt_frees_the_room(limit):
+    router, _, page = setting(**limit)
+    lose_pod(router)
+    router.set_mode(Mode.HOLD)
+    for _ in range(2):
+        cells = [page.send(code="x" * MIB) for _ in range(4)]
+        assert [await page.text(cell) for cell in cells] == [[], [], [], [notices.TOO_MUCH_WAITING.text]]
+        router.fail_held_cells(notices.INTERRUPTED)
+    assert len(await page.received("execute_reply")) == 8
+
+
+async def test_requests_that_are_never_answered_are_kept_small_and_only_the_newest():
+    router, _, page = setting(max_waiting_messages=5)
+    for _ in range(20):
+        page.send("ignored_request", bulk="x" * MIB, command="y" * MIB)
+    kept = router.sent.unfinished()
+    assert (len(kept), max(len(repr(each)) for each in kept) < 1000) == (5, True)
+
+
+async def test_the_work_for_a_message_does_not_grow_with_those_that_wait():
+    def steps_for_one_more(page):
+        steps = []
+        sys.settrace(lambda *_: steps.append(1) or sys.gettrace())
+        try:
+            page.send()
+        finally:
+            sys.settrace(None)
+        return len(steps)
+
+    _, _, page = setting()
+    page.send("kernel_info_request"), page.send()
+    few = steps_for_one_more(page)
+    for _ in range(1000):
+        page.send("kernel_info_request"), page.send()
+    assert steps_for_one_more(page) < 1.2 * few
+
+
+async def test_a_long_queue_is_released_in_slices_and_in_order():
+    router, _, page = setting()
+    lose_pod(router)
+    router.set_mode(Mode.HOLD)
+    sent = [page.send() for _ in range(450)]
+    pod = Pod(router)
+    assert 0 < len(pod.got) < 450
+    sent.append(page.send())
+    await page.received()
+    assert pod.got == sent
+
+
+async def test_an_output_that_is_too_large_is_replaced_by_a_line():
+    _, pod, page = setting(max_output_size=MIB)
+    pod.say(cell := page.send(), "stream", text="x" * 2 * MIB)
+    [line] = await page.text(cell)
+    assert line.startswith("An output of 2.0Mi was dropped, because the most for one is 1Mi (max_output_size)")
+
+
+async def test_a_page_that_stops_reading_loses_output_with_a_word_and_holds_up_nobody():
+    router, pod, slow = setting(reads=False, max_output_backlog=MIB)
+    quick = Page(router, "quick")
+    cell = slow.send()
+    for _ in range(50):
+        pod.say(cell, "stream", text="x" * 100_000)
+        await quick.received()
+    pod.finish(cell)
+    slow.reads = True
+    slow.written.set_result(None)
+    *outputs, line = await slow.text(cell)
+    assert line.startswith(f"{50 - len(outputs)} outputs (")
+    assert (len(outputs), len(await quick.text(cell)), len(await slow.received("execute_reply"))) == (11, 50, 1)
+
+
+async def test_a_page_for_which_not_even_replies_fit_is_disconnected():
+    _, pod, page = setting(reads=False, max_output_backlog=MIB, max_output_size=MIB, max_offline_output=MIB)
+    for _ in range(20):
+        pod.finish(page.send("history_request"), history="x" * MIB)
+    assert not page.is_open
+
+
+async def test_what_fits_is_kept_for_a_closed_websocket_and_is_replayed_in_batches():
+    router, pod, page = setting(max_offline_output=4 * MIB)
+    cell = page.send()
+    router.leave(page)
+    for text in [*map(str, range(500)), "x" * 9 * MIB, "last"]:
+        pod.say(cell, "stream", text=text)
+    back = Page(router)
+    *first, line, last = await back.text(cell)
+    assert (first, last) == (list(map(str, range(500))), "last")
+    assert line.startswith("An output of 9.0Mi was dropped while this notebook was disconnected")
+    assert max(map(len, back.batches)) < 200
+
+
+async def test_websockets_past_the_limit_have_no_room_unless_they_replace_one():
+    router, _, _ = setting(max_connections=1)
+    assert (router.clients.has_room_for("page"), router.clients.has_room_for("another")) == (True, False)

@@ -1,0 +1,67 @@
+"""Our encodings against jupyter_server's own."""
+
+import json
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jupyter_server.base import zmqhandlers as upstream
+
+from eg_proxies.messaging import wire
+from eg_proxies.messaging.message import Message
+
+CELL = Message.make("shell", "execute_request", {"code": "'é'"})
+
+
+def payload(message, protocol):
+    frame = b"".join(wire.encode(message, protocol))
+    start = {126: 4, 127: 10}.get(frame[1], 2)
+    assert int.from_bytes(frame[2:start] or frame[1:2], "big") == len(frame) - start
+    return frame[0], frame[start:]
+
+
+@pytest.mark.parametrize("size", [0, 200, 70_000])
+@pytest.mark.parametrize("buffers", [[], [b"\x00\xff", b""]])
+def test_a_kernels_message_reads_back_in_both_formats(size, buffers):
+    made = Message.make("iopub", 'odd "type"', {"text": "é" * size}, CELL.header)
+    message = Message.read("iopub", [*made.frames, *buffers])
+    assert upstream.deserialize_msg_from_ws_v1(payload(message, wire.V1_PROTOCOL)[1]) == ("iopub", message.frames)
+
+    opcode, data = payload(message, None)
+    whole = upstream.deserialize_binary_message(data) if buffers else json.loads(data)
+    assert (opcode, whole["buffers"], whole["content"]) == (0x82 if buffers else 0x81, buffers, made.content)
+    assert (whole["channel"], whole["msg_type"], whole["parent_header"]["msg_id"]) == ("iopub", made.kind, CELL.id)
+
+
+def test_large_content_is_neither_parsed_nor_copied_for_any_number_of_websockets():
+    content = memoryview(b"not even JSON" * 100_000)
+    message = Message.read("iopub", [*CELL.frames[:3], content])
+    for protocol in (None, wire.V1_PROTOCOL):
+        assert any(part is content for part in wire.encode(message, protocol))
+        assert wire.encode(message, protocol) is wire.encode(message, protocol)
+
+
+def test_a_clients_message_is_read_from_all_three_forms():
+    whole = {"header": CELL.header, "parent_header": {}, "metadata": {}, "content": CELL.content, "channel": "shell"}
+    assert wire.decode(json.dumps(whole), None) == CELL
+    assert wire.decode(json.dumps(whole | {"channel": None}), None) == CELL
+    assert wire.decode(upstream.serialize_binary_message(whole | {"buffers": [b"\xff"]}), None).frames[4:] == [b"\xff"]
+    assert wire.decode(upstream.serialize_msg_to_ws_v1(CELL.frames, "shell"), wire.V1_PROTOCOL) == CELL
+
+
+@pytest.mark.parametrize(
+    "data",
+    ["", "[]", "{}", '{"header": 1}', '{"header": {}, "channel": "iopub"}', "[" * 100_000, struct.pack("<Q", 2**60)],
+    ids=range(7),
+)
+@pytest.mark.parametrize("protocol", [None, wire.V1_PROTOCOL])
+def test_anything_else_is_a_value_error(data, protocol):
+    with pytest.raises(ValueError):
+        wire.decode(data, protocol)
+
+
+@given(st.binary(max_size=60), st.sampled_from([None, wire.V1_PROTOCOL]))
+def test_so_is_noise(data, protocol):
+    with pytest.raises(ValueError):
+        wire.decode(data, protocol)
