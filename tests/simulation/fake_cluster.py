@@ -1,0 +1,197 @@
+"""An API server and a kubelet in memory. Stored objects are never changed in place, so replies need no copy."""
+
+import asyncio
+import signal
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+
+from eg_proxies.kube.api import ApiError
+from eg_proxies.kube.paths import path
+from eg_proxies.messaging.connection import KERNEL_PORTS
+
+from ..unit.fake_api import is_selected
+from .fake_kernel import FakeKernel
+from .virtual_time import later, now
+
+
+@dataclass(eq=False)
+class Pod:
+    """The truth about a pod, whatever the API server says of it."""
+
+    where: str
+    name: str
+    kernel_id: str
+    created: float
+    live: bool = True  # from its creation until the kubelet has stopped it
+    kernel: FakeKernel | None = None
+    stalled_until: float = 0  # its kubelet does nothing before that
+    struck: bool = False  # something other than a gateway has ended it
+    died: float | None = None  # when the API server first showed that
+    deleted: tuple | None = None  # by which gateway, and when
+    endings: list = field(default_factory=list)  # the causes that the gateways recorded
+
+
+class FakeCluster:
+    def __init__(self, random, on_cell):
+        self._random = random
+        self._on_cell = on_cell
+        self.objects = {}
+        self.pods = {}  # by name
+        self.live = {}  # lists of pods, by kernel id
+        self.events = []  # of pods: (version, type, object)
+        self.changed = asyncio.Event()
+        self.callbacks = {}  # functions, by response address
+        self.deletions = []  # of everything that a gateway deleted
+        self.forbids_configmaps = False
+        self.refusing_until = 0  # as a full quota does
+        self.is_quick = False  # no slow pulls, and no port clashes
+        self.most_live = 0
+        self._version = 0
+
+    # The API server
+
+    def handle(self, caller, method, where, query, body):
+        if self.forbids_configmaps and "/configmaps" in where:
+            raise ApiError(403, "configmaps is forbidden")
+        if method == "POST":
+            return self._create(where, body)
+        if query:
+            inside = "/pods/" if where == path("pods") else where + "/"
+            found = [item for key, item in self.objects.items() if inside in key and "/" not in key.split(inside)[1]]
+            items = [item for item in found if is_selected(item, query["labelSelector"])]
+            return {"metadata": {"resourceVersion": str(self._version)}, "items": items}
+        if (item := self.objects.get(where)) is None:
+            raise ApiError(404, "not found")
+        if method == "GET":
+            return item
+        if body["preconditions"]["uid"] != item["metadata"]["uid"]:
+            raise ApiError(409, "precondition failed")
+        self.deletions.append(item)
+        return self._delete(where, body["gracePeriodSeconds"], caller)
+
+    def put(self, where, item):
+        self._version += 1
+        metadata = {"uid": f"uid-{self._version}"} | item["metadata"] | {"resourceVersion": str(self._version)}
+        item = self.objects[where] = item | {"metadata": metadata}
+        self._announce("MODIFIED", item)
+        return item
+
+    def remove(self, where):
+        item = self.put(where, self.objects[where])
+        del self.objects[where]
+        self._announce("DELETED", item)
+        return item
+
+    def _announce(self, kind, item):
+        if item["kind"] == "Pod" and "kernel_id" in item["metadata"].get("labels", {}):
+            self.events.append((self._version, kind, item))
+            self.changed.set()
+            self.changed = asyncio.Event()
+
+    def _create(self, where, body):
+        if (namespace := where.split("/namespaces/")[1:]) and (name := namespace[0].split("/")[0]):
+            found = self.objects.get(path("namespaces", name=name))
+            if not found or "deletionTimestamp" in found["metadata"]:
+                raise ApiError(403 if found else 404, f'namespaces "{name}" not found')
+        where += "/" + body["metadata"]["name"]
+        if where in self.objects:
+            raise ApiError(409, "already exists")
+        if body["kind"] != "Pod":
+            return self.put(where, body)
+        if now() < self.refusing_until:
+            raise ApiError(403, "admission webhook denied the request: not now")
+        pod = Pod(where, body["metadata"]["name"], body["metadata"]["labels"]["kernel_id"], now())
+        self.pods[pod.name] = pod
+        self.live.setdefault(pod.kernel_id, []).append(pod)
+        self.most_live = max(self.most_live, len(self.live[pod.kernel_id]))
+        self._kubelet(
+            pod, 1 if self.is_quick else self._random.choice([0.3, 1, 1, 1, 1, 1, 1, 1, 4, 4, 4, 40]), self._start
+        )
+        stamp = datetime.fromtimestamp(now(), timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+        spec = body["spec"] | {"nodeName": "node"}
+        return self.put(where, body | {"metadata": body["metadata"] | {"creationTimestamp": stamp}, "spec": spec})
+
+    def _delete(self, where, grace, caller=None):
+        item = self.objects[where]
+        if item["kind"] == "Pod" and (pod := self.pods.get(item["metadata"]["name"])):
+            pod.deleted, pod.died = pod.deleted or (caller, now()), pod.died or now()
+            self._kubelet(pod, self._random.uniform(0.05, 0.6), self._stop, 137, "Error")
+            if grace == 0:  # the API server forgets it, whether or not it has stopped
+                return self.remove(where)
+            self._kubelet(pod, 1, self._forget)
+        elif item["kind"] == "Namespace":
+            later(0.5, self._empty, where)
+        else:
+            return self.remove(where)
+        return self.put(where, item | {"metadata": item["metadata"] | {"deletionTimestamp": "soon"}})
+
+    def _empty(self, namespace):
+        inside = [key for key in self.objects if f"/namespaces/{namespace.rsplit('/', 1)[1]}/" in key]
+        for key in inside:
+            if "deletionTimestamp" not in self.objects[key]["metadata"]:
+                self._delete(key, 1)
+        if inside:
+            later(5, self._empty, namespace)
+        elif namespace in self.objects:
+            self.remove(namespace)
+
+    # What happens to pods
+
+    def run_out_of_memory(self, pod):
+        if pod.kernel and pod.kernel.alive:
+            pod.struck, pod.kernel.alive = True, False
+            self._kubelet(pod, 0.05, self._stop, 137, "OOMKilled")
+
+    def evict(self, pod):
+        if pod.where in self.objects:
+            pod.struck = True
+            condition = {"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}
+            self._set_status(pod, conditions=[condition])
+            self._delete(pod.where, 30)
+
+    def signal(self, pod, number):
+        if number != signal.SIGKILL:
+            pod.kernel.interrupt()
+        elif now() >= pod.stalled_until:
+            pod.kernel.alive = False
+            self._kubelet(pod, 0.1, self._stop, 0, "Completed")
+
+    def _kubelet(self, pod, delay, step, *arguments):
+        def act():
+            if now() < pod.stalled_until:
+                later(pod.stalled_until - now() + delay, act)
+            else:
+                step(pod, *arguments)
+
+        later(delay, act)
+
+    def _start(self, pod):
+        if not pod.live or pod.deleted:
+            return
+        pod.kernel = FakeKernel(pod.name, self._on_cell)
+        pod.kernel.on_exit = lambda: (setattr(pod, "struck", True), self._kubelet(pod, 29, self._stop, 0, "Completed"))
+        running = [{"name": "kernel", "state": {"running": {}}}]
+        item = self._set_status(pod, phase="Running", podIP=pod.name, containerStatuses=running)
+        env = {entry["name"]: entry["value"] for entry in item["spec"]["containers"][0]["env"]}
+        ports = {name: number for number, name in enumerate(KERNEL_PORTS, 1)}
+        report = ports | {"comm_port": 1 if self._random.random() < 0.02 and not self.is_quick else 9, "key": "key"}
+        self.callbacks[env["RESPONSE_ADDRESS"]](pod.kernel_id, report)
+
+    def _stop(self, pod, code, reason):
+        if pod.live:
+            pod.live, pod.died = False, pod.died or now()
+            self.live[pod.kernel_id].remove(pod)
+            if pod.kernel:
+                pod.kernel.alive = False
+            ended = [{"name": "kernel", "state": {"terminated": {"exitCode": code, "reason": reason}}}]
+            self._set_status(pod, phase="Failed", containerStatuses=ended)
+
+    def _forget(self, pod):
+        self._stop(pod, 137, "Error")
+        if pod.where in self.objects:
+            self.remove(pod.where)
+
+    def _set_status(self, pod, **status):
+        if item := self.objects.get(pod.where):
+            return self.put(pod.where, item | {"status": item.get("status", {}) | status})
+        return None

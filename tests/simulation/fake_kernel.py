@@ -1,0 +1,113 @@
+"""A kernel's process, and the gateways' connections to it. A cell's code is how many seconds it runs, or `exit()`."""
+
+from collections import deque
+
+from eg_proxies.messaging.message import Message
+
+from .virtual_time import later
+
+LATENCY = 0.001
+
+
+class FakeKernel:
+    def __init__(self, name, on_cell):
+        self.name = name
+        self.alive = True
+        self.transports = []
+        self._on_cell = on_cell
+        self._shell = deque()
+        self._cell = None  # its transport, its request and its timer
+        self._exiting = False
+
+    def receive(self, transport, request):
+        if not self.alive or self._exiting:
+            return
+        if request.channel == "shell":
+            self._shell.append((transport, request))
+            self._work()
+        elif request.channel == "control":
+            self._publish("status", request, execution_state="busy")
+            self._finish(transport, request)
+
+    def interrupt(self):
+        if self._cell:
+            self._cell[2].cancel()
+            self._end_cell("error")
+
+    def _work(self):
+        while self._shell and self.alive and not (self._cell or self._exiting):
+            transport, request = self._shell.popleft()
+            self._publish("status", request, execution_state="busy")
+            if request.kind == "execute_request":
+                self._on_cell(self, request)
+                code = request.field("code")
+                self._cell = transport, request, later(0 if code == "exit()" else float(code), self._end_cell, "ok")
+            else:
+                self._finish(transport, request)
+
+    def _end_cell(self, status):
+        (transport, request, _), self._cell = self._cell, None
+        self._exiting = request.field("code") == "exit()" and status == "ok"
+        self._finish(transport, request, status=status, payload=[{"source": "ask_exit"}] * self._exiting)
+        if self._exiting:
+            self.on_exit()
+        self._work()
+
+    def on_exit(self):
+        """As in EG's images, the process lingers, and answers nothing more."""
+
+    def _finish(self, transport, request, **content):
+        if self.alive:
+            kind = request.kind.replace("_request", "_reply")
+            transport.deliver(Message.make(request.channel, kind, content, request.header, self.name))
+        self._publish("status", request, execution_state="idle")
+
+    def _publish(self, kind, request, **content):
+        if self.alive:
+            message = Message.make("iopub", kind, content, request.header, self.name)
+            for transport in self.transports:
+                transport.deliver(message)
+
+
+class FakeTransport:
+    """Messages keep their order in both directions."""
+
+    unsent_count = unsent_size = 0
+
+    def __init__(self, kernel, on_signal, on_message):
+        self._kernel = kernel
+        self._on_signal = on_signal
+        self._on_message = on_message
+        self._inbound, self._outbound = deque(), deque()
+        self.closed = False
+        kernel.transports.append(self)
+
+    def send(self, message):
+        self._outbound.append(message)
+        if len(self._outbound) == 1:
+            later(LATENCY, self._flush)
+
+    def deliver(self, message):
+        self._inbound.append(message)
+        if len(self._inbound) == 1:
+            later(LATENCY, self.drain)
+
+    async def signal(self, number):
+        if self.closed_for_good or not self._kernel.alive:
+            raise ConnectionRefusedError
+        self._on_signal(number)
+
+    closed_for_good = False  # its gateway has been killed
+
+    def drain(self):
+        while self._inbound and not self.closed:
+            self._on_message(self._inbound.popleft())
+
+    def close(self):
+        if not self.closed:
+            self.closed = True
+            self._kernel.transports.remove(self)
+
+    def _flush(self):
+        while self._outbound and not self.closed:
+            self._kernel.receive(self, self._outbound.popleft())

@@ -1,0 +1,230 @@
+"""One seeded run: random operations that do not wait for each other, the rules after each, and no leak at the end."""
+
+import asyncio
+from contextlib import suppress
+
+from eg_proxies.model.errors import Refusal
+
+from .virtual_time import now
+from .world import SHARED
+
+OPERATIONS = 500
+MOST_KERNELS = 3
+SITES = [
+    {"replicas": 1},
+    {"replicas": 1, "persists": True},
+    {"replicas": 2, "persists": True},
+    {"replicas": 2, "persists": True},
+    {"replicas": 2, "persists": True, "configmaps": False},
+]
+PAUSES = [0, 0, 0, 0.001, 0.001, 0.01, 0.01, 0.03, 0.1, 0.1, 0.2, 0.3, 0.5, 0.5, 1, 1, 2, 3, 5, 12]
+TROUBLES = [0.5, 3, 6, 15, 45]  # seconds. A gateway's lock outlasts the longest.
+WEIGHTS = {
+    "cell": 60,
+    "silent_cell": 6,
+    "other_request": 8,
+    "exit": 2,
+    "interrupt": 4,
+    "open_notebook": 14,
+    "close_notebook": 6,
+    "start": 10,
+    "restart": 10,
+    "delete": 3,
+    "stop_pod": 1,
+    "out_of_memory": 6,
+    "evict": 4,
+    "stall_node": 1.5,
+    "refuse_pods": 1,
+    "stall_api": 2,
+    "cut_api": 2,
+    "lose_replies": 4,
+    "stall_store": 1,
+    "fail_store": 1,
+    "kill_gateway": 1.5,
+}
+
+
+class RandomRun:
+    def __init__(self, world):
+        self.world, self.random, self.cluster = world, world.random, world.cluster
+        self.kernel_ids, self.starting = [], 0
+
+    async def run(self):
+        world = self.world
+        for name in self.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=OPERATIONS):
+            self.gateway = self.any(world.gateways)
+            # An operation that has nothing to act on is replaced by one that makes something.
+            for attempt in (name, "open_notebook", "start", "lose_replies"):
+                if (subject := getattr(self, attempt)()) is not None:
+                    break
+            world.counts[attempt] += 1
+            self.gateway.log.info("> %s %s", attempt, subject)
+            await asyncio.sleep(self.any(PAUSES))
+            world.check()
+        await self._wind_down()
+
+    async def _wind_down(self):
+        """With every fault over, each kernel must work again, and then leave nothing."""
+        world = self.world
+        ends = max([now(), *(pod.stalled_until for pod in self.cluster.pods.values())])
+        for gateway in world.gateways:
+            gateway.network.replies_to_lose = 0
+        self.cluster.is_quick = True
+        await asyncio.sleep(ends - now() + 2 * max(TROUBLES))
+        world.check()
+        for kernel_id in self.kernel_ids:
+            gateway = self.any(world.gateways)
+            if (kernel := gateway.kernel(kernel_id)) and not kernel.ending:
+                cell = world.open(gateway, kernel_id).run()
+                await _until(lambda cell=cell: cell.replies)
+                assert cell.replies == ["ok"] or kernel.ending, f"{kernel_id} does not recover: {cell.notices}"
+                await world.delete(kernel)
+        await _until(lambda: not world.leftovers())
+        assert world.leftovers() == []
+
+    def any(self, items):
+        return self.random.choice(items) if items else None
+
+    def _request(self, work):
+        async def request():
+            with suppress(Refusal):
+                await work
+
+        self.gateway.tasks.spawn(request()).add_done_callback(lambda _: work.close())
+
+    def _kernel(self):
+        kernel_id = self.any(self.kernel_ids)
+        kernel = kernel_id and self.gateway.kernel(kernel_id)
+        if kernel_id and not kernel:
+            self.kernel_ids.remove(kernel_id)
+        return kernel
+
+    def _with_kernel(self, act):
+        if kernel := self._kernel():
+            act(kernel)
+            return kernel.options.kernel_id
+        return None
+
+    def _with_notebook(self, act):
+        if notebook := self.any(
+            [each for each in self.world.notebooks if each.is_open and not each.kernel.finished.is_set()]
+        ):
+            self.gateway = notebook.gateway
+            act(notebook)
+            return f"{notebook.key} of {notebook.kernel.options.kernel_id}"
+        return None
+
+    def _with_pod(self, act):
+        if pod := self.any([pod for pods in self.cluster.live.values() for pod in pods]):
+            act(pod)
+            return f"{pod.name} of {pod.kernel_id}"
+        return None
+
+    def _trouble(self, part, attribute):
+        if part is None or now() < self.gateway.calm_since:
+            return None
+        seconds = self.any(TROUBLES)
+        setattr(part, attribute, now() + seconds)
+        self.gateway.troubled_until(now() + seconds + 12)
+        return f"for {seconds} s"
+
+    # Each operation returns what it acted on, or None if there was nothing.
+
+    def start(self):
+        async def start():
+            self.starting += 1
+            try:
+                self.kernel_ids += filter(None, [await self.world.start(gateway, namespace, **settings)])
+            finally:
+                self.starting -= 1
+
+        if len(self.kernel_ids) + self.starting >= MOST_KERNELS:
+            return None
+        gateway, namespace = self.gateway, self.any([None, SHARED])
+        settings = {
+            "cull_idle_timeout": self.any([10, 30, 30, "never"]),
+            "idle_action": self.any(["suspend", "suspend", "suspend", "shutdown"]),
+            "cull_connected": self.any([True, True, False]),
+            "max_age": self.any([0, 0, 0, 60]),
+            "suspend_timeout": self.any([100, 3000, 3000]),
+            "deletion_timeout": self.any([8, 8, 30, "never"]),
+        }
+        self._request(start())
+        return f"{namespace} {settings}"
+
+    def cell(self):
+        return self._with_notebook(lambda notebook: notebook.run(self.any(["0", "0", "0", "0.2", "3", "20"])))
+
+    def silent_cell(self):
+        return self._with_notebook(lambda notebook: notebook.run(self.any(["0", "3"]), silent=True))
+
+    def other_request(self):
+        kind = self.any(["kernel_info_request", "complete_request", "inspect_request", "comm_msg"])
+        return self._with_notebook(lambda notebook: notebook.send(kind))
+
+    def exit(self):
+        return self._with_notebook(lambda notebook: notebook.run("exit()"))
+
+    def close_notebook(self):
+        return self._with_notebook(lambda notebook: notebook.close())
+
+    def open_notebook(self):
+        kernel = self._kernel()
+        if kernel and not kernel.ending and len(kernel.router.clients) < 3:
+            return f"{self.world.open(self.gateway, kernel.options.kernel_id).key} of {kernel.options.kernel_id}"
+        return None
+
+    def interrupt(self):
+        return self._with_kernel(lambda kernel: self._request(kernel.interrupt(2)))
+
+    def restart(self):
+        return self._with_kernel(lambda kernel: self._request(self.world.restart(kernel)))
+
+    def delete(self):
+        return self._with_kernel(lambda kernel: self._request(self.world.delete(kernel)))
+
+    def stop_pod(self):
+        return self._with_kernel(lambda kernel: kernel.stop_pod())
+
+    def out_of_memory(self):
+        return self._with_pod(self.cluster.run_out_of_memory)
+
+    def evict(self):
+        return self._with_pod(self.cluster.evict)
+
+    def stall_node(self):
+        return self._with_pod(
+            lambda pod: setattr(pod, "stalled_until", now() + self.any([3, 3, 20, 20, 60, 60, 150, 400]))
+        )
+
+    def refuse_pods(self):
+        self.cluster.refusing_until = now() + self.any(TROUBLES)
+        return ""
+
+    def stall_api(self):
+        return self._trouble(self.gateway.network, "stalled_until")
+
+    def cut_api(self):
+        return self._trouble(self.gateway.network, "cut_until")
+
+    def stall_store(self):
+        return self._trouble(self.gateway.store, "stalled_until")
+
+    def fail_store(self):
+        return self._trouble(self.gateway.store, "failing_until")
+
+    def lose_replies(self):
+        self.gateway.network.replies_to_lose = self.any([1, 1, 2, 4])
+        return self.gateway.network.replies_to_lose
+
+    def kill_gateway(self):
+        self.gateway = self.world.replace(self.gateway)
+        return ""
+
+
+async def _until(condition):
+    """For at most as long as a lock's expiry and a sweep may take."""
+    for _ in range(200):
+        if condition():
+            return
+        await asyncio.sleep(5)

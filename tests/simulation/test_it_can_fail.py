@@ -1,0 +1,47 @@
+"""The simulation is worth running only if it catches real bugs. Each of these is one that the library has had."""
+
+import pytest
+
+from eg_proxies.kernel.kernel import Kernel
+from eg_proxies.launch.cleanup import Cleanup
+from eg_proxies.messaging import notices
+from eg_proxies.messaging.message import Message
+from eg_proxies.sessions.lock import KernelLock
+
+from .test_random_runs import simulate
+
+POD_ENDED = notices.pod_ended
+
+
+async def _no_lock(*_):
+    pass
+
+
+BUGS = {
+    "a kernel counts as suspended while its pod lives": (
+        (Kernel, "shown_state", property(lambda kernel: kernel.record.state)),
+        "is live, and its kernel shown as",
+    ),
+    "a deletion that is overdue goes unnoticed": (
+        (Cleanup, "_report_overdue", lambda _: None),
+        "stuck, and not counted",
+    ),
+    "a restart is announced before it has happened": (
+        (notices, "pod_ended", lambda why, _, memory: POD_ENDED(why, notices.Outlook.RESTARTED, memory)),
+        "a restart that had not happened",
+    ),
+    "a silent request uses up the notice": ((Message, "is_visible_cell", Message.is_cell), "a silent request was told"),
+    "replicas go unlocked without the right to create ConfigMaps": (
+        (KernelLock, "_take_in_session", _no_lock),
+        "two live pods|deleted from under its gateway|untold",
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_bug_that_is_put_back_is_caught_and_its_seed_is_named(bug, monkeypatch):
+    patch, violation = BUGS[bug]
+    monkeypatch.setattr(*patch)
+    with pytest.raises(AssertionError, match=rf"(?s)({violation}).*Seed \d+ failed"):
+        for seed in range(4, 100, 5):  # two replicas, with the lock in the session
+            simulate(seed)

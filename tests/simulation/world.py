@@ -1,0 +1,281 @@
+"""A cluster, its gateways and their users, and the rules that must hold between them at every moment."""
+
+import asyncio
+import logging
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+from eg_proxies.config.precedence import resolve
+from eg_proxies.kube.paths import path
+from eg_proxies.messaging.message import Message
+from eg_proxies.model.errors import Refusal
+from eg_proxies.model.tasks import UNEXPECTED
+from eg_proxies.sessions.record import State
+
+from .fake_cluster import FakeCluster
+from .fake_gateway import NAMESPACE, FakeGateway
+from .virtual_time import VirtualLoop, now
+
+SHARED = "team"
+DEATHS = ("oom_killed", "evicted", "deleted", "crashed", "exited", "node_lost")
+OPERATOR = resolve({}, {"orphan_grace": 240}, {})
+LOG_LINES = 80
+NOTICING = 1.0  # how long a gateway that has had no trouble may take to learn of a change
+
+
+@dataclass(eq=False)
+class Cell:
+    notebook: "Notebook"
+    silent: bool
+    pods: list = field(default_factory=list)  # on which it began to run
+    replies: list = field(default_factory=list)
+    notices: list = field(default_factory=list)
+
+
+class Notebook:
+    """One page with one websocket."""
+
+    is_open = True
+
+    def __init__(self, world, gateway, kernel):
+        self.world, self.gateway, self.kernel = world, gateway, kernel
+        self.key = f"page-{world.counts['notebook']}"
+        world.counts["notebook"] += 1
+        self.messages = []
+        self.last_pod = None  # where its variables are, as far as it has been told
+        kernel.router.join(self)
+
+    def send(self, kind, channel="shell", **content):
+        message = Message.make(channel, kind, content, session=self.key)
+        if kind == "execute_request":
+            self.world.cells[message.id] = Cell(self, content["silent"])
+        self.kernel.router.receive(self, message)
+        return self.world.cells.get(message.id)
+
+    def run(self, code="0", silent=False):
+        return self.send("execute_request", code=code, silent=silent)
+
+    def close(self):
+        self.is_open = False
+        if self.gateway.alive:
+            self.kernel.router.leave(self)
+
+    def write_batch(self, messages):
+        self.messages += messages
+        for message in messages:
+            cell = self.world.cells.get(message.parent_id)
+            if cell and cell.notebook is self and message.kind == "execute_reply":
+                cell.replies.append(message.field("status"))
+                self.world.expect(len(cell.replies) == 1, "a cell got two replies")
+            elif cell and cell.notebook is self and message.kind in ("error", "stream"):
+                self._told(cell, message.field("evalue") or message.field("text"))
+        (written := asyncio.get_running_loop().create_future()).set_result(None)
+        return written
+
+    def _told(self, cell, text):
+        cell.notices.append(text)
+        self.world.expect(not cell.silent, f"a silent request was told: {text}")
+        if "are lost" in text or "are gone" in text:
+            self.last_pod = None
+        if "was restarted" in text and cell.pods:
+            pods = [pod for pod in self.world.cluster.pods.values() if pod.kernel_id == self.kernel.options.kernel_id]
+            self.world.expect(pods[-1].name != cell.pods[0], "a cell was told of a restart that had not happened")
+
+
+class World:
+    def __init__(self, seed, *, replicas=1, persists=False, configmaps=True):
+        self.random = random.Random(seed)
+        random.seed(seed)  # for the jitter of the core's retries
+        self.violations = []
+        self.counts = Counter()
+        self.log = _Log(self)
+        self.sessions, self.specs, self.cells = {}, {}, {}
+        self.history = []
+        self.notebooks = []
+        self.deleted = set()  # the kernels whose deletion somebody has asked for
+        self.restarted = {}  # when each kernel's restart button was last pressed, or answered
+        self._persists = persists
+        self.cluster = FakeCluster(self.random, self._cell_began)
+        self.cluster.forbids_configmaps = not configmaps
+        for name in (NAMESPACE, SHARED):
+            self.cluster.put(path("namespaces", name=name), {"kind": "Namespace", "metadata": {"name": name}})
+        labels = {"kernel_id": "theirs", "eg-proxies/installation": "another", "eg-proxies/gateway": "long-gone"}
+        self.cluster.put(
+            path("namespaces", name="theirs"), {"kind": "Namespace", "metadata": {"name": "theirs", "labels": labels}}
+        )
+        self.cluster.put(path("configmaps", NAMESPACE, "theirs"), {"kind": "ConfigMap", "metadata": {"name": "theirs"}})
+        self.foreign = dict(self.cluster.objects)
+        self.gateways = [self._new_gateway(f"replica-{number}") for number in range(replicas)]
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: self.expect(False, str(context)))
+
+    # What users and operators do
+
+    async def start(self, gateway, namespace=None, **settings):
+        """The new kernel's id, or None if the start was refused."""
+        kernel_id = f"kernel-{len(self.specs)}"
+        env = {"KERNEL_USERNAME": "ada"} | ({"KERNEL_NAMESPACE": namespace} if namespace else {})
+        self.specs[kernel_id] = resolve({"memory_limit": "1Gi", **settings}, {}, {}).checked(), env
+        try:
+            await gateway.start(kernel_id)
+        except Refusal:
+            return None
+        return kernel_id
+
+    def open(self, gateway, kernel_id):
+        self.notebooks.append(Notebook(self, gateway, gateway.kernel(kernel_id)))
+        return self.notebooks[-1]
+
+    async def restart(self, kernel):
+        self.restarted[kernel.options.kernel_id] = float("inf")
+        try:
+            await kernel.restart()
+        finally:
+            self.restarted[kernel.options.kernel_id] = now()
+
+    async def delete(self, kernel):
+        self.deleted.add(kernel.options.kernel_id)
+        await kernel.shutdown()
+
+    def replace(self, gateway):
+        """Kill it, and start another in its place."""
+        gateway.kill()
+        for notebook in self.notebooks:
+            if notebook.gateway is gateway:
+                notebook.close()
+        self.gateways[self.gateways.index(gateway)] = successor = self._new_gateway(gateway.slot)
+        return successor
+
+    # The history, as the gateways write it
+
+    def include(self, retention):
+        pass
+
+    async def flush(self, timeout):
+        pass
+
+    def add(self, record, retention):
+        self.history.append(record)
+        self.counts[f"{record.event} {record.cause}"] += 1
+        if record.event in ("end", "suspend") and (pod := self.cluster.pods.get(record.pod)):
+            # A gateway may be killed between recording a pod's end and storing that.
+            explained = pod.struck or pod.endings or record.kernel in self.deleted
+            self.expect(record.cause not in DEATHS or explained, f"{pod.name} was deleted from under its gateway")
+            pod.endings.append(record.cause)
+
+    # The rules
+
+    def expect(self, condition, violation):
+        if not condition:
+            self.violations.append(violation)
+
+    def check(self):
+        self.expect(self.cluster.most_live <= 1, "a kernel had two live pods")
+        self.expect(self.foreign.items() <= self.cluster.objects.items(), "something of another's was deleted")
+        for gateway in self.gateways:
+            for kernel_id, kernel in gateway.registry.kernels.items():
+                self._check_shown(kernel, calm_for=now() - max(gateway.calm_since, gateway.loaded[kernel_id]))
+        for pods in self.cluster.live.values():
+            for pod in pods:
+                self._check_stuck(pod)
+        assert not self.violations, self.violations
+
+    def leftovers(self):
+        """What remains, once every kernel has been deleted."""
+        own = {path("pods", NAMESPACE, gateway.slot) for gateway in self.gateways}
+        left = [
+            *self.cluster.objects.keys() - self.foreign.keys() - own,
+            *(f"session {each}" for each in self.sessions),
+        ]
+        left += ["a cell with no reply" for cell in self.cells.values() if cell.notebook.is_open and not cell.replies]
+        for gateway in self.gateways:
+            left += [f"{kernel_id} in memory" for kernel_id in gateway.registry.kernels]
+            left += ["a socket" for transport in gateway.transports if not transport.closed]
+            left += ["a place in the launch queue" for _ in (*gateway.admission.pending, *gateway.admission.queue)]
+        tasks = Counter(task.get_coro().__qualname__ for task in asyncio.all_tasks() - {asyncio.current_task()})
+        count = len(self.gateways)  # each has a sweep and a watch, which wait on an event each
+        return left + list(tasks - Counter({"Sweeper.run": count, "Watch._run": count, "Event.wait": 2 * count}))
+
+    def _check_shown(self, kernel, calm_for):
+        state, pod = kernel.shown_state, self.cluster.pods.get(kernel.record.pod_name)
+        self.expect(state is not State.RUNNING or not kernel.reason, "a kernel that runs has a reason")
+        if calm_for < 5 or not kernel.is_settled or not pod:
+            return
+        if state is State.RUNNING:
+            self.expect(pod.died is None or now() - pod.died < NOTICING, f"{pod.name} is dead, and shown as running")
+            oldest = kernel.settings.kernel.max_age
+            self.expect(not oldest or now() - kernel.record.since < oldest + NOTICING, f"{pod.name} outlived max_age")
+        elif state in (State.SUSPENDED, State.ENDED):
+            self.expect(not pod.live, f"{pod.name} is live, and its kernel shown as {state.value}")
+        else:
+            self.expect(state in (State.FAILED, State.STOPPING), f"nothing is being done for a {state.value} kernel")
+
+    def _check_stuck(self, pod):
+        gateway, when = pod.deleted or (None, 0)
+        timeout = self.specs[pod.kernel_id][0].kernel.deletion_timeout
+        # Following another replica begins the count again, so that gets time too.
+        if gateway and gateway.alive and now() - max(when, gateway.calm_since) > 3 * timeout + 5 and timeout:
+            self.counts["stuck"] += 1
+            stuck = sum(each.gauge("eg_proxies_stuck_pods") for each in self.gateways)
+            self.expect(
+                stuck or any(now() < each.calm_since + 2 * timeout for each in self.gateways),
+                f"{pod.name} is stuck, and not counted",
+            )
+
+    def _cell_began(self, kernel, request):
+        cell = self.cells[request.id]
+        cell.pods.append(kernel.name)
+        self.expect(len(cell.pods) == 1, "a cell ran twice")
+        notebook, pod = cell.notebook, self.cluster.pods[kernel.name]
+        # A pod that will not die may still run what it was sent, but the next must not.
+        self.expect(
+            not (cell.replies and pod.kernel.alive and not pod.endings and not pod.deleted),
+            "a cell ran after its reply",
+        )
+        if not (cell.silent or cell.replies) and notebook.is_open:
+            if (last := notebook.last_pod) and last is not pod:
+                restarted = self.restarted.get(pod.kernel_id, 0) > last.created
+                self.expect(restarted, f"{notebook.key} lost {last.name} untold")
+            notebook.last_pod = pod
+
+    def _new_gateway(self, slot):
+        return FakeGateway(self, slot, persists=self._persists, operator=OPERATOR)
+
+
+class _Log(logging.Handler):
+    def __init__(self, world):
+        super().__init__()
+        self._world = world
+        self.lines = []
+
+    def emit(self, record):
+        self.lines.append(f"{asyncio.get_running_loop().time():9.3f} {record.name}: {self.format(record)}")
+        self._world.expect(UNEXPECTED not in record.getMessage(), self.lines[-1])
+
+
+def run(story, seed=0, **site):
+    """Call `story` with a new world, on a virtual clock, and return that world. A failure shows the gateways' log."""
+
+    async def told():
+        world = World(seed, **site)
+        try:
+            await story(world)
+            world.check()
+        except AssertionError as error:
+            raise AssertionError("\n".join([*world.log.lines[-LOG_LINES:], str(error)])) from error
+        finally:
+            for gateway in world.gateways:
+                gateway.kill()
+        return world
+
+    loop = VirtualLoop()
+    try:
+        return loop.run_until_complete(told())
+    finally:
+        loop.set_exception_handler(lambda *_: None)
+        while tasks := asyncio.all_tasks(loop):
+            for task in tasks:
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(tasks, timeout=0.001))
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
