@@ -11,7 +11,7 @@ from typing import Any
 from eglab import node
 from eglab.paths import INSIDE
 
-from . import ceilings, classroom, latency, reactions, scale, slow_pull, stuck, wake
+from . import ceilings, classroom, data_path, latency, reactions, scale, slow_pull, stuck, wake
 from .tables import Table
 
 # Each with the sizes of its trial run.
@@ -19,6 +19,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Table], dict[str, Any]]] = {
     "latency": (latency.run, {}),
     "wake": (wake.run, {}),
     "reactions": (reactions.run, {}),
+    "data-path": (data_path.run, {"cells": 10, "outputs": 500, "megabytes": 2}),
     "stuck": (stuck.run, {"pause": 2}),
     "classroom": (classroom.run, {"users": 4, "idle": 10}),
     "slow-pull": (slow_pull.run, {"users": 4, "pull": 26}),

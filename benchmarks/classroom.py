@@ -9,12 +9,14 @@ from statistics import median
 from eglab.waiting import until
 
 from .meters import cpu_seconds, idle_cost, seconds, trivial_waits
-from .sites import Site, in_turns, site
+from .sites import OURS, Site, in_turns, site
 from .tables import Figures, Table, at_most, exactly, share_of_stock
 
 SERVED = "Users who got a result"
 LAST = "Last user's first result (s)"
 WAIT = "Longest trivial request (s)"
+FIRST = "Longest trivial request in the first launch ever, with `class_name` alone (s)"
+FIRST_MANAGED = "Longest trivial request in the first launch ever, with our kernel manager (s)"
 CALLS = "Idle: API calls a minute"
 CPU = "Idle: gateway CPU (% of a core)"
 EXIT = "SIGTERM to exit (s)"
@@ -26,6 +28,7 @@ GRACE = 30  # seconds, after which Kubernetes kills the stock chart's gateway
 
 def run(rounds: int = 3, users: int = 30, idle: float = 30) -> Table:
     targets = {
+        FIRST_MANAGED: at_most(0.25),
         SERVED: exactly(users),
         LAST: share_of_stock(1),
         WAIT: at_most(0.5),
@@ -40,15 +43,24 @@ def run(rounds: int = 3, users: int = 30, idle: float = 30) -> Table:
 
 
 def _round(side: str, users: int, idle: float) -> Figures:
+    figures = {}
+    if side == OURS:
+        with site(side, manager=True) as where:
+            figures[FIRST_MANAGED] = _first_launch(where, where.spec())
     with site(side) as where:
         spec = where.spec()
-        with trivial_waits(where.gateway) as cold:  # the gateway imports a proxy, on its loop, at the first launch
-            where.first_result(spec)
-        where.clear()
-        figures = {"Longest trivial request in the first launch ever (s)": max(cold)} | _arrive(where, spec, users)
+        figures = {FIRST: _first_launch(where, spec)} | figures | _arrive(where, spec, users)
         time.sleep(2)
         cost = idle_cost(where.gateway, idle)
         return figures | {CALLS: cost.calls_a_minute, CPU: cost.cores * 100} | _stop(where, spec, users)
+
+
+def _first_launch(where: Site, spec: str) -> float:
+    """The gateway imports a proxy at its first launch, on the event loop, unless a kernel manager has done so."""
+    with trivial_waits(where.gateway) as waits:
+        where.first_result(spec)
+    where.clear()
+    return max(waits)
 
 
 def _arrive(where: Site, spec: str, users: int) -> Figures:

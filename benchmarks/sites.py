@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from eglab import kube
-from eglab.gateway import Gateway, Reply
+from eglab.gateway import MANAGER, Gateway, Reply
 from eglab.kernelspecs import BARE_IMAGE, PYTHON_IMAGE, Env
 from eglab.kube import Json
 from eglab.notebook import Notebook
@@ -91,8 +91,9 @@ def failure(reply: Reply) -> str:
 
 
 @contextmanager
-def site(side: str, env: Env | None = None) -> Iterator[Site]:
-    with Gateway(env) as gateway:
+def site(side: str, env: Env | None = None, *, manager: bool = False) -> Iterator[Site]:
+    """With `manager`, our side runs our kernel manager too. Otherwise only its kernelspecs name our class."""
+    with Gateway(env, [MANAGER] if manager and side == OURS else []) as gateway:
         opened = Site(side, gateway)
         yield opened
     opened.settle()

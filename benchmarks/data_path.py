@@ -1,0 +1,199 @@
+"""Messages on their way through the gateway: a trivial cell, a flood of small outputs, and one large output.
+
+The client speaks JSON, as jupyter_server does to a gateway. It parses no output while the clock runs.
+"""
+
+import multiprocessing
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from statistics import median
+
+from eglab.kernel_socket import Frame, KernelSocket
+from eglab.kube import Json
+
+from .meters import peak_bytes, reset_peak, resident_bytes, rest
+from .sites import OURS, Site, in_turns, site
+from .tables import Figures, Table, Target, at_most, exactly, share_of_stock
+
+ROUND_TRIP = "A trivial cell's round trip (ms)"
+FLOOD, LARGE = "Flood", "Large output"
+TIME = "{}: time (s)"
+MISSING = "{}: outputs that did not arrive"
+WAIT = "{}: another user's longest trivial cell (s)"
+MEMORY = "{}: the gateway's peak growth (MiB)"
+TIME_GROWTH = "{}: time, full size ÷ a tenth"
+MEMORY_GROWTH = "{}: peak growth, full size ÷ a tenth"
+
+# Smaller figures than these are mostly noise, so a tenth counts as at least this much.
+LEAST_SECONDS, LEAST_MIB = 0.05, 4
+LINEAR = Target("≤ 12", lambda samples: median(samples[OURS]) <= 12)
+
+PATIENCE = 60  # seconds of silence, after which the rest of a cell's messages count as lost
+MARK = "output-"
+
+# `display()` costs the kernel more for each message than a fast gateway spends on it, and would hide the difference.
+# So one cell builds and signs the messages, and the measured cell only sends them. The kernel's queue is made
+# unlimited, since it would otherwise drop what a slow gateway has not read, and so shorten that gateway's time.
+PREPARE = """
+kernel = get_ipython().kernel
+socket, session = kernel.iopub_thread.socket, kernel.session
+contents = ({{"data": {{"text/plain": {mark!r}.ljust({size}, "x")}}, "metadata": {{}}}} for _ in range({count}))
+messages = [session.serialize(session.msg("display_data", each, {parent!r}), b"display_data") for each in contents]
+
+def publish():
+    socket.sndhwm = 0
+    for message in messages:
+        socket.send_multipart(message, copy={size} < 65536)
+"""
+PUBLISH = "kernel.iopub_thread.schedule(publish)"
+
+
+def run(rounds: int = 3, cells: int = 100, outputs: int = 10_000, megabytes: int = 50) -> Table:
+    targets = {ROUND_TRIP: share_of_stock(0.25)}
+    for load, share in {FLOOD: 0.1, LARGE: 0.5}.items():
+        targets |= {
+            TIME.format(load): share_of_stock(share),
+            MISSING.format(load): exactly(0),
+            WAIT.format(load): at_most(0.25),
+            TIME_GROWTH.format(load): LINEAR,
+            MEMORY_GROWTH.format(load): LINEAR,
+        }
+    table = Table(f"The data path: a flood of {outputs:,} outputs, and one of {megabytes} MB (rounds: {rounds})")
+    table.add_rounds(in_turns(rounds, lambda side: _round(side, cells, outputs, megabytes * 10**6)), targets)
+    table.notes.append(f"In the rows that divide, a tenth counts as at least {LEAST_SECONDS} s and {LEAST_MIB} MiB.")
+    return table
+
+
+def _round(side: str, cells: int, outputs: int, size: int) -> Figures:
+    """Each round has a new gateway, since memory that an earlier round left it would hide its growth."""
+    with site(side, manager=True) as where:
+        spec = where.spec()
+        with closing(Client(_start(where, spec, 0))) as client, _other_user(_start(where, spec, 1)) as other:
+            rest()
+            figures = {ROUND_TRIP: 1000 * median(client.run("pass").seconds for _ in range(cells))}
+            meter = Meter(client, other, where.gateway.pid)
+            figures |= meter.compare(FLOOD, tenth=(outputs // 10, 40), full=(outputs, 40))
+            figures |= meter.compare(LARGE, tenth=(1, size // 10), full=(1, size))
+        where.clear()
+    return figures
+
+
+def _start(where: Site, spec: str, user: int) -> str:
+    """Start a kernel, and return the address of its websocket."""
+    kernel, notebook = where.first_result(spec, user)
+    notebook.close()
+    return where.gateway.channels_url(kernel)
+
+
+@dataclass(frozen=True)
+class Answer:
+    seconds: float  # until the last message that arrived
+    outputs: list[Frame]
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        self.socket = KernelSocket(url, uuid.uuid4().hex, patience=PATIENCE)
+        # Stock can lose the idle status of a new connection's first cell, so this waits only for the reply.
+        self.run("pass", awaited=("execute_reply",))
+
+    def run(
+        self, code: str, header: Json | None = None, awaited: tuple[str, ...] = ("execute_reply", "idle")
+    ) -> Answer:
+        header = header or self.socket.header("execute_request")
+        missing, outputs, mark = set(awaited), [], f'"{MARK}x'.encode()
+        began = last = time.monotonic()
+        self.socket.send(header, {"code": code, "silent": False, "store_history": False})
+        with suppress(TimeoutError, ConnectionError):
+            while missing and (frame := self.socket.receive()):
+                last = time.monotonic()
+                if frame.data.find(mark, 0, 4096) >= 0:
+                    outputs.append(frame)
+                    continue
+                message = self.socket.decode(frame)
+                if message["parent_header"].get("msg_id") == header["msg_id"]:
+                    assert message["content"].get("status", "ok") == "ok", message["content"]
+                    missing.discard(message["content"].get("execution_state", message["header"]["msg_type"]))
+        assert outputs or not missing, f"The cell {code!r} got no {' or '.join(missing)}"
+        return Answer(last - began, outputs)
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    missing: int
+    other_user: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Meter:
+    client: Client
+    other_user: Connection
+    gateway_pid: int
+
+    def compare(self, load: str, tenth: tuple[int, int], full: tuple[int, int]) -> Figures:
+        """Each size is a number of outputs, and the characters in each."""
+        before = resident_bytes(self.gateway_pid)
+        small, large = self._cost(*tenth), self._cost(*full)
+        small_mib, large_mib = (max(0, each.peak_bytes - before) / 2**20 for each in (small, large))
+        return {
+            TIME.format(load): large.seconds,
+            MISSING.format(load): small.missing + large.missing,
+            WAIT.format(load): max(small.other_user, large.other_user),
+            MEMORY.format(load): large_mib,
+            TIME.format(f"{load}, a tenth"): small.seconds,
+            MEMORY.format(f"{load}, a tenth"): small_mib,
+            TIME_GROWTH.format(load): large.seconds / max(small.seconds, LEAST_SECONDS),
+            MEMORY_GROWTH.format(load): large_mib / max(small_mib, LEAST_MIB),
+        }
+
+    def _cost(self, count: int, size: int) -> Cost:
+        header = self.client.socket.header("execute_request")
+        self.client.run(PREPARE.format(mark=MARK, size=size, count=count, parent=header))
+        rest()
+        reset_peak(self.gateway_pid)
+        self.other_user.send("begin")
+        self.other_user.recv()
+        answer = self.client.run(PUBLISH, header)
+        self.other_user.send("end")
+        longest, peak = self.other_user.recv(), peak_bytes(self.gateway_pid)
+        messages = map(self.client.socket.decode, answer.outputs)
+        whole = {each["header"]["msg_id"] for each in messages if len(each["content"]["data"]["text/plain"]) == size}
+        return Cost(answer.seconds, count - len(whole), longest, peak)
+
+
+@contextmanager
+def _other_user(url: str) -> Iterator[Connection]:
+    """In a process of its own, so that the measuring client cannot hold it up."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_run_trivial_cells, args=(url, theirs), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        ours.recv()
+        yield ours
+    finally:
+        ours.close()
+        process.join(PATIENCE)
+
+
+def _run_trivial_cells(url: str, orders: Connection) -> None:
+    """From each "begin" to its "end", run a cell every 50 ms. Then report the longest that one took."""
+    with closing(Client(url)) as client, suppress(EOFError):
+        orders.send("connected")
+        while orders.recv():
+            orders.send("begun")
+            waits = [client.run("pass").seconds]
+            while not orders.poll(0.05):
+                waits.append(client.run("pass").seconds)
+            orders.recv()
+            orders.send(max(waits))
