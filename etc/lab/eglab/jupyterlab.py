@@ -30,6 +30,8 @@ PATIENCE = 60  # seconds
 _SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/apputils-extension:kernel-status": {"showStatusBarItem": True},
+    # JupyterLab 4.7 sends widget messages to ipykernel 7's subshells only if asked. That is the harder case.
+    "@jupyterlab/apputils-extension:kernels-settings": {"commsOverSubshells": "perCommTarget"},
     # Otherwise cells that are scrolled out of sight are not in the page.
     "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
 }
@@ -130,6 +132,7 @@ class Tab:
         self._cells = page.locator(".jp-Notebook .jp-CodeCell")
         self._status = page.locator("#jp-main-statusbar [title^='Change kernel for']")
         self._dialog = page.locator(".jp-Dialog-content")
+        self._debugger = page.locator(".jp-DebuggerBugButton")
         self._cells.first.wait_for()
 
     @property
@@ -141,12 +144,19 @@ class Tab:
 
     def execute(self, code: str) -> int:
         """Type into the last cell and press Shift+Enter. Returns the cell's number, without waiting for its end."""
-        cell = self._cells.count() - 1
-        editor = self._cells.nth(cell).locator(".cm-content")
-        editor.fill(code)
-        editor.press("Shift+Enter")
+        cell = self.write(code)
+        self.press(cell, "Shift+Enter")
         self._cells.nth(cell + 1).wait_for()
         return cell
+
+    def write(self, code: str) -> int:
+        """Type into the last cell, and return its number."""
+        cell = self._cells.count() - 1
+        self._cells.nth(cell).locator(".cm-content").fill(code)
+        return cell
+
+    def press(self, cell: int, keys: str) -> None:
+        self._cells.nth(cell).locator(".cm-content").press(keys)
 
     def result(self, cell: int, timeout: float = PATIENCE) -> str:
         """Wait until a cell has its number and the kernel is idle, and return the cell's output."""
@@ -167,8 +177,52 @@ class Tab:
 
     def wait_for_output(self, cell: int, text: str, timeout: float = PATIENCE) -> str:
         """Wait until `text` shows under a cell, finished or not, and return all its output."""
-        expect(self._cells.nth(cell).locator(".jp-OutputArea")).to_contain_text(text, timeout=timeout * 1000)
+        expect(self.under(cell)).to_contain_text(text, timeout=timeout * 1000)
         return self.output(cell)
+
+    def under(self, cell: int) -> Locator:
+        """A cell's output area, with its widgets and its `input()` prompt."""
+        return self._cells.nth(cell).locator(".jp-OutputArea")
+
+    def move_slider(self, cell: int) -> None:
+        """Move the slider under a cell one step to the right."""
+        self.under(cell).get_by_role("slider").press("ArrowRight")
+
+    def open_console(self) -> "Console":
+        """Open a console on this notebook's kernel, below the notebook."""
+        self.command("notebook:create-console")
+        return Console(self.page)
+
+    def command(self, name: str) -> None:
+        """Choose a menu item by its command's name, without waiting for a dialog that it may open."""
+        self.page.evaluate("name => { jupyterapp.commands.execute(name) }", name)
+
+    def start_debugger(self) -> None:
+        expect(self._debugger).to_be_enabled(timeout=PATIENCE * 1000)
+        self._debugger.click()
+        self.page.locator(".jp-NotebookPanel[data-jp-debugger]").wait_for()
+
+    @property
+    def debugger_on(self) -> bool:
+        return self._debugger.get_attribute("aria-pressed") == "true"
+
+    @property
+    def paused(self) -> bool:
+        """Whether the debugger marks a line as the one where it has stopped."""
+        return self.page.locator(".jp-DebuggerEditor-highlight").count() > 0
+
+    def click_gutter(self, cell: int, line: int) -> None:
+        """Ask for a breakpoint. Lines are numbered from 1."""
+        gutter = self._cells.nth(cell).locator(".cm-gutter.cm-breakpoint-gutter")
+        gutter.scroll_into_view_if_needed()
+        column, row = gutter.bounding_box(), self._cells.nth(cell).locator(".cm-line").nth(line - 1).bounding_box()
+        assert column and row
+        self.page.mouse.click(column["x"] + column["width"] / 2, row["y"] + row["height"] / 2)
+
+    @property
+    def breakpoints(self) -> int:
+        """How many the debugger's panel lists."""
+        return self.page.locator(".jp-DebuggerBreakpoint").count()
 
     def _prompt(self, cell: int) -> Locator:
         return self._cells.nth(cell).locator(".jp-InputPrompt")
@@ -186,6 +240,11 @@ class Tab:
     def _toolbar(self, command: str) -> Locator:
         return self.page.locator(f".jp-NotebookPanel-toolbar [data-command='{command}']")
 
+    @property
+    def dialog(self) -> str:
+        """The text of the dialog that is open, or nothing."""
+        return _text(self._dialog)
+
     def dismiss_dialog(self) -> str:
         """Wait for a dialog, press its last button, and return its text."""
         dialog = self._dialog.element_handle()
@@ -194,14 +253,36 @@ class Tab:
         dialog.wait_for_element_state("hidden")
         return text
 
+    def save(self) -> str:
+        """Save the notebook, and return its file's name."""
+        self.page.evaluate(f"{_NOTEBOOK}.context.save()")
+        return str(self.page.evaluate(f"{_NOTEBOOK}.context.path"))
+
     def reload(self) -> None:
         """Save the notebook, and load the page again."""
-        self.page.evaluate(f"{_NOTEBOOK}.context.save()")
+        self.save()
         self.page.reload()
         self._cells.first.wait_for()
 
     def screenshot(self, file: Path) -> None:
         self.page.screenshot(path=file)
+
+
+class Console:
+    """A console, which has a websocket of its own."""
+
+    def __init__(self, page: Page) -> None:
+        self._editor = page.locator(".jp-CodeConsole-promptCell .cm-content")
+        self._cells = page.locator(".jp-CodeConsole-content .jp-CodeCell")
+        page.locator(".jp-CodeConsole-banner", has_text="IPython").wait_for()
+
+    def run(self, code: str) -> str:
+        """Run a cell that ends in an expression, and return all its output."""
+        cell = self._cells.nth(self._cells.count())
+        self._editor.fill(code)
+        self._editor.press("Shift+Enter")
+        cell.locator(".jp-OutputArea-executeResult").wait_for()
+        return _text(cell.locator(".jp-OutputArea-output"))
 
 
 def _text(parts: Locator) -> str:
