@@ -14,7 +14,8 @@ def ipykernel_6(root: Path) -> Config:
 
 
 def ipykernel_7(root: Path) -> Config:
-    return _fill(root, "ipykernel==7.*")
+    """Not the newest: 7.4 picks the subshell for a widget's message itself, which hides an id from an earlier pod."""
+    return _fill(root, "ipykernel==7.1.*")
 
 
 def _fill(root: Path, ipykernel: str) -> Config:
