@@ -115,7 +115,8 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
         manager, store = self.kernel_manager, self._runtime.store
         assert store
         try:
-            stored = read_session({"process_info": process_info, "connection_info": manager.get_connection_info()})
+            connection_info = manager.get_connection_info() | {"ip": process_info.get("ip")}  # which EG has reset
+            stored = read_session({"process_info": process_info, "connection_info": connection_info})
             super().load_process_info(process_info)
             if self.kernel_id not in self._runtime.registry.kernels:  # or else it is still being deleted
                 stored = stored if KEY in process_info else self._completed(stored)

@@ -18,10 +18,14 @@ class Terminate(RequestHandler):
 class SiteProxy(ManagedKubernetesProcessProxy):
     async def launch_process(self, kernel_cmd, **kwargs):
         self.kernel_manager.parent.parent.web_app.add_handlers(".*", [("/terminate/(.*)", Terminate)])
-        return await super().launch_process(kernel_cmd, **kwargs)
+        kwargs["env"]["KERNEL_SITE"] = kwargs["env"].get("KERNEL_SITE", "") + "added once"
+        self.memory_limit = "300Mi"
+        await super().launch_process(kernel_cmd, **kwargs)
+        self.log.info("site: launched %s", self.kernel_pod_name)
+        return self
 
     def terminate_container_resources(self):
-        self.log.info("terminating %s", self.kernel_pod_name)
+        self.log.info("site: terminating %s", self.kernel_pod_name)
         return super().terminate_container_resources()
 
 

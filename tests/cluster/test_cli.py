@@ -131,6 +131,7 @@ EDITS = {
 }
 
 
+@pytest.mark.logs_unexpected_error("Uncaught exception POST /api/kernels")  # EG's own, on files that it cannot read
 def test_check_agrees_with_the_gateway(make_gateway):
     gateway = make_gateway()
     clean = (gateway.kernels_dir / "python_managed/kernel.json").read_text()

@@ -148,7 +148,7 @@ def test_a_kernel_that_keeps_dying_is_stopped(gateway):
     errors = [notebook.run("import os; os._exit(1)").errors[-1]["evalue"] for _ in range(5)]
     assert ["restarts have stopped" in error for error in errors] == [False] * 4 + [True]
     await_state(gateway, kernel, "failed")
-    assert not kube.pods(kernel)
+    until(lambda: not kube.pods(kernel))
     assert "5 times" in row(gateway, kernel)["reason"]
     assert notebook.run("1").text == "1"
 

@@ -172,7 +172,7 @@ def test_a_replica_that_was_cut_off_follows_and_tells_a_death_once(pair, proxy, 
     until(lambda: row(pair[1], kernel)["pod"])
     with proxy.paused():
         kube.evict(kube.pod(kernel))
-        await_state(pair[1], kernel, "suspended")
+        until(lambda: len(ledger.pods(kernel)) == 2 and runs_newest(ledger, pair[1], kernel))
     assert notebook.result(running).errors[0]["ename"] == "KernelEvicted"
     cell = notebook.run(WHERE)
     assert (cell.text, cell.errors) == (name_of(kube.pod(kernel)), [])

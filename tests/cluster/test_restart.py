@@ -1,5 +1,6 @@
 """Restarts and deletions: a fresh pod, and only once the old one is confirmed gone."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -10,6 +11,9 @@ from eglab import kube, node
 from eglab.kernelspecs import BARE_IMAGE, MANAGED, PYTHON_IMAGE
 from eglab.scenes import await_nothing_left, history, name_of, never_two_pods, place_of, quota, row, sockets_to
 from eglab.waiting import until
+from typer.testing import CliRunner
+
+from eg_proxies.cli.main import app
 
 STUBBORN = """
 import subprocess
@@ -18,6 +22,10 @@ print("spinning", flush=True)
 import time; time.sleep(0.1)
 sum(range(10**15))
 """
+
+
+def cli_kernels(gateway):
+    return CliRunner().invoke(app, ["kernels", "--url", gateway.url]).stdout
 
 
 @pytest.mark.parametrize(("image", "script"), [(PYTHON_IMAGE, False), (BARE_IMAGE, False), (BARE_IMAGE, True)])
@@ -129,13 +137,22 @@ def test_a_node_that_does_not_answer(gateway):
             assert deleting.result().status == 204
             assert gateway.model(deleted) is None
             assert "deletionTimestamp" in kube.pod(deleted)["metadata"]
+            until(lambda: row(gateway, deleted)["stuck"])
+            assert (row(gateway, deleted)["state"], row(gateway, deleted)["pod"]) == (
+                "stopping",
+                name_of(pods[deleted]),
+            )
+            assert name_of(pods[deleted]) in cli_kernels(gateway)
+            assert f"Pod {name_of(pods[deleted])} is not confirmed gone" in gateway.log
 
             until(lambda: [name_of(pod) for pod in kube.pods(forced)] not in ([], [name_of(pods[forced])]))
             assert gateway.notebook(bystander).run("1").text == "1"
+            assert gateway.metrics()["eg_proxies_stuck_pods"] == 2
         assert forcing.result().status == 200
     until(lambda: not kube.pods(retried))
     assert gateway.restart(retried).status == 200
     await_nothing_left(deleted)
+    until(lambda: not row(gateway, deleted) and gateway.metrics()["eg_proxies_stuck_pods"] == 0)
 
 
 def test_interrupt_is_reliable_and_replies_reach_only_their_sender(gateway):
@@ -186,10 +203,12 @@ def test_a_site_subclass_can_wait_for_confirmation_off_the_loop(make_gateway):
     assert gateway.get(f"/terminate/{kernel}").json == {"before": None, "result": None, "after": False}
     assert not node.live_pids(pod)
     assert not kube.pods(kernel)
-    assert gateway.notebook(kernel).run("1").text == "1"
+    assert gateway.notebook(kernel).run("import os; print(os.environ['KERNEL_SITE'])").text == "added once"
+    assert kube.pod(kernel)["spec"]["containers"][0]["resources"]["limits"]["memory"] == "300Mi"
     second = name_of(kube.pod(kernel))
     gateway.delete(kernel)
-    assert f"terminating {second}" in gateway.log
+    calls = re.findall(r"site: (\w+ \S+)", gateway.log)
+    assert calls == [f"{call} {name}" for name in (name_of(pod), second) for call in ("launched", "terminating")]
 
     clumsy = gateway.start_kernel(gateway.stock_spec("clumsy", class_name="site_proxy.ClumsyProxy"))
     assert gateway.delete(clumsy).status == 204

@@ -1,11 +1,14 @@
 """The gateway is killed or stopped, with Enterprise Gateway's session persistence on."""
 
 import json
+import subprocess
 import time
+from functools import partial
 
 import pytest
 from eglab import kube, node
 from eglab.api_proxy import ApiProxy
+from eglab.gateway import MANAGER
 from eglab.kernelspecs import MANAGED
 from eglab.ledger import Ledger
 from eglab.scenes import await_nothing_left, await_state, history, name_of, place_of, row
@@ -166,3 +169,62 @@ def test_a_failing_store_costs_no_kernel_and_is_brought_up_to_date(make_gateway,
     until(lambda: stored(store, kernel)["pod_name"] == name_of(kube.pod(kernel)))
     gateway.kill()
     assert gateway.start().notebook(kernel).run("y").text == "7"
+
+
+def test_a_bad_kernelspec_costs_no_running_kernel(make_gateway, tmp_path):
+    store = FileStore(tmp_path, "standalone")
+    gateway = make_gateway(store.env | {"EG_PROXIES_KEEP_KERNELS_ON_EXIT": "true"}, [MANAGER])
+    specs = {"typo": {"memroy_limit": "1Gi"}, "ports": {"port_range": "1-2"}, "template": {}, "unreadable": {}}
+    kernels = dict(
+        zip(specs, side_by_side(*(partial(with_variable, gateway, gateway.spec(name)) for name in specs)), strict=True)
+    )
+    gateway.stop()
+    for name, mistake in specs.items():
+        gateway.spec(name, **mistake)
+    (gateway.kernels_dir / "template/kernel-pod.yaml.j2").write_text("{% if %}")
+    (gateway.kernels_dir / "unreadable/kernel.json").write_text("{")
+    gateway.start()
+    assert "Did you mean memory_limit?" in gateway.log
+    for name, words in {"typo": "memroy_limit", "ports": "'1-2'", "template": "line 1", "unreadable": ""}.items():
+        reply = gateway.restart(kernels[name])
+        assert (reply.status in (404, 500, 503), words in reply.json["message"]) == (True, True)
+    assert (
+        "kernelspec unreadable cannot be loaded" in gateway.get(f"/api/kernels/{kernels['unreadable']}").json["message"]
+    )
+
+    gateway.stop()
+    for name in specs:
+        gateway.spec(name)
+    gateway.start()
+    assert [gateway.notebook(kernel).run("x").text for kernel in kernels.values()] == ["42"] * len(specs)
+
+
+@pytest.mark.parametrize("options", [[], [MANAGER]], ids=["class_name alone", "our kernel manager"])
+def test_a_session_that_cannot_be_understood_is_named_and_kept(make_gateway, tmp_path, options):
+    store = FileStore(tmp_path, "standalone")
+    gateway = make_gateway(store.env, options)
+    kernels = side_by_side(*[gateway.start_kernel] * 3)
+    gateway.kill()
+    *odd, sound = (file.stem for file in store.file("any").parent.iterdir())  # in the order of their revival
+    for kernel in odd:
+        store.file(kernel).write_text(store.file(kernel).read_text().replace('"running"', '"hibernating"'))
+    gateway.start()
+    assert [kernel["id"] for kernel in gateway.get("/api/kernels").json] == [sound]
+    for kernel in odd:
+        assert f"leaves out kernel {kernel} ({store.file(kernel)})" in gateway.log
+        assert (gateway.get(f"/api/kernels/{kernel}").status, stored(store, kernel)["state"]) == (503, "hibernating")
+    assert all(map(kube.pods, kernels))
+
+
+def test_a_full_disk_under_the_store_leaves_a_working_kernel_and_no_empty_session(make_gateway, tmp_path, request):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "tmpfs", tmp_path], check=True)
+    request.addfinalizer(lambda: subprocess.run(["umount", "--lazy", tmp_path], check=True))
+    store, filler = FileStore(tmp_path), tmp_path / "filler"
+    filler.write_bytes(bytes(2**16))
+    gateway = make_gateway(store.env)
+    kernel = with_variable(gateway)
+    assert (store.session(kernel), "No space left on device" in gateway.log) == (None, True)
+    filler.unlink()
+    until(lambda: store.session(kernel), what="the session to be stored")
+    gateway.kill()
+    assert gateway.start().notebook(kernel).run("x").text == "42"

@@ -4,8 +4,10 @@ import json
 import math
 import re
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from string import Template
+from types import SimpleNamespace
 
 import yaml
 from eglab import kube
@@ -14,6 +16,9 @@ from eglab.prometheus import MONITORING, PAGE, prometheus
 from eglab.shipping import PROMTOOL
 from eglab.waiting import until
 
+from eg_proxies.launch.admission import Admission, Ticket
+from eg_proxies.launch.breaker import Breaker
+from eg_proxies.runtime.status import Gauges
 from eg_proxies.telemetry.metrics import Metrics
 
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
@@ -23,7 +28,11 @@ MIB = 2**20
 
 def declared():
     """Each metric's exposed name, type and labels."""
-    return {
+    admission = Admission()
+    admission.pending.add(Ticket("ada", "image", "python", 0, False, turn=None))
+    registry = SimpleNamespace(kernels={}, reflector=SimpleNamespace(healthy=True))
+    gauges = Gauges(registry, admission, Breaker(time.time, None)).collect()
+    return {(each.name, each.type, tuple(each.samples[0].labels)) for each in gauges} | {
         (each._name + "_total" * (each._type == "counter"), each._type, each._labelnames)
         for each in vars(Metrics()).values()
         if hasattr(each, "_labelnames")

@@ -104,11 +104,10 @@ class Gateway:
 
     def start(self) -> "Gateway":
         assert not self.running, "The gateway is already running"
-        isolated = ["unshare", "--mount", "sh", "-c", _WITH_ACCOUNT, str(self.account.folder)]
         address = ["--ip=127.0.0.1", f"--port={self.port}", "--port_retries=0"]
         with (self.home / "log").open("a") as log:
             self._process = subprocess.Popen(
-                [*isolated, *self.command, *address, *self.options],
+                [*self._isolated, *self.command, *address, *self.options],
                 env=self.env,
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
@@ -121,6 +120,14 @@ class Gateway:
             raise RuntimeError(f"The gateway did not start:\n{self.log}")
         self.get("/api")  # it listens before it handles signals
         return self
+
+    def run_beside(self, *command: str | Path) -> "subprocess.CompletedProcess[str]":
+        """Run another program with this gateway's account, variables and kernelspecs."""
+        return subprocess.run([*self._isolated, *command], env=self.env, cwd=self.home, capture_output=True, text=True)
+
+    @property
+    def _isolated(self) -> list[str]:
+        return ["unshare", "--mount", "sh", "-c", _WITH_ACCOUNT, str(self.account.folder)]
 
     @property
     def running(self) -> bool:

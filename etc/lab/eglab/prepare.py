@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from . import fetch, images, kernel_images, r_image, spark_image, widget_images
 from .last_release import last_release
-from .paths import JUPYTERLAB, PYTHON_310, SPARK, TOOLS, UPSTREAM
+from .paths import JUPYTERLAB, OLDER_GATEWAY, PYTHON_310, SPARK, TOOLS, UPSTREAM
 from .shipping import shipping
 
 
@@ -43,6 +43,16 @@ def widgets() -> None:
 def python_310() -> None:
     """The Python of Enterprise Gateway's image."""
     fetch.environment(PYTHON_310, ["python=3.10", "pip"])
+
+
+def older_gateway() -> None:
+    """A version of Enterprise Gateway that we cannot run on."""
+    wanted = "jupyter-enterprise-gateway==3.2.3"
+    fetch.once(
+        OLDER_GATEWAY,
+        wanted,
+        lambda: fetch.pip(sys.executable, "install", "--no-deps", "--target", OLDER_GATEWAY, wanted),
+    )
 
 
 def browser() -> None:
@@ -78,6 +88,7 @@ STEPS: list[Callable[[], None]] = [
     jupyterlab,
     widgets,
     last_release,
+    older_gateway,
     python_310,
     shipping,
     browser,

@@ -1,0 +1,40 @@
+"""A program that uses Enterprise Gateway's kernel manager with no gateway. It prints what it finds, as JSON."""
+
+import asyncio
+import json
+import sys
+
+import nbformat
+from enterprise_gateway.services.kernels.remotemanager import RemoteKernelManager
+from nbclient import NotebookClient
+from nbclient.exceptions import DeadKernelError
+
+ENV = {"KERNEL_USERNAME": "ada", "KERNEL_MEMORY_LIMIT": "300Mi"}
+
+
+def run_notebook(*sources):
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    client = NotebookClient(notebook, kernel_name="python_managed", kernel_manager_class=RemoteKernelManager)
+    try:
+        client.execute(env=ENV)
+    except DeadKernelError:
+        print(json.dumps("dead"))
+    return [output.text.strip() for cell in notebook.cells for output in cell.outputs]
+
+
+def notebooks():
+    show = "import os; print(*map(os.environ.get, ('KERNEL_ID', 'KERNEL_POD_NAME', 'MEM_LIMIT')), flush=True)"
+    return [run_notebook(show), run_notebook(show, "os._exit(1)")]
+
+
+def a_loop_for_each_call():
+    manager = RemoteKernelManager(kernel_name="python_managed")
+    asyncio.run(manager.start_kernel(env=ENV))
+    names = [manager.process_proxy.kernel_pod_name]
+    asyncio.run(manager.restart_kernel())
+    names.append(manager.process_proxy.kernel_pod_name)
+    asyncio.run(manager.shutdown_kernel())
+    return [manager.kernel_id, *names]
+
+
+print(json.dumps(globals()[sys.argv[1]]()))

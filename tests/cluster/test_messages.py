@@ -1,0 +1,110 @@
+"""What passes between a notebook and a real kernel, and what happens at each limit."""
+
+import json
+import socket
+import struct
+from contextlib import closing
+
+import pytest
+import websocket
+from eglab.scenes import row
+from eglab.waiting import until
+
+MIB = 2**20
+DISPLAY = "display({{'text/plain': 'x' * {}}}, raw=True)"
+ECHO = """
+from comm import get_comm_manager
+get_comm_manager().register_target("echo", lambda comm, opened: comm.send(buffers=opened["buffers"]))
+"""
+
+
+def raw_socket(gateway, kernel, session="raw"):
+    return websocket.create_connection(
+        f"ws://127.0.0.1:{gateway.port}/api/kernels/{kernel}/channels?session_id={session}"
+    )
+
+
+def raw_cell(code, channel="shell", **header):
+    header = {"msg_id": "raw", "msg_type": "execute_request", "session": "raw", "version": "5.3"} | header
+    header = {name: value for name, value in header.items() if value}
+    return json.dumps({"header": header, "content": {"code": code, "silent": False}, "channel": channel})
+
+
+@pytest.mark.parametrize("v1", [False, True], ids=["JSON", "v1"])
+def test_a_large_output_and_binary_buffers_arrive_in_both_formats(gateway, v1):
+    notebook = gateway.notebook(gateway.start_kernel(), v1=v1)
+    assert len(notebook.run(DISPLAY.format(50_000_000)).text) == 50_000_000
+    assert notebook.run("import os; print('é' * 2**20, os.fsdecode(b'\\xe9'))").text == "é" * MIB + " \ufffd"
+    notebook.run(ECHO)
+    opened = notebook.send("comm_open", {"comm_id": "c", "target_name": "echo", "data": {}}, buffers=[b"\x00\xff"])
+    assert list(map(bytes, notebook.wait_for("comm_msg", opened)["buffers"])) == [b"\x00\xff"]
+
+
+def test_cells_that_the_kernel_ignores_and_messages_that_are_none_leave_it_idle(gateway):
+    kernel = gateway.start_kernel()
+    notebook = gateway.notebook(kernel)
+    with closing(raw_socket(gateway, kernel)) as raw:
+        raw.send(raw_cell("x = 1"))
+        notebook.wait_for("execute_input", "raw")
+        until(lambda: not row(gateway, kernel)["busy"])
+        for message in (
+            raw_cell("x = 1"),
+            raw_cell("2", msg_id=None),
+            raw_cell("3", "stdin"),
+            "{",
+            raw_cell("4", "hb"),
+        ):
+            raw.send(message)
+        raw.send(raw_cell("", msg_id="last", msg_type="kernel_info_request", channel="control"))
+        notebook.wait_for("status", "last")
+        until(lambda: not row(gateway, kernel)["busy"], what="the kernel to count as idle, with no later cell")
+    assert notebook.run("x").text == "1"
+
+
+def test_what_is_dropped_at_each_limit_is_owned_up_to_under_the_cell(make_gateway):
+    limits = {
+        "MAX_OUTPUT_SIZE": "12Mi",
+        "MAX_OUTPUT_BACKLOG": "4Mi",
+        "MAX_OFFLINE_OUTPUT": "8Mi",
+        "MAX_CONNECTIONS": "2",
+    }
+    gateway = make_gateway({f"EG_PROXIES_{name}": value for name, value in limits.items()})
+    kernel = gateway.start_kernel()
+    notebook = gateway.notebook(kernel)
+    assert "An output of 13.0Mi was dropped" in notebook.run(DISPLAY.format(13 * MIB)).stderr
+
+    # A websocket that does not read, which is then dropped with no goodbye.
+    with closing(raw_socket(gateway, kernel)) as raw:
+        with pytest.raises(websocket.WebSocketBadStatusException, match="429"):
+            raw_socket(gateway, kernel, "one too many")
+        assert (
+            notebook.run(f"import time\nfor _ in range(40): {DISPLAY.format(MIB)}; time.sleep(0.02)").reply["status"]
+            == "ok"
+        )
+        while "was over 4Mi behind the kernel" not in raw.recv():
+            pass
+        notebook.run(DISPLAY.format(10 * MIB))
+        raw.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        raw.shutdown()
+    until(lambda: row(gateway, kernel)["connections"] == 1)
+
+    # A websocket that is closed while a cell prints. The interrupt lets the cell go on once it is.
+    wait = "try: print('waiting', flush=True); time.sleep(600)\nexcept KeyboardInterrupt: pass\n"
+    cell = notebook.execute(f"{wait}print('first', flush=True); {DISPLAY.format(9 * MIB)}; print('last')")
+    notebook.wait_for("stream", cell)
+    notebook.close()
+    until(lambda: row(gateway, kernel)["connections"] == 0)
+    gateway.interrupt(kernel)
+    until(lambda: not row(gateway, kernel)["busy"])
+    notebook.reconnect()
+    assert notebook.result(cell).text.split() == ["waiting", "first", "last"]
+    assert "An output of 9.0Mi was dropped while this notebook was disconnected" in notebook.cell(cell).stderr
+
+
+def test_the_gateways_own_filters_still_apply(make_gateway):
+    filters = ["allow_tracebacks=False", "allowed_message_types=['execute_request']"]
+    gateway = make_gateway(options=[f"--MappingKernelManager.{each}" for each in filters])
+    notebook = gateway.notebook(gateway.start_kernel())
+    forbidden = notebook.send("history_request", {"hist_access_type": "tail", "n": 1, "output": False, "raw": True})
+    assert [error["ename"] for error in notebook.run("1 / 0").errors] == ["ExecutionError"]
+    assert notebook.cell(forbidden).messages == []
