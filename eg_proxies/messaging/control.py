@@ -129,5 +129,6 @@ class KernelControl:
         if self._router.debugger.started:
             with suppress(asyncio.TimeoutError):
                 await within(REPLAY_WAIT, self._router.debugger.replay(self._connection))
+            self._router.activity.touch()
         self.ready = True
         self._on_change()

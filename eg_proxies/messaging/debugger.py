@@ -1,13 +1,14 @@
 """Carries a debug session from one pod to the next.
 
 No message makes JupyterLab show its debugger as off, short of a false "restarting". So the next pod is told what the
-last one was, and breakpoints still stop there.
+last one was, and breakpoints still stop there. A cell's path holds the kernel's process id, so the paths of a later
+pod are translated to those that the page already knows.
 """
 
 from collections import OrderedDict
 
 from eg_proxies.messaging.connection import KernelConnection
-from eg_proxies.messaging.message import Message
+from eg_proxies.messaging.message import LONGEST_READ, Message
 from eg_proxies.model.types import Json
 
 MAX_SOURCES = 64
@@ -31,6 +32,7 @@ class DebugSession:
         self._last_source: tuple[str, Json] = ("", {})  # a cell's path in the pod, and the request that wrote it
         self._breakpoints: OrderedDict[str, tuple[Json, Json]] = OrderedDict()  # by path: that request, and theirs
         self._info = _NO_SESSION
+        self._folders: tuple[str, str] | None = None  # of cells' paths: the page's, and the pod's if that differs
 
     @property
     def started(self) -> bool:
@@ -39,11 +41,16 @@ class DebugSession:
     def forget(self) -> None:
         self._set_up.clear()
         self._breakpoints.clear()
+        self._folders = None
 
-    def from_notebook(self, request: Message) -> None:
+    def from_notebook(self, request: Message) -> Message:
+        """Takes note of it, and returns it as the pod is to get it."""
+        if request.size <= LONGEST_REQUEST:
+            self._note(request)
+        return _replaced(request, *self._folders) if self._folders else request
+
+    def _note(self, request: Message) -> None:
         command = request.field("command")
-        if request.size > LONGEST_REQUEST:
-            return
         if command in _SET_UP:
             self._set_up[command] = request.content
         elif command == "dumpCell":
@@ -56,14 +63,18 @@ class DebugSession:
             if len(self._breakpoints) > MAX_SOURCES:
                 self._breakpoints.popitem(last=False)
         elif command == "disconnect":
-            self.forget()
+            self._set_up.clear()
+            self._breakpoints.clear()
 
-    def from_kernel(self, reply: Message) -> None:
+    def from_kernel(self, reply: Message) -> Message:
+        """Takes note of a reply or an event, and returns it as the page is to get it."""
+        reply = _replaced(reply, *reversed(self._folders)) if self._folders else reply
         body = _inside(reply.content, "body")
         if self._dumping and reply.parent_id == self._dumping.id:
             self._last_source = str(body.get("sourcePath")), self._dumping.content
         elif reply.field("command") == "debugInfo" and body:
             self._info = body
+        return reply
 
     def podless_reply(self, request: Message) -> Json:
         command = request.field("command")
@@ -84,17 +95,23 @@ class DebugSession:
 
     async def replay(self, connection: KernelConnection) -> None:
         async def ask(content: Json) -> Json:
-            return _inside((await connection.ask("control", "debug_request", content)).content, "body")
+            request = Message.make("control", "debug_request", {"type": "request", "seq": 0, "arguments": {}} | content)
+            request = _replaced(request, *self._folders) if self._folders else request
+            return _inside((await connection.ask("control", "debug_request", request.content)).content, "body")
 
-        set_up = dict(self._set_up)
-        for command in filter(set_up.__contains__, _SET_UP):
-            await ask(set_up[command])
-        for source, content in list(self._breakpoints.values()):
-            arguments = content["arguments"]
-            if source:  # its path holds the kernel's process id, which may have changed
-                arguments = arguments | {"source": {"path": (await ask(source)).get("sourcePath")}}
-            await ask(content | {"arguments": arguments})
-        await ask({"type": "request", "seq": 0, "command": "configurationDone", "arguments": {}})
+        pages, pods = self._info.get("tmpFilePrefix"), (await ask({"command": "debugInfo"})).get("tmpFilePrefix")
+        self._folders = (str(pages), str(pods)) if pages and pods and pages != pods else None
+        steps = [self._set_up[command] for command in _SET_UP if command in self._set_up]
+        steps += [step for pair in self._breakpoints.values() for step in pair if step]
+        for step in [*steps, {"command": "configurationDone"}]:
+            await ask(step)
+
+
+def _replaced(message: Message, old: str, new: str) -> Message:
+    if message.size > LONGEST_READ:
+        return message
+    content = bytes(message.frames[3]).replace(old.encode(), new.encode())
+    return Message(message.channel, [*message.frames[:3], content], message.header, message.parent)
 
 
 def _inside(content: Json, *keys: str) -> Json:

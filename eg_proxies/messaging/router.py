@@ -71,7 +71,7 @@ class MessageRouter:
     @property
     def busy(self) -> bool:
         working = self.activity.presumed_busy or self.activity.running or self.sent.cells
-        return bool(self._held.cells or (working and not self.activity.awaits_input))
+        return bool(self.wants_pod or (working and not self.activity.awaits_input))
 
     @property
     def wants_pod(self) -> bool:
@@ -103,7 +103,7 @@ class MessageRouter:
         self.pages.see(message)
         if self._mode is Mode.ANSWER and by_person and not message.is_cell:
             self.pages.show_banner()  # or a widget that does nothing would get no explanation
-        if not self._has_room():
+        if not self._has_room(message):
             self._refuse(request)
         elif self._mode is Mode.HOLD or self._releasing or (self._mode is Mode.ANSWER and needs_pod(message)):
             self._held.append(request)
@@ -160,11 +160,11 @@ class MessageRouter:
 
     # From the notebooks
 
-    def _has_room(self) -> bool:
-        count, size = len(self._held) + self.sent.cells, self._held.size
-        if self._connection:
-            transport = self._connection.transport
-            count, size = max(count, len(self._held) + transport.unsent_count), size + transport.unsent_size
+    def _has_room(self, message: Message) -> bool:
+        """Cells that the pod has yet to run count only against further cells, so that an `input_reply` gets through."""
+        transport = self._connection and self._connection.transport
+        unsent, size = (transport.unsent_count, transport.unsent_size) if transport else (0, 0)
+        count, size = len(self._held) + max(unsent, self.sent.cells * message.is_cell), size + self._held.size
         return not (0 < self._limits.max_waiting_messages <= count or 0 < self._limits.max_waiting_size <= size)
 
     def _refuse(self, request: Request) -> None:
@@ -190,7 +190,7 @@ class MessageRouter:
     def _dispatch(self, request: Request) -> None:
         message = request.message
         if message.kind == "debug_request":
-            self.debugger.from_notebook(message)
+            message = self.debugger.from_notebook(message)
         if self._mode is Mode.FORWARD and self._connection:
             if message.is_visible_cell:
                 self.pages.tell_untold(message)
@@ -230,6 +230,8 @@ class MessageRouter:
         before = self.busy, self.asked_to_exit
         self.replies.session = message.page
         self.activity.from_kernel(message)
+        if message.kind in ("debug_reply", "debug_event"):
+            message = self.debugger.from_kernel(message)
         if message.channel == "iopub":
             self._relay_output(message)
         elif request := self.sent.get(message.parent_id):
@@ -252,9 +254,7 @@ class MessageRouter:
         if reply.channel != "stdin":
             self.sent.replied(request)
             self.asked_to_exit |= _asks_exit(reply)
-        if reply.kind == "debug_reply":
-            self.debugger.from_kernel(reply)
-        elif reply.kind == "create_subshell_reply" and len(self._subshells) < MAX_SUBSHELLS:
+        if reply.kind == "create_subshell_reply" and len(self._subshells) < MAX_SUBSHELLS:
             self._subshells.add(str(reply.field("subshell_id"))[:100])
         self.clients.send(request.sender, reply)
 

@@ -242,20 +242,23 @@ async def test_the_next_pod_is_given_the_debuggers_breakpoints_under_its_own_pat
     def debug(command, body=None, **arguments):
         pod.finish(page.send("debug_request", "control", command=command, arguments=arguments), body=body)
 
+    debug("debugInfo", {"tmpFilePrefix": "/old/"})
     debug("initialize")
     debug("attach")
-    debug("dumpCell", {"sourcePath": "/old.py"}, code="x = 1")
-    debug("setBreakpoints", source={"path": "/old.py"}, breakpoints=[{"line": 1}])
+    debug("dumpCell", {"sourcePath": "/old/a.py"}, code="x = 1")
+    debug("setBreakpoints", source={"path": "/old/a.py"}, breakpoints=[{"line": 1}])
     lose_pod(router)
     [info] = await page.received("debug_reply", under=page.send("debug_request", "control", command="debugInfo"))
     assert (info.field("body")["isStarted"], router.wants_pod) == (True, False)
 
     pod = Pod(router)
-    pod.send = lambda request: (pod.got.append(request), pod.finish(request, body={"sourcePath": "/new.py"}))
+    pod.send = lambda request: (pod.got.append(request), pod.finish(request, body={"tmpFilePrefix": "/new/"}))
     await router.debugger.replay(pod.connection)
     commands = [each.field("command") for each in pod.got]
-    assert commands == ["initialize", "attach", "dumpCell", "setBreakpoints", "configurationDone"]
-    assert pod.got[3].field("arguments") == {"source": {"path": "/new.py"}, "breakpoints": [{"line": 1}]}
+    assert commands == ["debugInfo", "initialize", "attach", "dumpCell", "setBreakpoints", "configurationDone"]
+    assert pod.got[4].field("arguments") == {"source": {"path": "/new/a.py"}, "breakpoints": [{"line": 1}]}
+    pod.say(pod.got[0], "debug_event", path="/new/a.py")
+    assert [each.field("path") for each in await page.received("debug_event")] == ["/old/a.py"]
 
 
 # Bounds
