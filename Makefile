@@ -6,7 +6,7 @@ IN_LAB := etc/lab/cluster with
 # Two at a time, then those that disturb the whole cluster.
 EVERY_TEST := $(BIN)/pytest -n 2 --dist loadgroup -m "not alone"; first=$$?; $(BIN)/pytest -m alone && exit $$first
 
-.PHONY: help demo lab test check unit bench soak prepare
+.PHONY: help demo lab test check unit simulate bench soak prepare
 
 help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile
@@ -36,11 +36,15 @@ check: $(INSTALLED) ## lint, format, types and layers
 unit: $(INSTALLED) ## the tests that need no cluster
 	$(BIN)/pytest tests/unit $(ARGS)
 
+simulate: $(INSTALLED) ## the seeded simulation (SIMULATION_OPERATIONS, SIMULATION_SEED)
+	$(BIN)/pytest -n 2 --dist loadgroup --timeout=0 tests/simulation $(ARGS)
+
 bench: $(INSTALLED) ## the benchmarks, beside stock (ARGS name some)
 	@$(PREPARE) cluster
 	@$(IN_LAB) $(BIN)/python -m benchmarks $(ARGS)
 
-soak: $(INSTALLED) ## the long seeded soak (SOAK_SECONDS, SOAK_SEED)
+soak: $(INSTALLED) ## 1,000,000 simulated operations, then the long soak on the cluster (SOAK_SECONDS, SOAK_SEED)
+	$(MAKE) simulate SIMULATION_OPERATIONS=$(or $(SIMULATION_OPERATIONS),1000000)
 	$(PREPARE) cluster
 	SOAK_SECONDS=$(or $(SOAK_SECONDS),1800) $(IN_LAB) $(BIN)/pytest --timeout=0 tests/cluster/test_soak.py $(ARGS)
 

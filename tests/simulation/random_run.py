@@ -72,7 +72,7 @@ class RandomRun:
         self.cluster.is_quick = True
         await asyncio.sleep(ends - now() + 2 * max(TROUBLES))
         world.check()
-        for kernel_id in self.kernel_ids:
+        for kernel_id in world.specs:  # those too whose user never learnt that they had started
             gateway = self.any(world.gateways)
             if (kernel := gateway.kernel(kernel_id)) and not kernel.ending:
                 cell = world.open(gateway, kernel_id).run()
@@ -80,7 +80,7 @@ class RandomRun:
                 assert cell.replies == ["ok"] or kernel.ending, f"{kernel_id} does not recover: {cell.notices}"
                 await world.delete(kernel)
         await _until(lambda: not world.leftovers())
-        assert world.leftovers() == []
+        assert not world.leftovers(), f"Left over: {world.leftovers()}"
 
     def any(self, items):
         return self.random.choice(items) if items else None
