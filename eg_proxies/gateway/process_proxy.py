@@ -53,7 +53,7 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
         return self.settings.value(name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in SETTINGS:
+        if name in SETTINGS and "settings" in vars(self):
             name, value = "settings", self.settings.with_value(name, value)
         super().__setattr__(name, value)
 
@@ -177,9 +177,10 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
         settings = resolve(kernelspec, traitlets_values(manager.config, [each.__name__ for each in ours]), os.environ)
         for name in settings.shadowed:
             self._runtime.warn_once(f"kernelspec {manager.kernel_name} shadows the operator's {name}.")
-        for name in SETTINGS:  # a subclass's attribute is a default
-            if name not in settings.origins and hasattr(type(self), name):
-                settings = settings.with_value(name, getattr(type(self), name))
+        for name in SETTINGS:  # a subclass's own value, from its body or its constructor, is a default
+            default = self.__dict__.pop(name, getattr(type(self), name, None))
+            if default is not None and name not in settings.origins:
+                settings = settings.with_value(name, default)
         return settings
 
     def _check_env(self, env: object) -> None:

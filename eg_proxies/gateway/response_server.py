@@ -7,7 +7,7 @@ This serves the same socket, for every kernelspec, and waits for nothing.
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from enterprise_gateway.services.processproxies.processproxy import ResponseManager
@@ -23,8 +23,6 @@ READ_TIMEOUT = 10
 
 
 class ResponseServer(TCPServer):
-    """One for each event loop."""
-
     def __init__(self) -> None:
         super().__init__(max_buffer_size=LARGEST_RESPONSE, read_chunk_size=4096)
         self._manager = ResponseManager.instance()
@@ -60,6 +58,12 @@ class ResponseServer(TCPServer):
             self._manager.log.warning("Ignored a kernel's response from %s (%s).", address[0], type(error).__name__)
         finally:
             stream.close()
+
+
+@cache
+def response_server(loop: asyncio.AbstractEventLoop) -> ResponseServer:
+    """The socket is the process's, and each event loop may listen on it once."""
+    return ResponseServer()
 
 
 async def _address(response: Any) -> Json:

@@ -13,7 +13,7 @@ from pathlib import Path
 from enterprise_gateway.services.processproxies import k8s
 
 from eg_proxies.gateway.env_leak_guard import EnvLeakGuard
-from eg_proxies.gateway.response_server import ResponseServer
+from eg_proxies.gateway.response_server import response_server
 from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.gateways import ThisGateway
@@ -46,7 +46,7 @@ class Runtime:
         self.loop = asyncio.get_event_loop()
         self.store = store
         self.env_guard = env_guard
-        self.responses = ResponseServer()
+        self.responses = response_server(self.loop)
         self.metrics = Metrics()
         self.history = History(log, self.metrics.history_failures.inc)
         self._log = log

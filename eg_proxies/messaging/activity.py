@@ -3,6 +3,7 @@
 from collections import deque
 
 from eg_proxies.messaging.message import Message, is_work
+from eg_proxies.messaging.requests import needs_pod
 from eg_proxies.model.types import Clock
 
 # Opened by JupyterLab's widget manager whenever a notebook loads.
@@ -36,7 +37,7 @@ class Activity:
         if self._is_automatic(message):
             self._automatic.append(message.id)
             return False
-        if work := is_work(message.header):
+        if work := is_work(message.header) or needs_pod(message):
             self.touch()
         return work
 

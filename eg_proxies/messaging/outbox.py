@@ -56,8 +56,10 @@ class Outbox:
         self._write_soon()
 
     def put(self, message: Message) -> None:
-        limit = (self._limits.max_output_backlog if self.client else self._limits.max_offline_output) or math.inf
-        if self._size > max(limit, self._limits.max_output_backlog, self._limits.max_output_size) + RESERVE:
+        limits = self._limits
+        limit = (limits.max_output_backlog if self.client else limits.max_offline_output) or math.inf
+        # What was queued before the websocket closed, or as one large output, may be past that limit already.
+        if self._size > max(limit, limits.max_output_backlog, limits.max_output_size or math.inf) + RESERVE:
             self._overflow(message)
         elif self._size + _cost(message) > limit and _is_output(message) and (self._queue or not self.client):
             self._drop(message)

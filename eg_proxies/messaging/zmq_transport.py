@@ -185,8 +185,8 @@ class ZmqTransport:
     async def _receive_large(self, channel: _Channel, parts: list[Frame]) -> None:
         frames = await asyncio.to_thread(self._verified, parts)
         channel.checking = None
-        self._schedule(channel)
         self._deliver(channel, frames)
+        self._schedule(channel)
 
     def _verified(self, parts: list[Frame]) -> list[Frame] | None:
         """None for another kernel's message, as when that kernel has inherited the address."""

@@ -76,7 +76,7 @@ def test_what_is_dropped_at_each_limit_is_owned_up_to_under_the_cell(make_gatewa
     # A websocket that does not read, which is then dropped with no goodbye.
     with closing(raw_socket(gateway, kernel)) as raw:
         with pytest.raises(websocket.WebSocketBadStatusException, match="429"):
-            raw_socket(gateway, kernel, "one too many")
+            raw_socket(gateway, kernel, "one-too-many")
         assert (
             notebook.run(f"import time\nfor _ in range(40): {DISPLAY.format(MIB)}; time.sleep(0.02)").reply["status"]
             == "ok"
