@@ -240,7 +240,8 @@ async def test_the_next_pod_is_given_the_debuggers_breakpoints_under_its_own_pat
     router, pod, page = setting()
 
     def debug(command, body=None, **arguments):
-        pod.finish(page.send("debug_request", "control", command=command, arguments=arguments), body=body)
+        request = page.send("debug_request", "control", command=command, arguments=arguments)
+        pod.finish(request, command=command, body=body)
 
     debug("debugInfo", {"tmpFilePrefix": "/old/"})
     debug("initialize")
