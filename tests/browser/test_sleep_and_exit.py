@@ -61,11 +61,16 @@ def await_sleep(gateway, kernel):
     until(lambda: not kube.pods(kernel), what="the pod to go")
 
 
-def set_breakpoint(tab):
+def debugged_cell(tab):
+    """It is written first. A second after an edit, the debugger sends a cell's breakpoints, which may undo a click."""
     cell = tab.write(TWO_LINES)
+    tab.start_debugger()
+    return cell
+
+
+def set_breakpoint(tab, cell):
     tab.click_gutter(cell, 2)
     until(lambda: tab.breakpoints or not tab.debugger_on, 30, "a breakpoint, or the debugger to show as off")
-    return cell
 
 
 def check_stops_or_shows_as_off(tab, cell):
@@ -83,8 +88,7 @@ def test_a_breakpoint_set_before_a_sleep_stops_unless_the_debugger_shows_as_off(
     tab = open_sleepy(image)
     kernel = tab.kernel_id
     with kept_awake(gateway, kernel):
-        tab.start_debugger()
-        cell = set_breakpoint(tab)
+        set_breakpoint(tab, cell := debugged_cell(tab))
         tab.press(cell, "Shift+Enter")
         until(lambda: tab.paused, what="the first pod to stop at the breakpoint")
         tab.command("debugger:continue")
@@ -98,9 +102,10 @@ def test_a_breakpoint_set_during_a_sleep_stops_unless_the_debugger_shows_as_off(
     tab = open_sleepy(IPYKERNEL_6_IMAGE)
     kernel = tab.kernel_id
     with kept_awake(gateway, kernel):
-        tab.start_debugger()
+        cell = debugged_cell(tab)
     await_sleep(gateway, kernel)
-    check_stops_or_shows_as_off(tab, set_breakpoint(tab))
+    set_breakpoint(tab, cell)
+    check_stops_or_shows_as_off(tab, cell)
 
 
 def test_shutting_down_after_a_recovery_does_not_bring_up_the_old_cause(gateway, jupyterlab):
