@@ -38,14 +38,11 @@ class Creation:
         self._footprint = footprint
         self.waiting_for = ""  # words for a timeout's message
 
-    async def call(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """A call that goes on until the API server answers it, and whose reply a cleanup will wait for."""
+    async def call(self, make: Callable[[], Awaitable[T]]) -> T:
+        """A call that goes on until the API server answers it."""
 
         async def attempt() -> T:
-            task = self._tasks.spawn(make())
-            self._footprint.creates.add(task)
-            task.add_done_callback(self._finished)
-            return await asyncio.shield(task)
+            return await make()
 
         def trouble(error: ApiError) -> None:
             unreachable = "The Kubernetes API server cannot be reached" if not error.status else "Kubernetes says"
@@ -60,11 +57,13 @@ class Creation:
     async def namespace(self, owner: OwnerMetadata, cluster_role: str) -> None:
         api, name, account = self._pods.api, self._pods.namespace, self._plan.env["KERNEL_SERVICE_ACCOUNT_NAME"]
         if self._plan.is_first or not await self.call(lambda: is_intact(api, name, self._pods.kernel_id, cluster_role)):
-            await self._patiently(lambda: self.call(lambda: ensure_namespace(api, name, owner, account, cluster_role)))
+            await self._patiently(
+                lambda: self._write(lambda: ensure_namespace(api, name, owner, account, cluster_role))
+            )
 
     async def create(self, manifest: Json) -> None:
         namespace, kind = self._pods.namespace, manifest["kind"]
-        made = await self._patiently(lambda: self.call(lambda: self._create(manifest)))
+        made = await self._patiently(lambda: self._write(lambda: self._create(manifest)))
         name, ours = made["metadata"]["name"], belongs_to(made, self._pods.kernel_id)
         if kind in PER_POD_KINDS and not ours and "kernel_id" in made["metadata"].get("labels", {}):
             message = f"{kind} {name} is another kernel's in namespace {namespace}. Name it after kernel_id in {NAME}."
@@ -89,6 +88,17 @@ class Creation:
 
         self.waiting_for = "The launch script has made no pod"
         await self._patiently(run)
+
+    async def _write(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """A call whose reply a cleanup will wait for."""
+
+        def attempt() -> "asyncio.Future[T]":
+            task = self._tasks.spawn(make())
+            self._footprint.creates.add(task)
+            task.add_done_callback(self._finished)
+            return asyncio.shield(task)
+
+        return await self.call(attempt)
 
     async def _create(self, manifest: Json) -> Json:
         try:
