@@ -68,6 +68,8 @@ class KernelManagerAdapter:
             namesake = registry.kernels.get(kernel_id)
             forget_start(manager, has_namesake=bool(namesake and not namesake.ending and not namesake.record.since))
             await self._rest()
+            if not self._in_gateway:  # the program may try again with this manager
+                vars(manager).pop(_ATTRIBUTE, None)
             raise
 
     def revive(self, proxy: Any, stored: StoredSession) -> None:

@@ -3,11 +3,13 @@
 import asyncio
 import os
 import signal
+from abc import ABCMeta
 from dataclasses import replace
 from typing import Any
 
 from enterprise_gateway.services.processproxies.crd import CustomResourceProcessProxy
 from enterprise_gateway.services.processproxies.k8s import KubernetesProcessProxy
+from traitlets import HasTraits, MetaHasTraits
 
 from eg_proxies.config.policy import Policy, ResourceLimits, decide
 from eg_proxies.config.precedence import Settings, resolve, traitlets_values
@@ -24,7 +26,11 @@ from eg_proxies.model.types import Json
 from eg_proxies.sessions.record import KEY, KernelRecord, State, StoredSession, StoreError, our_part, read_session
 
 
-class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
+class _Meta(MetaHasTraits, ABCMeta):
+    """A site's subclass may have traits of its own."""
+
+
+class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass=_Meta):
     """A fresh pod for each launch, confirmed deletion, limits, idle suspension and explained deaths.
 
     Each setting is an attribute, which a subclass may read, or set before the launch.
@@ -47,10 +53,10 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
         self._runtime.responses.forget(self.kernel_id)  # until a pod is asked for
         before_capturing_overrides(kernel_manager, self._check_env)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in SETTINGS:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return self.settings.value(name)
+    def __getattribute__(self, name: str) -> Any:
+        if name in SETTINGS and "settings" in vars(self):
+            return self.settings.value(name)
+        return super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in SETTINGS and "settings" in vars(self):
@@ -129,7 +135,8 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
             unlink(manager)
         elif self.settings.problem:
             self._runtime.warn_once(
-                f"kernelspec {manager.kernel_name} starts no pods until it is mended. {self.settings.problem}"
+                f"the revived kernels of kernelspec {manager.kernel_name} get no new pods "
+                f"until it is mended and the gateway is restarted. {self.settings.problem}"
             )
 
     # What the adapter calls
@@ -178,7 +185,7 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
         for name in settings.shadowed:
             self._runtime.warn_once(f"kernelspec {manager.kernel_name} shadows the operator's {name}.")
         for name in SETTINGS:  # a subclass's own value, from its body or its constructor, is a default
-            default = self.__dict__.pop(name, getattr(type(self), name, None))
+            default = getattr(self, name, None)
             if default is not None and name not in settings.origins:
                 settings = settings.with_value(name, default)
         return settings

@@ -163,14 +163,14 @@ class GatewaySessionStore:
         sessions: Json = {}
         if self._folder:
             for file in self._folder.glob("*.json"):
-                with suppress(OSError, ValueError):
+                with suppress(OSError, ValueError, AttributeError):
                     sessions[file.stem] = self._read(file.stem)
         else:
             self._holding(sessions).load_sessions()
         found = {}
         for kernel_id, session in sessions.items():
             with suppress(StoreError):
-                if session and KEY in session["process_info"]:
+                if session and KEY in session.get("process_info", ()):
                     found[kernel_id] = read_session(session)
         return found
 

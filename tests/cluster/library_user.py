@@ -3,11 +3,13 @@
 import asyncio
 import json
 import sys
+from contextlib import suppress
 
 import nbformat
 from enterprise_gateway.services.kernels.remotemanager import RemoteKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import DeadKernelError
+from tornado.web import HTTPError
 
 ENV = {"KERNEL_USERNAME": "ada", "KERNEL_MEMORY_LIMIT": "300Mi"}
 
@@ -29,7 +31,9 @@ def notebooks():
 
 def a_loop_for_each_call():
     manager = RemoteKernelManager(kernel_name="python_managed")
-    asyncio.run(manager.start_kernel(env=ENV))
+    with suppress(HTTPError):  # after which the same manager is tried again
+        asyncio.run(manager.start_kernel(env=ENV | {"KERNEL_NAMESPACE": "no-such-namespace"}))
+    asyncio.run(manager.start_kernel(env=ENV | {"KERNEL_NAMESPACE": ""}))  # the manager remembers variables
     names = [manager.process_proxy.kernel_pod_name]
     asyncio.run(manager.restart_kernel())
     names.append(manager.process_proxy.kernel_pod_name)

@@ -3,6 +3,7 @@
 import asyncio
 
 from tornado.web import RequestHandler
+from traitlets import Unicode
 
 from eg_proxies import ManagedKubernetesProcessProxy
 
@@ -30,5 +31,12 @@ class SiteProxy(ManagedKubernetesProcessProxy):
 
 
 class ClumsyProxy(ManagedKubernetesProcessProxy):
+    team = Unicode("blue")
+    deletion_timeout = "2m"
+
+    async def launch_process(self, kernel_cmd, **kwargs):
+        self.log.info('site: team "%s", deletion_timeout %d', self.team, self.deletion_timeout)
+        return await super().launch_process(kernel_cmd, **kwargs)
+
     def terminate_container_resources(self):
         raise RuntimeError("a bug of the site's")
