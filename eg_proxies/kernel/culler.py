@@ -19,7 +19,7 @@ class Culler:
     def __init__(
         self,
         clock: Clock,
-        settings: KernelSettings,
+        settings: Callable[[], KernelSettings],
         record: Callable[[], KernelRecord],
         router: MessageRouter,
         session: SessionSync,
@@ -47,12 +47,16 @@ class Culler:
         policy = self._record().policy
         return policy.idle_timeout if policy else None
 
+    @property
+    def suspends(self) -> bool:
+        return self._settings().idle_action == "suspend"
+
     def deadline(self) -> Deadline | None:
-        record, keep = self._record(), self._settings.suspend_timeout
+        record, keep = self._record(), self._settings().suspend_timeout
         if record.state in PODLESS:
             return Deadline(record.since + keep, None, keep, False) if keep and not self._router.wants_pod else None
         return (
-            next_deadline(self._usage(), self.idle_timeout, self._settings) if record.state is State.RUNNING else None
+            next_deadline(self._usage(), self.idle_timeout, self._settings()) if record.state is State.RUNNING else None
         )
 
     def due(self) -> Deadline | None:
@@ -61,7 +65,7 @@ class Culler:
 
     def exemption(self) -> str:
         running = self._record().state is State.RUNNING
-        return exemption(self._usage(), self.idle_timeout, self._settings) if running else ""
+        return exemption(self._usage(), self.idle_timeout, self._settings()) if running else ""
 
     def update(self) -> None:
         """Bring the timer and the notebooks' banner in line with the deadline."""
@@ -83,8 +87,7 @@ class Culler:
     def _warn(self, deadline: Deadline) -> str:
         if self._warning is None or self._warning[0] != deadline:
             left, max_age = max(0, deadline.at - self._clock()), deadline.limit if deadline.by_age else None
-            suspend = self._settings.idle_action == "suspend"
-            self._warning = deadline, notices.cull_warning(deadline.at, left, max_age=max_age, suspend=suspend)
+            self._warning = deadline, notices.cull_warning(deadline.at, left, max_age=max_age, suspend=self.suspends)
         return self._warning[1]
 
     def _podless_banner(self) -> str:

@@ -6,10 +6,10 @@ from the state: the next event that is due, the router's mode, the idle timer an
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 from logging import Logger
 
 from eg_proxies.config.precedence import Settings
+from eg_proxies.config.settings import KernelSettings
 from eg_proxies.kernel.culler import Culler
 from eg_proxies.kernel.current_pod import CurrentPod
 from eg_proxies.kernel.events import (
@@ -33,7 +33,7 @@ from eg_proxies.kernel.transitions import CLEANUP_WAIT, SHUT_DOWN, STORE_WAIT, T
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.launch.cleaner import PodCleaner
-from eg_proxies.launch.launcher import Launcher
+from eg_proxies.launch.launcher import Launch, Launcher
 from eg_proxies.launch.plan import Plan
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.notices import Notice, Outlook
@@ -82,7 +82,7 @@ class Kernel:
         self._events = EventQueue(tasks, self._handle, self._refresh)
         self.finished = asyncio.Event()  # this gateway has nothing more to do for it
 
-        own, kernel_id, changed = settings.kernel, options.kernel_id, self._refresh
+        own, kernel_id, changed = self._own_settings, options.kernel_id, self._refresh
         self.pods = PodCache(api, record.namespace, kernel_id, changed)
         self.router = MessageRouter(clock, settings.limits, options.buffers_offline, self._describe, changed)
         self.current = CurrentPod(
@@ -90,15 +90,18 @@ class Kernel:
         )
         self.session = SessionSync(log, clock, tasks, store, launcher.gateway.instance, kernel_id, self._usage, changed)
         self.culler = Culler(clock, own, self._record, self.router, self.session, changed)
-        self._turns = Turns(tasks, self.session, lock, own.deletion_timeout or PATIENCE)
+        self._turns = Turns(tasks, self.session, lock, lambda: own().deletion_timeout or PATIENCE)
         self.cleaner = PodCleaner(log, tasks, recorder.metrics, self.pods, own, self._is_exclusive, changed)
         router, current, session, turns, cleaner = self.router, self.current, self.session, self._turns, self.cleaner
-        prepare = partial(launcher.prepare, pods=self.pods, installation=installation)
         events, machine = self._events, self._machine
+
+        def prepare(plan: Plan) -> Launch:
+            self.settings = plan.settings  # which a subclass's `launch_process` may have changed
+            return launcher.prepare(plan, self.pods, installation)
+
         self._lifecycle = Lifecycle(
             clock=clock,
             options=options,
-            suspends_when_idle=own.idle_action == "suspend" and options.can_wake,
             steps=Transitions(
                 log, clock, options, host, events, machine, router, current, prepare, cleaner, session, turns, recorder
             ),
@@ -254,6 +257,9 @@ class Kernel:
 
     def _is_exclusive(self) -> bool:
         return self.record.state is State.ENDED or self._turns.is_exclusive
+
+    def _own_settings(self) -> KernelSettings:
+        return self.settings.kernel
 
     def _record(self) -> KernelRecord:
         return self._machine.record

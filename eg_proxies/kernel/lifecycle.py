@@ -30,11 +30,11 @@ from eg_proxies.messaging.notices import Outlook
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import within
+from eg_proxies.model.tasks import log_unexpected, within
 from eg_proxies.model.types import Clock
-from eg_proxies.sessions.record import PODLESS, KernelRecord, State
+from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoreError
 from eg_proxies.sessions.sync import SessionSync
-from eg_proxies.sessions.turns import Turns
+from eg_proxies.sessions.turns import NoTurn, Turns
 from eg_proxies.telemetry.recorder import Recorder
 
 STRAY_WAIT = 30.0
@@ -52,7 +52,6 @@ _FORGOTTEN = Termination(Cause.CULLED, "This kernel was forgotten after its susp
 class Lifecycle:
     clock: Clock
     options: KernelOptions
-    suspends_when_idle: bool
     steps: Transitions
     follower: Follower
     host: Host
@@ -103,7 +102,8 @@ class Lifecycle:
                     raise Refusal("Another replica of the gateway has shut this kernel down.", 409, Failure.CANCELLED)
         except Exception as error:
             no_turn = isinstance(error, Refusal) and error.reason is Failure.SESSION
-            if no_turn and self.record.state is not State.RUNNING:
+            will_follow = isinstance(error, NoTurn) and error.is_held
+            if no_turn and not will_follow and self.record.state is not State.RUNNING:
                 self.router.fail_held_cells(notices.start_failed(str(error), self.steps.untold()))
             if not isinstance(event, Restart) and (no_turn or not isinstance(error, Refusal)):
                 await asyncio.sleep(PAUSE_AFTER_ERROR)  # whatever called for this event will call for it again
@@ -113,12 +113,25 @@ class Lifecycle:
 
     async def _start(self, plan: Plan) -> None:
         try:
+            if "KERNEL_ID" in plan.request:
+                await self._check_id_is_free()
             await self.steps.launch(plan)
         except Exception:
             self.events.put_last(Delete(with_claims=True))
             raise
         self.cleaner.footprint.claims.clear()
         self.session.open()
+
+    async def _check_id_is_free(self) -> None:
+        """A sleeping kernel that this gateway has not loaded has only its session to show for it."""
+        what = f"KERNEL_ID={self.options.kernel_id}"
+        try:
+            taken = await within(self.turns.patience, self.session.is_taken())
+        except (StoreError, asyncio.TimeoutError) as error:
+            why = str(error) or "the session store does not answer"
+            raise Refusal(f"{what} may be in use: {why}.", 503, Failure.SESSION) from None
+        if taken:
+            raise Refusal(f"{what} is in use by a stored kernel. Connect to that, or delete it first.", 409)
 
     async def _restart(self) -> None:
         self.host.check_launch(self.steps.placement)
@@ -197,9 +210,10 @@ class Lifecycle:
             self.steps.end(_FORGOTTEN)
             self.events.put_last(Delete())
             return
-        termination = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=self.suspends_when_idle)
-        self.steps.stop_pod(termination, notices.stopped(termination), "suspend" if self.suspends_when_idle else "end")
-        if self.suspends_when_idle:
+        suspend = self.culler.suspends and self.options.can_wake
+        termination = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=suspend)
+        self.steps.stop_pod(termination, notices.stopped(termination), "suspend" if suspend else "end")
+        if suspend:
             self.steps.suspend()
             return
         await self.cleaner.wait(self.steps.deletion_wait)
@@ -212,18 +226,11 @@ class Lifecycle:
 
     async def _delete(self, event: Delete) -> None:
         """It works whatever else does not. Another replica may make a pod meanwhile, which a second pass removes."""
-        termination, had_turn, patience = event.termination, True, min(DELETE_PATIENCE, self.turns.patience / 2)
+        had_turn = False
         try:
-            if self.record.state is not State.ENDED and not await self.follower.begin_turn(
-                self.steps.deletion_wait, patience
-            ):
-                termination = None
-        except Refusal:
-            had_turn = False
-        finally:
-            if self.record.state is not State.ENDED:
-                self.steps.end(termination)
-            self.turns.end()
+            had_turn = await self._end(event.termination)
+        except Exception as error:
+            log_unexpected(self.steps.log, f"ending kernel {self.options.kernel_id}", error)
         self.router.replies.status("dead")
 
         with_claims = event.with_claims or not self.record.since  # those of a kernel that never ran hold nothing
@@ -237,6 +244,21 @@ class Lifecycle:
             await asyncio.sleep(LATE_CREATE)
             await delete_all(again=True)
         await self.session.delete()
+
+    async def _end(self, termination: Termination | None) -> bool:
+        """Returns whether it had the lock."""
+        patience = min(DELETE_PATIENCE, self.turns.patience / 2)
+        try:
+            if self.record.state is not State.ENDED:
+                is_first = await self.follower.begin_turn(self.steps.deletion_wait, patience)
+                termination = termination if is_first else None
+        except Refusal:
+            return False
+        finally:
+            if self.record.state is not State.ENDED:
+                self.steps.end(termination)
+            self.turns.end()
+        return True
 
     async def _hand_over(self) -> None:
         await self.session.close()

@@ -2,12 +2,14 @@
 so it is a ConfigMap: only one create of a name can succeed.
 """
 
+from collections.abc import Container
 from dataclasses import asdict, dataclass
 
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.gateways import is_gone
 from eg_proxies.kube.objects import create_once
 from eg_proxies.kube.paths import path
+from eg_proxies.kube.retries import persistently
 from eg_proxies.manifests.names import INSTALLATION_LABEL
 from eg_proxies.manifests.ownership import GatewayIdentity
 from eg_proxies.model.types import Json
@@ -46,34 +48,52 @@ class ConfigMapLock:
 
     def __init__(self, api: Api, kernel_id: str, namespaces: list[str], installation: str) -> None:
         self._api = api
+        self._kernel_id = kernel_id
         self._name = f"eg-proxies-{kernel_id}"
         self._namespaces = namespaces
         self._labels = {LOCK_LABEL: "true", INSTALLATION_LABEL: installation}
         self._namespace = ""
 
-    async def take(self, wanted: Holder, now: float, asker: GatewayIdentity) -> Holder:
-        """Raises Held while another has it. A stale lock is broken, so that the next attempt can succeed."""
+    async def take(self, wanted: Holder, now: float, asker: GatewayIdentity) -> Holder | None:
+        """None if the gateway has no right to it. Raises Held while another has it.
+
+        A stale lock is broken, so that the next attempt can succeed.
+        """
+        if (found := await self._create(wanted)) is None:
+            # A restarting API server refuses everything, so a refusal counts only once it has allowed something else.
+            pods, selector = path("pods", self._namespaces[-1]), f"kernel_id={self._kernel_id}"
+            await persistently(when=lambda _: True)(self._api.items, pods, selector)
+            if (found := await self._create(wanted)) is None:
+                return None
+        holder = Holder.read(found["data"])
+        if holder.token == wanted.token and holder.expires > now:
+            return holder
+        if await holder.is_stale(self._api, now, asker):
+            try:
+                await self._api.delete(self._path, found["metadata"]["uid"])
+            except ApiError as error:
+                if error.retryable:
+                    raise
+                return None
+        raise Held(holder)
+
+    async def release(self, tokens: Container[str]) -> None:
+        found = await self._api.get(self._path) if self._namespace else None
+        if found and found["data"]["token"] in tokens:
+            await self._api.delete(self._path, found["metadata"]["uid"])
+
+    async def _create(self, wanted: Holder) -> Json | None:
         metadata = {"name": self._name, "labels": self._labels}
         manifest = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": wanted.to_json()}
         for namespace in self._namespaces:
             self._namespace = namespace
             try:
-                found = await create_once(self._api, namespace, manifest)
-                break
+                return await create_once(self._api, namespace, manifest)
             except ApiError as error:
-                if error.retryable or namespace == self._namespaces[-1]:
+                if error.retryable:
                     raise
-        holder = Holder.read(found["data"])
-        if holder.token == wanted.token and holder.expires > now:
-            return holder
-        if await holder.is_stale(self._api, now, asker):
-            await self._api.delete(self._path, found["metadata"]["uid"])
-        raise Held(holder)
-
-    async def release(self, token: str) -> None:
-        found = await self._api.get(self._path) if self._namespace else None
-        if found and found["data"]["token"] == token:
-            await self._api.delete(self._path, found["metadata"]["uid"])
+        self._namespace = ""
+        return None
 
     @property
     def _path(self) -> str:

@@ -41,6 +41,7 @@ class Pod:
     phase: str
     status: Reason
     deleting: bool
+    forced: bool  # deleted with no grace
     has_finalizers: bool
     disruption: Reason | None
     unschedulable: Reason | None
@@ -90,6 +91,7 @@ def read_pod(pod: Json) -> Pod:
         phase=status.get("phase", "Pending"),
         status=_reason(status),
         deleting="deletionTimestamp" in meta,
+        forced=meta.get("deletionGracePeriodSeconds") == 0,
         has_finalizers=bool(meta.get("finalizers")),
         disruption=conditions.get(("DisruptionTarget", "True")),
         unschedulable=conditions.get(("PodScheduled", "False")),

@@ -32,7 +32,7 @@ class PodCleaner:
         tasks: Tasks,
         metrics: Metrics,
         pods: PodCache,
-        settings: KernelSettings,
+        settings: Callable[[], KernelSettings],
         is_exclusive: Callable[[], bool],
         on_change: Callable[[], None],
     ) -> None:
@@ -50,7 +50,7 @@ class PodCleaner:
     @property
     def pods_left(self) -> list[Pod]:
         """Of a kernel that should have none."""
-        return [pod for pod in self._pods.present() if not confirmed(pod)] if self.footprint.may_have_pods else []
+        return self._unconfirmed() if self.footprint.may_have_pods else []
 
     @property
     def stuck_pods(self) -> list[Pod]:
@@ -67,7 +67,7 @@ class PodCleaner:
     def overlooks_pod(self) -> bool:
         """Whether a kernel that should have no pod has one that no cleanup is deleting."""
         covered = {pod.uid for pod in self._cleanup.remaining()} if self._cleanup and self.busy else set()
-        return any(not confirmed(pod) and pod.uid not in covered for pod in self._pods.present())
+        return any(pod.uid not in covered for pod in self._unconfirmed())
 
     def track(self, footprint: Footprint) -> None:
         """A cleanup of an earlier launch is dropped. It is still running only if another replica has overtaken it."""
@@ -86,7 +86,7 @@ class PodCleaner:
         broke = task is not None and task.done() and (task.cancelled() or task.exception())
         self.footprint.may_have_pods |= again
         if task is None or broke or (task.done() and (again or self.pods_left)):
-            self._cleanup = Cleanup(self._log, self._pods, self._settings, self.footprint, self._is_exclusive)
+            self._cleanup = Cleanup(self._log, self._pods, self._settings(), self.footprint, self._is_exclusive)
             task = self._task = self._tasks.spawn(self._cleanup.run(self._metrics))
             task.add_done_callback(lambda _: self._on_change())
         if self._cleanup:
@@ -114,8 +114,8 @@ class PodCleaner:
     @property
     def timeout(self) -> float | None:
         """How long a restart waits."""
-        extra = FORCE_TIME if self._settings.on_deletion_timeout == "force" else 0
-        return self._settings.deletion_timeout + extra if self._settings.deletion_timeout else None
+        timeout = self._settings().deletion_timeout
+        return timeout + FORCE_TIME * self._forces if timeout else None
 
     def not_confirmed(self) -> Refusal:
         what = self._cleanup.describe() if self._cleanup else "The old pod is not confirmed gone"
@@ -142,3 +142,11 @@ class PodCleaner:
         await self.wait(None)
         if self.footprint.claims:
             await cleanup.keep_trying(claims_too)
+
+    @property
+    def _forces(self) -> bool:
+        return self._settings().on_deletion_timeout == "force"
+
+    def _unconfirmed(self) -> list[Pod]:
+        """A finalizer keeps the record of a pod that has been forced away."""
+        return [pod for pod in self._pods.present() if not (confirmed(pod) or (self._forces and pod.forced))]

@@ -12,7 +12,7 @@ from logging import Logger
 from eg_proxies.model.causes import Termination
 from eg_proxies.model.tasks import Tasks, is_set_within
 from eg_proxies.model.types import Clock
-from eg_proxies.sessions.record import PODLESS, KernelRecord, Presence, State, StoredSession, StoreError
+from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, Presence, State, StoredSession, StoreError
 from eg_proxies.sessions.store import SessionStore
 
 SAVE_DELAY = 1.0  # how stale the stored idle clock may be, and the pause after a failure
@@ -118,6 +118,11 @@ class SessionSync:
         return self.latest is not None and is_ahead(self.latest, self._followed, self._gateway)
 
     @property
+    def is_left_in_transition(self) -> bool:
+        """By another gateway."""
+        return bool(self.latest and self.latest.record.state in IN_TRANSITION and self.latest.writer != self._gateway)
+
+    @property
     def connections_elsewhere(self) -> int:
         presence, now = self.latest.presence if self.latest else {}, self._clock()
         return sum(each.count for name, each in presence.items() if name != self._gateway and each.until > now)
@@ -147,6 +152,10 @@ class SessionSync:
             self._wanted.set()
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(SAVE_DELAY, self._wanted.set)
+
+    async def is_taken(self) -> bool:
+        """Before a first start: whether the store has another kernel of this id. Raises StoreError."""
+        return bool(self._store and await self._store.read(self._kernel_id))
 
     async def read(self) -> bool:
         """Look at the store now, and return whether it holds the session. Raises StoreError."""

@@ -1,30 +1,50 @@
 """A replica's turn at a kernel: it takes the lock, reads the session afresh, acts, saves, and gives the lock back."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from eg_proxies.kube.api import ApiError
+from eg_proxies.kube.lock import Held
 from eg_proxies.kube.retries import persistently
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, is_set_within, within
 from eg_proxies.sessions.lock import KernelLock
 from eg_proxies.sessions.record import StoreError, UnreadableSessionError
-from eg_proxies.sessions.sync import SessionSync
+from eg_proxies.sessions.sync import SAVE_DELAY, SessionSync
+
+T = TypeVar("T")
 
 MARGIN = 30.0  # on top of what the steps of an operation are allowed
 RELEASE_WAIT = 1.0
+LATE_WRITE = 2 * SAVE_DELAY  # for a replica whose lock ran out only because the store would not take its last write
+
+
+class NoTurn(Refusal):
+    def __init__(self, why: Exception) -> None:
+        super().__init__(f"This kernel's session cannot be checked: {why}.", 503, Failure.SESSION)
+        self.is_held = isinstance(why, Held)  # by a replica that is at work, so that waiting will help
 
 
 class Turns:
     """Until its session is open, no other replica can know the kernel, and it is always this one's turn."""
 
-    def __init__(self, tasks: Tasks, session: SessionSync, lock: KernelLock | None, patience: float) -> None:
+    def __init__(
+        self, tasks: Tasks, session: SessionSync, lock: KernelLock | None, patience: Callable[[], float]
+    ) -> None:
         self._tasks = tasks
         self._session = session
         self._lock = lock
-        self.patience = patience  # how long a turn is waited for
+        self._patience = patience
         self._active = False
         self._releasing: asyncio.Task[None] | None = None
+
+    @property
+    def patience(self) -> float:
+        """How long a turn is waited for."""
+        return self._patience()
 
     @property
     def is_exclusive(self) -> bool:
@@ -35,56 +55,68 @@ class Turns:
     async def begin(self, seconds: float, patience: float) -> bool:
         """Returns whether the store holds the session. `end` must follow, even if this raises its Refusal."""
         assert self._lock
-        lock, trouble = self._lock, ["the Kubernetes API server or the session store does not answer"]
+        lock = self._lock
 
-        async def attempt() -> bool:
-            try:
-                await lock.take(seconds + MARGIN)
+        async def take_and_read() -> bool:
+            await lock.take(seconds + MARGIN)
+            found = await self._session.read()
+            if self._session.is_left_in_transition:
+                await asyncio.sleep(LATE_WRITE)
                 return await self._session.read()
-            except UnreadableSessionError as error:
-                raise _unchecked(str(error)) from None
-            except StoreError as error:
-                raise ApiError(503, str(error)) from None
+            return found
 
         self._active = False
         await self.released(RELEASE_WAIT)
         lock.begin_attempt()
-        try:
-            found: bool = await within(patience, persistently(lambda error: trouble.append(str(error)))(attempt))
-        except asyncio.TimeoutError:
-            raise _unchecked(trouble[-1]) from None
+        found = await _insist(patience, take_and_read)
         self._active = True
         return found
 
     async def extend(self, seconds: float) -> None:
         """Make sure of the turn for that long. Raises a Refusal if another replica has acted meanwhile."""
-        if self._lock and self._session.is_open and self._lock.time_left < seconds:
-            await self.begin(2 * seconds, self.patience)
+        if (lock := self._lock) and self._session.is_open:
+            if 0 < lock.time_left < seconds:
+                await _insist(self.patience, partial(lock.renew, 2 * seconds + MARGIN))
+            if not lock.time_left:
+                await self.begin(2 * seconds, self.patience)
         if self._session.is_behind or self._session.ended_elsewhere:
             raise Refusal("Another replica of the gateway has acted on this kernel meanwhile.", 409, Failure.SESSION)
 
     def end(self) -> None:
         self._active = False
-        if self._lock and self._lock.token:
-            self._releasing = self._tasks.spawn(self._release(self._lock, self._lock.token))
+        if self._releasing:  # the next does its work too
+            self._releasing.cancel()
+        if self._lock and self._session.is_open:
+            self._releasing = self._tasks.spawn(self._release(self._lock.releaser(), self._lock.time_left))
 
     async def released(self, timeout: float | None) -> None:
         if self._releasing and not self._releasing.done():
             await asyncio.wait([self._releasing], timeout=timeout)
 
-    async def _release(self, lock: KernelLock, token: str) -> None:
+    async def _release(self, release: Callable[[], Awaitable[None]], time_left: float) -> None:
         """Only once the session is saved, or the next replica would take a new pod for a stray and delete it."""
-
-        async def attempt() -> None:
-            try:
-                await lock.release(token)
-            except StoreError as error:
-                raise ApiError(503, str(error)) from None
-
-        await is_set_within(self._session.saved, lock.time_left)
-        with suppress(ApiError):
-            await persistently()(attempt)
+        await is_set_within(self._session.saved, time_left)
+        with suppress(ApiError, Refusal):
+            await _insist(None, release)
 
 
-def _unchecked(why: str) -> Refusal:
-    return Refusal(f"This kernel's session cannot be checked: {why}.", 503, Failure.SESSION)
+async def _insist(patience: float | None, step: Callable[[], Awaitable[T]]) -> T:
+    """Repeats it through a lock that is held, and through failures of the API server or the store."""
+    trouble = ApiError(0, "the Kubernetes API server or the session store does not answer")
+
+    async def attempt() -> T:
+        try:
+            return await step()
+        except UnreadableSessionError as error:
+            raise NoTurn(error) from None
+        except StoreError as error:
+            raise ApiError(503, str(error)) from None
+
+    def note(error: ApiError) -> None:
+        nonlocal trouble
+        trouble = error
+
+    try:
+        return await within(patience, persistently(note)(attempt))
+    except asyncio.TimeoutError:
+        raise NoTurn(trouble) from None

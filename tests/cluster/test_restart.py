@@ -127,6 +127,7 @@ def test_a_node_that_does_not_answer(gateway):
     with ThreadPoolExecutor() as pool:
         retried, deleted, forced, bystander = pool.map(gateway.start_kernel, [patient, patient, forceful, patient])
         pods = {kernel: kube.pod(kernel) for kernel in (retried, deleted, forced)}
+        kube.patch("pods", *place_of(pods[forced]), {"metadata": {"finalizers": ["example.com/hold"]}})
         with node.kubelet_paused():
             forcing, deleting = pool.submit(gateway.restart, forced), pool.submit(gateway.delete, deleted)
             assert gateway.restart(retried).status == 500
@@ -149,6 +150,7 @@ def test_a_node_that_does_not_answer(gateway):
             assert gateway.notebook(bystander).run("1").text == "1"
             assert gateway.metrics()["eg_proxies_stuck_pods"] == 2
         assert forcing.result().status == 200
+    kube.patch("pods", *place_of(pods[forced]), {"metadata": {"finalizers": None}})
     until(lambda: not kube.pods(retried))
     assert gateway.restart(retried).status == 200
     await_nothing_left(deleted)
@@ -211,6 +213,7 @@ def test_a_site_subclass_can_wait_for_confirmation_off_the_loop(make_gateway):
     assert calls == [f"{call} {name}" for name in (name_of(pod), second) for call in ("launched", "terminating")]
 
     clumsy = gateway.start_kernel(gateway.stock_spec("clumsy", class_name="site_proxy.ClumsyProxy"))
+    assert 'site: team "blue", deletion_timeout 120' in gateway.log
     assert gateway.delete(clumsy).status == 204
     assert not kube.pods(clumsy)
 

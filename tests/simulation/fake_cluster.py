@@ -45,6 +45,7 @@ class FakeCluster:
         self.forbids_configmaps = False
         self.refusing_until = 0  # as a full quota does
         self.is_quick = False  # no slow pulls, and no port clashes
+        self.quick_start = 1  # seconds, if `is_quick`
         self.most_live = 0
         self._version = 0
 
@@ -104,9 +105,8 @@ class FakeCluster:
         self.pods[pod.name] = pod
         self.live.setdefault(pod.kernel_id, []).append(pod)
         self.most_live = max(self.most_live, len(self.live[pod.kernel_id]))
-        self._kubelet(
-            pod, 1 if self.is_quick else self._random.choice([0.3, 1, 1, 1, 1, 1, 1, 1, 4, 4, 4, 40]), self._start
-        )
+        delay = self.quick_start if self.is_quick else self._random.choice([0.3, 1, 1, 1, 1, 1, 1, 1, 4, 4, 4, 40])
+        self._kubelet(pod, delay, self._start)
         stamp = datetime.fromtimestamp(now(), timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
         spec = body["spec"] | {"nodeName": "node"}
         return self.put(where, body | {"metadata": body["metadata"] | {"creationTimestamp": stamp}, "spec": spec})

@@ -33,7 +33,7 @@ BUGS = {
     "a silent request uses up the notice": ((Message, "is_visible_cell", Message.is_cell), "a silent request was told"),
     "replicas go unlocked without the right to create ConfigMaps": (
         (KernelLock, "_take_in_session", _no_lock),
-        "two live pods|someone deleted this kernel.s pod",
+        "two live pods|deleted from under its gateway",
     ),
 }
 

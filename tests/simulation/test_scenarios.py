@@ -1,52 +1,14 @@
 """Orders of events that matter, each written out, on the simulation's cluster and clock."""
 
 import asyncio
-import inspect
 from asyncio import sleep
-from dataclasses import replace
-from functools import wraps
 
 import pytest
 
-from eg_proxies.kube.paths import path
-from eg_proxies.model.errors import Refusal
-from eg_proxies.runtime.status import kernel_rows
 from eg_proxies.sessions.record import State
 
+from .scenarios import HOUR, SLEEPY, opened, rows, scenario
 from .virtual_time import now
-from .world import SHARED, run
-
-HOUR = 3600
-SLEEPY = {"cull_idle_timeout": HOUR, "cull_connected": True, "idle_action": "suspend"}
-
-
-def scenario(**site):
-    def decorate(story):
-        @wraps(story)
-        def test(**arguments):
-            async def told(world):
-                world.cluster.is_quick = True
-                await story(world, **arguments)
-
-            run(told, **site)
-
-        test.__signature__ = inspect.Signature(list(inspect.signature(story).parameters.values())[1:])
-        return test
-
-    return decorate
-
-
-async def opened(world, **settings):
-    """A kernel on the first gateway, a notebook that has run a cell on it, and its pod."""
-    kernel_id = await world.start(world.gateways[0], SHARED, **settings)
-    notebook = world.open(world.gateways[0], kernel_id)
-    notebook.run()
-    await sleep(0.1)
-    return notebook.kernel, notebook, world.cluster.live[kernel_id][0]
-
-
-def rows(gateway):
-    return kernel_rows(gateway.registry, now())
 
 
 def banners(notebook):
@@ -147,6 +109,16 @@ async def test_a_cell_that_prints_nothing_keeps_its_kernel_unless_cull_busy_is_o
 
 
 @scenario()
+async def test_the_settings_of_the_latest_launch_hold(world):
+    kernel, _, _ = await opened(world)
+    settings, env = world.specs[kernel.options.kernel_id]
+    world.specs[kernel.options.kernel_id] = settings.with_value("max_age", 60).with_value("idle_action", "suspend"), env
+    await world.restart(kernel)
+    await sleep(70)
+    assert kernel.shown_state is State.SUSPENDED
+
+
+@scenario()
 async def test_a_cell_that_the_kernel_ignores_does_not_keep_it(world):
     kernel, notebook, pod = await opened(world, **SLEEPY)
     receive = pod.kernel.receive
@@ -212,78 +184,3 @@ async def test_a_restart_during_a_delete_is_a_conflict(world):
         world.restart(kernel), world.delete(kernel), world.restart(kernel), return_exceptions=True
     )
     assert (before.status, after.status) == (409, 409)
-
-
-# The session store, and replicas
-
-
-@scenario(persists=True)
-async def test_a_store_that_stalls_holds_up_no_cell(world):
-    kernel, notebook, _ = await opened(world)
-    restart = asyncio.ensure_future(world.restart(kernel))
-    await sleep(0.2)
-    world.gateways[0].store.stalled_until = now() + 60
-    cell = notebook.run()
-    await sleep(8)
-    assert (cell.replies, restart.done()) == (["ok"], True)
-    await sleep(60)
-    assert world.sessions[kernel.options.kernel_id].record.pod_name == cell.pods[0]
-
-
-@pytest.mark.parametrize("configmaps", [True, False])
-def test_a_restart_with_no_deletion_timeout_keeps_its_lock_however_long_it_waits(configmaps):
-    async def story(world):
-        world.cluster.is_quick = True
-        kernel, _, pod = await opened(world, deletion_timeout="never")
-        other = world.open(world.gateways[1], kernel.options.kernel_id)
-        pod.stalled_until = now() + 3000
-        await world.restart(kernel)
-        await sleep(5)
-        cell = other.run()
-        await sleep(5)
-        assert (cell.replies, cell.notices, len(world.cluster.pods)) == (["ok"], [], 2)
-
-    run(story, replicas=2, persists=True, configmaps=configmaps)
-
-
-@scenario(replicas=2, persists=True)
-async def test_a_replica_whose_lock_ran_out_neither_launches_nor_undoes_what_the_other_did(world):
-    first, second = world.gateways
-    kernel, notebook, _ = await opened(world, deletion_timeout="never")
-    other = world.open(second, kernel.options.kernel_id)
-    restart = asyncio.ensure_future(world.restart(kernel))
-    while kernel.record.state is not State.STOPPING:  # noqa: ASYNC110
-        await sleep(0.001)
-    first.network.cut_until = first.calm_since = now() + 600
-    await sleep(500)
-    theirs = other.run()
-    await sleep(200)
-    ours = notebook.run()
-    await sleep(5)
-    assert isinstance(restart.exception(), Refusal)
-    assert (theirs.replies, ours.replies, ours.pods, len(world.cluster.pods)) == (["ok"], ["ok"], theirs.pods, 2)
-
-
-@scenario(replicas=2, persists=True)
-async def test_a_killed_replicas_notebook_stops_counting(world):
-    kernel, notebook, _ = await opened(world, cull_idle_timeout=30, idle_action="suspend")
-    world.open(world.gateways[1], kernel.options.kernel_id)
-    notebook.close()
-    await sleep(600)
-    assert (kernel.shown_state, kernel.connections) == (State.RUNNING, 1)
-    world.replace(world.gateways[1])
-    await sleep(80)
-    assert kernel.shown_state is State.SUSPENDED
-
-
-@pytest.mark.parametrize("by_release", [False, True])
-@scenario(persists=True)
-async def test_a_sleeping_kernel_that_nobody_asks_for_is_forgotten_after_its_gateway_died(world, by_release):
-    kernel, _, _ = await opened(world, **SLEEPY, suspend_timeout=HOUR)
-    await sleep(HOUR + 10)
-    world.replace(world.gateways[0])
-    if by_release:  # which stores no deadline
-        world.sessions[kernel.options.kernel_id] = replace(world.sessions[kernel.options.kernel_id], forget_at=None)
-    await sleep(24 * HOUR * by_release + HOUR + 400)
-    assert (world.leftovers(), world.history[-1].event) == ([], "forget")
-    assert path("namespaces", name=SHARED) in world.cluster.objects

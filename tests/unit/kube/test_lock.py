@@ -23,10 +23,10 @@ class Attempt:
         self._holder = Holder(uuid.uuid4().hex, address, "", NOW + 600)
 
     async def take(self):
-        await self._lock.take(self._holder, NOW, self._identity)
+        return await self._lock.take(self._holder, NOW, self._identity)
 
     async def release(self):
-        await self._lock.release(self._holder.token)
+        await self._lock.release({self._holder.token})
 
 
 def expire(api):
@@ -100,3 +100,15 @@ async def test_without_rights_it_moves_to_the_next_namespace_but_not_in_an_outag
     api.refuse = lambda method, where: ApiError(403, "forbidden") if "/gateway/" in where else None
     await Attempt(api, "a").take()
     assert holders(api) == [("team", "a")]
+
+
+@pytest.mark.parametrize("has_right", [True, False])
+async def test_a_restarting_api_server_that_refuses_everything_is_no_lack_of_rights(api, has_right):
+    loop = asyncio.get_running_loop()
+    back = loop.time() + 3
+
+    def refuse(method, where):
+        return ApiError(403, "no") if loop.time() < back or ("configmaps" in where and not has_right) else None
+
+    api.refuse = refuse
+    assert bool(await Attempt(api, "a").take()) is has_right

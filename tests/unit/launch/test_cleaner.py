@@ -30,7 +30,7 @@ async def kernel(api):
     log, pods = logging.getLogger(__name__), PodCache(api, "team", "k1", lambda: None)
     kernel = SimpleNamespace(pods=pods, exclusive=True)
     tasks = Tasks(log)
-    kernel.cleaner = PodCleaner(log, tasks, Metrics(), pods, KernelSettings(), lambda: kernel.exclusive, lambda: None)
+    kernel.cleaner = PodCleaner(log, tasks, Metrics(), pods, KernelSettings, lambda: kernel.exclusive, lambda: None)
     kernel.cleaner.track(Footprint("jo-1", may_have_pods=True))
     api.put(NAMESPACE, {"metadata": {"name": "team", "labels": {"kernel_id": "k1"}}})
     yield kernel
