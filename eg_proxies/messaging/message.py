@@ -5,6 +5,7 @@ import uuid
 from dataclasses import dataclass
 from dataclasses import field as attribute
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from jupyter_client.session import msg_header
@@ -17,11 +18,15 @@ Frame = bytes | memoryview
 PROBE_PREFIX = "eg-proxies-probe-"
 GATEWAY_USERNAME = "eg-proxies"
 LONGEST_HEADER = 8192
+DEEPEST_NESTING = 64  # JSON that only just parses would raise a RecursionError when it is written again
+LONGEST_FIELD = 256
 LONGEST_READ = 2**20  # larger content is never parsed, so that no kernel can stall the event loop with it
 
 _WORK = frozenset(
     {"execute_request", "complete_request", "inspect_request", "input_reply", "comm_open", "comm_msg", "comm_close"}
 )
+# All that the gateway reads of a client's message, unless that is for the debugger.
+_CLIENT_FIELDS = ("silent", "cursor_pos", "restart", "seq", "command", "comm_id", "target_name")
 
 
 @dataclass(slots=True)
@@ -44,11 +49,22 @@ class Message:
         self.size = sum(map(len, self.frames))
 
     @classmethod
-    def read(cls, channel: str, frames: list[Frame], content: Json | None = None) -> "Message":
-        """`content` saves parsing it again, for a caller that already has. Raises ValueError."""
+    def read(cls, channel: str, frames: list[Frame]) -> "Message":
+        """Raises ValueError."""
         if len(frames) < 4 or max(len(frames[0]), len(frames[1])) > LONGEST_HEADER:
             raise ValueError(f"it lacks a part, or has a header of over {LONGEST_HEADER} bytes")
-        return cls(channel, frames, _header(bytes(frames[0])), _shared_header(bytes(frames[1])), content)
+        return cls(channel, frames, _header(bytes(frames[0])), _shared_header(bytes(frames[1])))
+
+    @classmethod
+    def from_client(cls, channel: str, frames: list[Frame], parsed: object = None) -> "Message":
+        """It may wait in a queue, so it keeps little of its parsed content, which can take 20 times the memory.
+
+        `parsed` saves parsing the content again, for a caller that already has. Raises ValueError.
+        """
+        message = cls.read(channel, frames)
+        if message.kind != "debug_request" or len(frames[3]) > LONGEST_READ:
+            message._content = short_fields(parsed if isinstance(parsed, dict) else _parse_content(frames[3]))
+        return message
 
     @classmethod
     def make(
@@ -79,13 +95,10 @@ class Message:
 
     @property
     def content(self) -> Json:
-        """Empty if it is too large to read, or no JSON object."""
+        """Empty if it is too large to read, or no JSON object. Only its short fields if it is nested too deeply."""
         if self._content is None:
-            try:
-                content = json.loads(bytes(self.frames[3])) if len(self.frames[3]) <= LONGEST_READ else {}
-            except (ValueError, RecursionError):
-                content = {}
-            self._content = content if isinstance(content, dict) else {}
+            content = _parse_content(self.frames[3])
+            self._content = short_fields(content) if content and _is_too_deep(self.frames[3], content) else content
         return self._content
 
     def field(self, name: str) -> Any:
@@ -108,6 +121,31 @@ def is_work(header: Json) -> bool:
     return str(header.get("msg_type")) in _WORK
 
 
+def short_fields(content: Json) -> Json:
+    """All that is needed to route a client's message, or to answer it in the kernel's place."""
+    scalars = {name: value for name in _CLIENT_FIELDS if isinstance(value := content.get(name), str | int | float)}
+    return {name: value for name, value in scalars.items() if len(str(value)) <= LONGEST_FIELD}
+
+
+def _parse_content(frame: Frame) -> Json:
+    try:
+        content = json.loads(bytes(frame)) if len(frame) <= LONGEST_READ else {}
+    except (ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _is_too_deep(frame: Frame, parsed: Json) -> bool:
+    text = bytes(frame)
+    if text.count(b"[") + text.count(b"{") <= DEEPEST_NESTING:
+        return False
+    level: list[Any] = [parsed]
+    for _ in range(DEEPEST_NESTING):
+        items = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for item in items if isinstance(item, (dict, list))]
+    return bool(level)
+
+
 def _header(frame: bytes) -> Json:
     try:
         header = json.loads(frame) or {}
@@ -115,6 +153,8 @@ def _header(frame: bytes) -> Json:
         header = None
     if not isinstance(header, dict):
         raise ValueError("a header is no JSON object")
+    if _is_too_deep(frame, header):
+        raise ValueError(f"a header is over {DEEPEST_NESTING} levels deep")
     return header
 
 

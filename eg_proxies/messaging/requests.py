@@ -3,10 +3,8 @@
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 
-from eg_proxies.messaging.message import Message
+from eg_proxies.messaging.message import Message, short_fields
 
-# All that an answer in the kernel's place needs to know of a request.
-_FIELDS_KEPT = ("silent", "cursor_pos", "restart", "seq", "command")
 _DEBUG_COMMANDS = ("initialize", "dumpCell")  # how JupyterLab turns its debugger on, and sets a breakpoint
 
 
@@ -83,7 +81,7 @@ class SentRequests:
         if message.channel == "stdin" or not message.kind.endswith("_request") or message.id in self._cells:
             return
         self.count += 1
-        content = {name: value for name in _FIELDS_KEPT if len(str(value := message.field(name))) < 100}
+        content = short_fields(message.content)
         request = Request(sender, Message(message.channel, [], message.header, {}, content), self.count)
         if message.is_cell and _on_main_shell(message):
             self._others.pop(message.id, None)

@@ -43,7 +43,7 @@ def _decode_v1(data: str | bytes) -> Message:
     if isinstance(data, str):
         raise TypeError
     channel, *frames = _cut(data, _offsets(data, "<", "Q"))
-    return Message.read(channel.decode(), [*frames])
+    return Message.from_client(channel.decode(), [*frames])
 
 
 def _decode_json(data: str | bytes) -> Message:
@@ -54,7 +54,7 @@ def _decode_json(data: str | bytes) -> Message:
     whole = json.loads(data)
     parts = [whole["header"], *(whole.get(name) or {} for name in ("parent_header", "metadata", "content"))]
     frames: list[Frame] = [*(json.dumps(part).encode() for part in parts), *buffers]
-    return Message.read(whole.get("channel") or "shell", frames, parts[3] if isinstance(parts[3], dict) else {})
+    return Message.from_client(whole.get("channel") or "shell", frames, parts[3])
 
 
 def _offsets(data: bytes, byte_order: str, integer: str) -> Sequence[int]:

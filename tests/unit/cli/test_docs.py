@@ -53,7 +53,8 @@ def limits_table():
         "One of them",
         f"{variables.LONGEST_VARIABLE:,} bytes, and 4,096 characters in a request (Enterprise Gateway's limit)",
     )
-    yield "A Jupyter message", f"{message.LONGEST_HEADER:,} bytes in each header, and {wire.MAX_PARTS:,} buffers"
+    header = f"{message.LONGEST_HEADER:,} bytes and {message.DEEPEST_NESTING} levels in each header"
+    yield "A Jupyter message", f"{header}, and {wire.MAX_PARTS:,} parts"
     yield f"A rendered `{templates.NAME}`", f"{templates.LONGEST_MANIFEST:,} characters"
 
 

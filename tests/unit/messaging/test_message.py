@@ -29,3 +29,9 @@ def test_cells_and_widgets_are_work(kind):
 @pytest.mark.parametrize("kind", ["kernel_info_request", "usage_request", "comm_info_request", "history_request", []])
 def test_what_an_open_tab_sends_by_itself_is_not(kind):
     assert not is_work({"msg_type": kind})
+
+
+def test_a_header_that_is_too_deep_to_be_written_again_is_refused_and_a_wide_one_is_not():
+    assert Message.read("shell", [b'{"x":[%b[]]}' % (b"[]," * 500), b"{}", b"{}", b"{}"])
+    with pytest.raises(ValueError, match="levels deep"):
+        Message.read("shell", [b'{"x":%b}' % (b"[" * 500 + b"]" * 500), b"{}", b"{}", b"{}"])

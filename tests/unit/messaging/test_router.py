@@ -1,12 +1,13 @@
 """The router by itself, between fake websockets and a pod whose every message the test writes."""
 
 import asyncio
+import json
 import sys
 
 import pytest
 
 from eg_proxies.config.settings import MessageLimits
-from eg_proxies.messaging import notices
+from eg_proxies.messaging import notices, wire
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.notices import Notice
@@ -360,3 +361,13 @@ async def test_what_fits_is_kept_for_a_closed_websocket_and_is_replayed_in_batch
 async def test_websockets_past_the_limit_have_no_room_unless_they_replace_one():
     router, _, _ = setting(max_connections=1)
     assert (router.clients.has_room_for("page"), router.clients.has_room_for("another")) == (True, False)
+
+
+@pytest.mark.parametrize("kind", ["comm_open", "complete_request", "debug_request"])
+async def test_nothing_deep_that_a_client_sent_is_kept_to_be_written_again(kind):
+    router, _, page = setting()
+    deep = json.loads("[" * 500 + "]" * 500)
+    content = {"command": "initialize", "comm_id": deep, "seq": deep, "arguments": deep}
+    message = wire.decode(json.dumps({"header": {"msg_type": kind}, "content": content}), None)
+    router.receive(page, message)
+    assert message.content == {"command": "initialize"}
