@@ -7,7 +7,6 @@ from enum import Enum
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import MIB, memory_text
 from eg_proxies.config.policy import ResourceLimits
-from eg_proxies.config.settings import MessageLimits
 from eg_proxies.model.causes import Cause, Termination
 
 _LOST = "Variables, background jobs and files outside volumes"
@@ -123,12 +122,12 @@ def output_too_large(size: int, limit: int) -> Notice:
     )
 
 
-def output_dropped(count: int, size: int, offline: bool, limits: MessageLimits) -> Notice:
+def output_dropped(count: int, size: int, *, offline: bool) -> Notice:
     what = f"{count:,} outputs ({_size(size)}) were" if count > 1 else f"An output of {_size(size)} was"
     if offline:
-        why = f"while this notebook was disconnected, past the {memory_text(limits.max_offline_output)} that are kept"
+        why = "while this notebook was disconnected, for lack of room in the gateway"
         return Notice(f"{what} dropped {why} (max_offline_output). Run the cell again to see everything.")
-    why = f"because this notebook was over {memory_text(limits.max_output_backlog)} behind the kernel"
+    why = "because this notebook was too far behind the kernel"
     return Notice(f"{what} dropped {why} (max_output_backlog). Print less, or write it to a file.")
 
 

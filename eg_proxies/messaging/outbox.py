@@ -16,6 +16,7 @@ from eg_proxies.model.types import Json
 MESSAGE_OVERHEAD = 2048  # about what a message's objects cost beside its frames
 BATCH = 2**18  # how much is written in one turn of the event loop, overhead included
 RESERVE = 2**24  # room past the limit for replies and statuses, without which a cell never ends
+RESULTS_RESERVE = RESERVE // 2  # how much of that a cell's result or traceback may use
 
 
 class Client(Protocol):
@@ -58,10 +59,11 @@ class Outbox:
     def put(self, message: Message) -> None:
         limits = self._limits
         limit = (limits.max_output_backlog if self.client else limits.max_offline_output) or math.inf
+        room = limit + RESULTS_RESERVE if message.kind in ("error", "execute_result") else limit
         # What was queued before the websocket closed, or as one large output, may be past that limit already.
         if self._size > max(limit, limits.max_output_backlog, limits.max_output_size or math.inf) + RESERVE:
             self._overflow(message)
-        elif self._size + _cost(message) > limit and _is_output(message) and (self._queue or not self.client):
+        elif self._size + _cost(message) > room and _is_output(message) and (self._queue or not self.client):
             self._drop(message)
         else:
             self._append(message)
@@ -80,7 +82,8 @@ class Outbox:
 
     def _overflow(self, message: Message) -> None:
         """Not even replies fit. A websocket that is closed reconnects, and asks again for the kernel's state."""
-        gap = _Gap(message.parent, self.client is None, len(self._queue), self._size)
+        count = sum(item.count if isinstance(item, _Gap) else 1 for item in self._queue)
+        gap = _Gap(message.parent, self.client is None, count, sum(item.size for item in self._queue))
         self._queue, self._gaps, self._size = deque(), {}, 0
         if self.client:
             self.client.disconnect()
@@ -111,7 +114,7 @@ class Outbox:
 
     def _line_for(self, gap: _Gap) -> Message:
         self._gaps.pop(str(gap.cell.get("msg_id", "")), None)
-        return self._as_output(notices.output_dropped(gap.count, gap.size, gap.offline, self._limits), gap.cell)
+        return self._as_output(notices.output_dropped(gap.count, gap.size, offline=gap.offline), gap.cell)
 
 
 def _cost(item: Message | _Gap) -> int:

@@ -81,7 +81,7 @@ def test_what_is_dropped_at_each_limit_is_owned_up_to_under_the_cell(make_gatewa
             notebook.run(f"import time\nfor _ in range(40): {DISPLAY.format(MIB)}; time.sleep(0.02)").reply["status"]
             == "ok"
         )
-        while "was over 4Mi behind the kernel" not in raw.recv():
+        while "was too far behind the kernel" not in raw.recv():
             pass
         notebook.run(DISPLAY.format(10 * MIB))
         raw.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

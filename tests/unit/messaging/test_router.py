@@ -371,3 +371,17 @@ async def test_nothing_deep_that_a_client_sent_is_kept_to_be_written_again(kind)
     message = wire.decode(json.dumps({"header": {"msg_type": kind}, "content": content}), None)
     router.receive(page, message)
     assert message.content == {"command": "initialize"}
+
+
+@pytest.mark.parametrize("kind", ["error", "execute_result"])
+async def test_a_full_offline_buffer_still_takes_a_cells_result_if_that_fits_the_reserve(kind):
+    router, pod, page = setting(max_offline_output=MIB)
+    cell = page.send()
+    router.leave(page)
+    for _ in range(1000):
+        pod.say(cell, "stream", text="progress")
+    for text in ("x" * 20 * MIB, "result" * 1000):
+        pod.say(cell, kind, text=text)
+    *_, line, result = await Page(router).received("stream", kind)
+    assert result.field("text") == "result" * 1000
+    assert "1Mi" not in line.field("text").partition("dropped")[2]  # far less was kept, since overhead counts
