@@ -50,6 +50,7 @@ class Outbox:
         self._queue: deque[Message | _Gap] = deque()
         self._gaps: dict[str, _Gap] = {}  # those still in the queue, by their cell's id
         self._size = 0
+        self._first_size = 0  # of the last message to find the queue empty, which is taken however large it is
         self._writing = False
 
     def connect(self, client: Client | None) -> None:
@@ -60,8 +61,10 @@ class Outbox:
         limits = self._limits
         limit = (limits.max_output_backlog if self.client else limits.max_offline_output) or math.inf
         room = limit + RESULTS_RESERVE if message.kind in ("error", "execute_result") else limit
+        if not self._queue:
+            self._first_size = message.size if self.client else 0
         # What was queued before the websocket closed, or as one large output, may be past that limit already.
-        if self._size > max(limit, limits.max_output_backlog, limits.max_output_size or math.inf) + RESERVE:
+        if self._size > max(limit, limits.max_output_backlog, limits.max_output_size, self._first_size) + RESERVE:
             self._overflow(message)
         elif self._size + _cost(message) > room and _is_output(message) and (self._queue or not self.client):
             self._drop(message)

@@ -385,3 +385,13 @@ async def test_a_full_offline_buffer_still_takes_a_cells_result_if_that_fits_the
     *_, line, result = await Page(router).received("stream", kind)
     assert result.field("text") == "result" * 1000
     assert "1Mi" not in line.field("text").partition("dropped")[2]  # far less was kept, since overhead counts
+
+
+async def test_with_max_output_size_off_any_one_output_passes_and_replies_are_still_bounded():
+    _, pod, page = setting(reads=False, max_output_backlog=MIB, max_output_size=0)
+    pod.say(cell := page.send(), "stream", text="x" * 20 * MIB)
+    pod.finish(cell)
+    assert page.is_open
+    for _ in range(20):
+        pod.finish(page.send("history_request"), history="x" * MIB)
+    assert not page.is_open
