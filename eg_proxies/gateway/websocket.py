@@ -6,6 +6,7 @@ outlives any pod.
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable
 from functools import cache
 from itertools import groupby
@@ -53,6 +54,8 @@ class _KernelWebsocket(ZMQChannelsHandler):
             stale.close()
 
     def on_message(self, data: str | bytes) -> Awaitable[None]:
+        """Tornado reads this websocket's next message only after the pause, so a flood gives way to the others."""
+        began = time.monotonic()
         try:
             self.router.receive(self, self._read(data))
         except _IgnoredError as error:
@@ -61,7 +64,7 @@ class _KernelWebsocket(ZMQChannelsHandler):
             self._warned = True
         except Exception as error:
             log_unexpected(self.log, "routing a notebook's message", error)
-        return asyncio.sleep(0)  # so that a client that floods gives way to the others
+        return asyncio.sleep(wire.pause_after(time.monotonic() - began))
 
     def on_close(self) -> None:
         if self._open_sessions.get(self.key) is self:

@@ -4,18 +4,25 @@ A kernel's message is put into either format by joining its frames, so its conte
 """
 
 import json
+import re
 import struct
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from eg_proxies.messaging.message import Frame, Message
+from eg_proxies.model.types import Json
 
 V1_PROTOCOL = "v1.kernel.websocket.jupyter.org"
 LARGE = 2**16  # parts below this size are cheaper to join than to write one by one
 MAX_PARTS = 10_000  # frames and buffers of one message
+MAX_MEMBERS = 32  # at the top of a message in the JSON format, where the protocol has 8
+SLOW_MESSAGE = 0.005  # seconds on the event loop
+PAUSE_FACTOR = 4  # so that one websocket's slow messages take at most a fifth of the loop's time
 
 _CLIENT_CHANNELS = ("shell", "control", "stdin")
 _TEXT, _BINARY = 0x81, 0x82  # the first byte of a whole websocket message, from RFC 6455
+_KEY = re.compile(r'\s*(?P<separator>[{,])\s*"(?P<name>[^"]*)"\s*:\s*')
+_DECODER = json.JSONDecoder()
 
 
 def decode(data: str | bytes, protocol: str | None) -> Message:
@@ -39,6 +46,11 @@ def encode(message: Message, protocol: str | None) -> list[Frame]:
     return message.encoded[protocol]
 
 
+def pause_after(used: float) -> float:
+    """How long a websocket goes unread after a message that took `used` seconds."""
+    return used * PAUSE_FACTOR if used > SLOW_MESSAGE else 0
+
+
 def _decode_v1(data: str | bytes) -> Message:
     if isinstance(data, str):
         raise TypeError
@@ -51,10 +63,23 @@ def _decode_json(data: str | bytes) -> Message:
     buffers: list[bytes] = []
     if isinstance(data, bytes):
         data, *buffers = _cut(data, [*_offsets(data, "!", "I"), len(data)])
-    whole = json.loads(data)
-    parts = [whole["header"], *(whole.get(name) or {} for name in ("parent_header", "metadata", "content"))]
-    frames: list[Frame] = [*(json.dumps(part).encode() for part in parts), *buffers]
-    return Message.from_client(whole.get("channel") or "shell", frames, parts[3])
+    values, texts = _members(data if isinstance(data, str) else data.decode())
+    parts = [texts[name] if values.get(name) else "{}" for name in ("parent_header", "metadata", "content")]
+    frames: list[Frame] = [*(part.encode() for part in (texts["header"], *parts)), *buffers]
+    return Message.from_client(values.get("channel") or "shell", frames, values.get("content"))
+
+
+def _members(text: str) -> tuple[Json, dict[str, str]]:
+    """A JSON object's values, and the text of each, since writing one again takes longer than parsing it."""
+    values, texts, end = {}, {}, 0
+    for separator in "{" + "," * (MAX_MEMBERS - 1):
+        if not (key := _KEY.match(text, end)) or key["separator"] != separator:
+            break
+        values[key["name"]], end = _DECODER.raw_decode(text, key.end())
+        texts[key["name"]] = text[key.end() : end]
+    if text[end:].strip() != "}":
+        raise ValueError(f"it is no JSON object of up to {MAX_MEMBERS} members")
+    return values, texts
 
 
 def _offsets(data: bytes, byte_order: str, integer: str) -> Sequence[int]:

@@ -65,3 +65,23 @@ def test_anything_else_is_a_value_error(data, protocol):
 def test_so_is_noise(data, protocol):
     with pytest.raises(ValueError):
         wire.decode(data, protocol)
+
+
+@pytest.mark.parametrize("protocol", [None, wire.V1_PROTOCOL])
+def test_a_clients_content_is_passed_on_as_it_was_written_and_is_not_kept_parsed(protocol):
+    content = '{"silent":true,"data":[1.50, [],"é"]}'
+    data = f' {{ "header" : {{}},\n"metadata":null, "content":{content} }} '
+    if protocol:
+        data = upstream.serialize_msg_to_ws_v1([b"{}", b"{}", b"{}", content.encode()], "shell")
+    message = wire.decode(data, protocol)
+    assert (message.frames, message.content) == ([b"{}", b"{}", b"{}", content.encode()], {"silent": True})
+
+
+@pytest.mark.parametrize("data", ['{"header":{}', ',"header":{}}', '{"header":{}{"a":1}', '{"header":{}}}'])
+def test_broken_punctuation_is_a_value_error(data):
+    with pytest.raises(ValueError):
+        wire.decode(data, None)
+
+
+def test_only_a_slow_message_pauses_its_websocket():
+    assert (wire.pause_after(0.001), wire.pause_after(0.5)) == (0, 2)
