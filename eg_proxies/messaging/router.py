@@ -71,7 +71,17 @@ class MessageRouter:
     @property
     def busy(self) -> bool:
         working = self.activity.presumed_busy or self.activity.running or self.sent.cells
-        return bool(self.wants_pod or (working and not self.activity.awaits_input))
+        return bool(self.wants_pod or (working and not self._awaits_input))
+
+    @property
+    def _awaits_input(self) -> bool:
+        """A prompt has its own socket, so it may come before its cell is known to run, or after that has ended."""
+        if (prompt := self.activity.prompt) is None:
+            return False
+        request_id = str(prompt.get("msg_id", ""))
+        if request := self.sent.get(request_id):
+            return not (request.replied or request.went_idle)
+        return request_id in self.activity.running.values()
 
     @property
     def wants_pod(self) -> bool:
@@ -133,7 +143,7 @@ class MessageRouter:
             self._connection.transport.drain()
             self._connection.close()
         running, unfinished = self.sent.first_visible_cell(), self.sent.unfinished()
-        if self.activity.awaits_input:
+        if self._awaits_input:
             self.pages.close_prompt(running.message.header if running else {})
         self._connection, self.sent = None, SentRequests(self._limits.max_waiting_messages)
         self._subshells, self.asked_to_exit = set(), False

@@ -146,6 +146,24 @@ async def test_waiting_for_input_is_idle_and_the_prompt_is_closed_with_the_pod()
     assert [each.channel for each in await page.received("shutdown_reply")] == ["iopub"]
 
 
+async def test_a_prompt_that_overtakes_an_earlier_cells_statuses_stays_open():
+    router, pod, page = setting()
+    first, second = page.send(), page.send()
+    pod.say(second, "input_request", "stdin")
+    pod.begin(first)
+    pod.finish(first)
+    pod.begin(second)
+    assert not router.busy
+
+
+async def test_a_prompt_that_comes_after_its_cell_has_ended_does_not_hide_the_next_cell():
+    router, pod, page = setting()
+    pod.finish(ended := page.send())
+    pod.say(ended, "input_request", "stdin")
+    pod.begin(page.send())
+    assert router.busy
+
+
 @pytest.mark.parametrize("kind", ["execute_request", "comm_msg"])
 async def test_a_cell_with_no_reply_or_a_widgets_callback_is_busy_until_it_goes_idle(kind):
     router, pod, page = setting()
