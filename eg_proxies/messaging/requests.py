@@ -4,6 +4,9 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 from eg_proxies.messaging.message import Message, short_fields
+from eg_proxies.model.types import Json
+
+_Key = tuple[str, str]
 
 _DEBUG_COMMANDS = ("initialize", "dumpCell")  # how JupyterLab turns its debugger on, and sets a breakpoint
 
@@ -66,8 +69,8 @@ class SentRequests:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._cells: OrderedDict[str, Request] = OrderedDict()  # on the main shell, in the order that they will run
-        self._others: OrderedDict[str, Request] = OrderedDict()
+        self._cells: OrderedDict[_Key, Request] = OrderedDict()  # on the main shell, in the order of running
+        self._others: OrderedDict[_Key, Request] = OrderedDict()
         self.count = 0  # of all that were ever sent
 
     @property
@@ -78,19 +81,21 @@ class SentRequests:
         return next((request for request in self._cells.values() if request.message.is_visible_cell), None)
 
     def add(self, sender: str, message: Message) -> None:
-        if message.channel == "stdin" or not message.kind.endswith("_request") or message.id in self._cells:
+        key = _key(message.header)
+        if message.channel == "stdin" or not message.kind.endswith("_request") or key in self._cells:
             return
         self.count += 1
         content = short_fields(message.content)
         request = Request(sender, Message(message.channel, [], message.header, {}, content), self.count)
         if message.is_cell and _on_main_shell(message):
-            self._others.pop(message.id, None)
-            self._cells[message.id] = request
+            self._others.pop(key, None)
+            self._cells[key] = request
         else:
             self._keep(request)
 
-    def get(self, request_id: str) -> Request | None:
-        return self._cells.get(request_id) or self._others.get(request_id)
+    def get(self, header: Json) -> Request | None:
+        key = _key(header)
+        return self._cells.get(key) or self._others.get(key)
 
     def replied(self, request: Request) -> None:
         request.replied = True
@@ -101,7 +106,7 @@ class SentRequests:
     def went_idle(self, request: Request) -> None:
         """An interrupt at the wrong moment ends a cell with no reply at all."""
         request.went_idle = True
-        if self._cells.pop(request.message.id, None):
+        if self._cells.pop(_key(request.message.header), None):
             self._keep(request)
         self._forget_if_finished(request)
 
@@ -114,13 +119,18 @@ class SentRequests:
         return sorted([*self._cells.values(), *self._others.values()], key=lambda request: request.number)
 
     def _keep(self, request: Request) -> None:
-        self._others[request.message.id] = request
+        self._others[_key(request.message.header)] = request
         if 0 < self._most < len(self._others):
             self._others.popitem(last=False)
 
     def _forget_if_finished(self, request: Request) -> None:
         if request.replied and (request.went_idle or not request.message.is_cell):
-            self._others.pop(request.message.id, None)
+            self._others.pop(_key(request.message.header), None)
+
+
+def _key(header: Json) -> _Key:
+    """A client that numbers its messages has ids that are unique only within its session."""
+    return str(header.get("session") or ""), str(header.get("msg_id", ""))
 
 
 def _on_main_shell(message: Message) -> bool:

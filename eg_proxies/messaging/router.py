@@ -78,10 +78,9 @@ class MessageRouter:
         """A prompt has its own socket, so it may come before its cell is known to run, or after that has ended."""
         if (prompt := self.activity.prompt) is None:
             return False
-        request_id = str(prompt.get("msg_id", ""))
-        if request := self.sent.get(request_id):
+        if request := self.sent.get(prompt):
             return not (request.replied or request.went_idle)
-        return request_id in self.activity.running.values()
+        return prompt.get("msg_id") in self.activity.running.values()
 
     @property
     def wants_pod(self) -> bool:
@@ -244,7 +243,7 @@ class MessageRouter:
             message = self.debugger.from_kernel(message)
         if message.channel == "iopub":
             self._relay_output(message)
-        elif request := self.sent.get(message.parent_id):
+        elif request := self.sent.get(message.parent):
             self._relay_reply(request, message)
         if (self.busy, self.asked_to_exit) != before or self.pages.shows_banner:
             self._on_change()
@@ -255,7 +254,7 @@ class MessageRouter:
             return
         self.pages.relay(message)
         if message.execution_state == "idle":
-            if request := self.sent.get(message.parent_id):
+            if request := self.sent.get(message.parent):
                 self.sent.went_idle(request)
             elif self.activity.presumed_busy:
                 self.replies.replace_lost_reply(message.parent)

@@ -413,3 +413,11 @@ async def test_with_max_output_size_off_any_one_output_passes_and_replies_are_st
     for _ in range(20):
         pod.finish(page.send("history_request"), history="x" * MIB)
     assert not page.is_open
+
+
+async def test_cells_of_two_pages_that_share_an_id_each_get_their_reply():
+    router, pod, page = setting()
+    pages = [page, Page(router, "other")]
+    for cell in [each.send(header={"msg_id": "1"}) for each in pages]:
+        pod.finish(cell)
+    assert [len(await each.received("execute_reply")) for each in pages] == [1, 1]
