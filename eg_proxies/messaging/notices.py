@@ -39,6 +39,10 @@ TOO_MUCH_WAITING = Notice(
     "Too much is already waiting for this kernel, so this was not sent. Run it again later, or restart the kernel.",
     "KernelBusy",
 )
+NOT_SENT = Notice(
+    "The gateway met an error, so this was not sent to the kernel. Run it again, and tell an operator if that fails.",
+    "GatewayError",
+)
 
 
 # When a pod has ended

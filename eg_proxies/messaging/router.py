@@ -7,8 +7,10 @@ bound, and a long queue is worked off in slices.
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from enum import Enum
 from functools import partial
+from logging import Logger, getLogger
 
 from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging import notices
@@ -23,6 +25,7 @@ from eg_proxies.messaging.podless_replies import reply_content
 from eg_proxies.messaging.requests import HeldRequests, Request, SentRequests, needs_pod
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
 from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.tasks import log_unexpected
 from eg_proxies.model.types import Clock, Json
 
 SLICE = 100  # messages in one turn of the event loop
@@ -50,7 +53,9 @@ class MessageRouter:
         buffers_offline: bool,
         describe: Callable[[Termination], Notice],
         on_change: Callable[[], None],
+        log: Logger | None = None,
     ) -> None:
+        self._log = log or getLogger(__name__)
         self._limits = limits
         self._on_change = on_change
         self.replies = SyntheticReplies(clock, limits, buffers_offline)
@@ -113,7 +118,7 @@ class MessageRouter:
         if self._mode is Mode.ANSWER and by_person and not message.is_cell:
             self.pages.show_banner()  # or a widget that does nothing would get no explanation
         if not self._has_room(message):
-            self._refuse(request)
+            self._refuse(request, notices.TOO_MUCH_WAITING)
         elif self._mode is Mode.HOLD or self._releasing or (self._mode is Mode.ANSWER and needs_pod(message)):
             self._held.append(request)
             if message.is_cell and self._held.cells == 1 and self._connection is None:
@@ -176,11 +181,11 @@ class MessageRouter:
         count, size = len(self._held) + max(unsent, self.sent.cells * message.is_cell), size + self._held.size
         return not (0 < self._limits.max_waiting_messages <= count or 0 < self._limits.max_waiting_size <= size)
 
-    def _refuse(self, request: Request) -> None:
+    def _refuse(self, request: Request, notice: Notice) -> None:
         if request.message.is_cell:
-            self.replies.end_cell(request, notices.TOO_MUCH_WAITING)
+            self.replies.end_cell(request, notice)
         else:
-            self.replies.tell(Notice(notices.TOO_MUCH_WAITING.text), request.message.header)
+            self.replies.tell(Notice(notice.text), request.message.header)
             self._answer(request, asleep=False)
 
     def _release(self) -> None:
@@ -197,6 +202,15 @@ class MessageRouter:
         self._on_change()
 
     def _dispatch(self, request: Request) -> None:
+        """It never raises, or the requests that are held behind this one would wait for good."""
+        try:
+            self._forward_or_answer(request)
+        except Exception as error:  # such as having no file left for a socket
+            log_unexpected(self._log, "passing on a notebook's message", error)
+            with suppress(Exception):  # answering may be the very thing that failed
+                self._refuse(request, notices.NOT_SENT)
+
+    def _forward_or_answer(self, request: Request) -> None:
         message = request.message
         if message.kind == "debug_request":
             message = self.debugger.from_notebook(message)
@@ -206,8 +220,8 @@ class MessageRouter:
             if "subshell_id" in message.header and str(message.header["subshell_id"]) not in self._subshells:
                 # A page keeps the subshells of an earlier pod, and this one would refuse their messages.
                 message = message.with_header({k: v for k, v in message.header.items() if k != "subshell_id"})
-            self.sent.add(request.sender, message)
             self._connection.transport.send(message)
+            self.sent.add(request.sender, message)
         elif message.is_cell:
             self.replies.end_cell(request, _SHUT_DOWN)
         else:

@@ -74,8 +74,8 @@ class ZmqTransport:
     def send(self, message: Message) -> None:
         if message.is_cell and self._stdin_wait is None:
             # The first cell waits for this socket, because a kernel drops an input request that has nowhere to go.
-            self._stdin_wait = self._loop.call_later(STDIN_WAIT, self._take_cells)
             self._schedule(self._channel("stdin"))
+            self._stdin_wait = self._loop.call_later(STDIN_WAIT, self._take_cells)
         channel = self._channel(message.channel)
         channel.unsent.append(message)
         self.unsent_count += 1

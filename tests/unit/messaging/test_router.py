@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -421,3 +422,16 @@ async def test_cells_of_two_pages_that_share_an_id_each_get_their_reply():
     for cell in [each.send(header={"msg_id": "1"}) for each in pages]:
         pod.finish(cell)
     assert [len(await each.received("execute_reply")) for each in pages] == [1, 1]
+
+
+@pytest.mark.parametrize("mode", [Mode.HOLD, Mode.FORWARD])
+async def test_a_cell_that_cannot_be_sent_is_ended_and_the_next_is_sent(mode, monkeypatch):
+    monkeypatch.setattr("eg_proxies.messaging.router.log_unexpected", logged := Mock())
+    router, pod, page = setting()
+    pod.send = Mock(side_effect=[OSError("Too many open files"), None])
+    router.set_mode(mode)
+    failed, sent = page.send(), page.send()
+    router.set_mode(Mode.FORWARD)
+    pod.finish(sent)
+    assert (await page.text(failed), logged.call_count) == ([notices.NOT_SENT.text], 1)
+    assert (pod.send.call_count, len(await page.received("execute_reply")), router.busy) == (2, 2, False)
