@@ -3,7 +3,7 @@
 import uuid
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.notices import Notice
@@ -25,10 +25,10 @@ class _Page:
 
 @dataclass(slots=True)
 class _Shown:
-    """A notice under a cell that is still running, and that may call `clear_output`."""
+    """The notices under a cell that is still running, and that may call `clear_output`."""
 
-    notice: Notice
-    erased: bool = False
+    notices: list[Notice] = field(default_factory=list)
+    erased: int = 0  # how many of them, from the first
     delayed_clear: Message | None = None
 
 
@@ -83,10 +83,15 @@ class Pages:
         self.mark_told(None)
         if (page := self._pages.get(cell.page)) and page.untold:
             notice, page.untold = self._describe(page.untold), None
-            self._replies.tell(notice, cell.header)
-            self._shown[cell.id] = _Shown(notice)
-            if len(self._shown) > MAX_PAGES:
-                del self._shown[next(iter(self._shown))]
+            self.tell(notice, cell)
+
+    # Notices under a cell that has not ended
+
+    def tell(self, notice: Notice, cell: Message) -> None:
+        self._replies.tell(notice, cell.header)
+        self._shown.setdefault(cell.id, _Shown()).notices.append(notice)
+        if len(self._shown) > MAX_PAGES:
+            del self._shown[next(iter(self._shown))]
 
     def relay(self, output: Message) -> None:
         """Broadcast a kernel's iopub message. A notice that its cell has erased is shown again as the cell ends."""
@@ -97,10 +102,10 @@ class Pages:
             delayed, shown.delayed_clear = shown.delayed_clear, None
             if output.execution_state == "idle":
                 del self._shown[output.parent_id]
-                if shown.erased:
-                    self._replies.tell(shown.notice, output.parent)
-            else:
-                shown.erased |= bool(delayed) or (output.kind == "clear_output" and not output.field("wait"))
+                for notice in shown.notices[: shown.erased]:
+                    self._replies.tell(notice, output.parent)
+            elif delayed or (output.kind == "clear_output" and not output.field("wait")):
+                shown.erased = len(shown.notices)
             if delayed:
                 broadcast(delayed)
             if output.kind == "clear_output" and output.field("wait"):

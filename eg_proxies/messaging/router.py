@@ -169,7 +169,7 @@ class MessageRouter:
 
     def tell_running_cell(self, notice: Notice) -> bool:
         if cell := self.sent.first_visible_cell():
-            self.replies.tell(notice, cell.message.header)
+            self.pages.tell(notice, cell.message)
         return cell is not None
 
     # From the notebooks

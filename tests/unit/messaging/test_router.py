@@ -234,6 +234,17 @@ async def test_a_notice_is_there_when_a_cell_that_clears_its_output_ends(outputs
     assert area == shown
 
 
+async def test_a_warning_to_a_running_cell_is_shown_again_if_the_cell_erases_it():
+    router, _, page = setting()
+    lose_pod(router)
+    cell, pod = page.send(), Pod(router)
+    router.tell_running_cell(Notice("erased"))
+    pod.say(cell, "clear_output")
+    router.tell_running_cell(Notice("kept"))
+    pod.finish(cell)
+    assert await page.text(cell) == ["It died.\n", "erased\n", "kept\n", "It died.\n", "erased\n"]
+
+
 async def test_the_banner_is_rewritten_in_place_and_then_removed():
     router, pod, page = setting()
     pod.finish(cell := page.send())
