@@ -13,6 +13,7 @@ from eg_proxies.model.types import Json
 
 MAX_PAGES = 32
 MAX_REDRAWN = 2**16  # bytes of a cell's output that are kept, in case its prompt has to be removed
+LONGEST_WIDGET_UPDATE = 2**12  # a larger one carries data, and is not worth parsing
 
 _OUTPUTS = ("stream", "display_data", "execute_result", "error", "clear_output")
 
@@ -30,6 +31,13 @@ class _Shown:
     notices: list[Notice] = field(default_factory=list)
     erased: int = 0  # how many of them, from the first
     delayed_clear: Message | None = None
+    widget: str = ""  # the comm of the Output widget that takes the cell's outputs and clears for now
+
+    def follow_widget(self, update: Message) -> None:
+        """Inside `with output:`, an Output widget's `msg_id` is the cell's id. Outside it is empty."""
+        match update.content:
+            case {"comm_id": str(comm), "data": {"state": {"msg_id": cell_id}}} if self.widget in ("", comm):
+                self.widget = comm if cell_id == update.parent_id else ""
 
 
 class Pages:
@@ -98,17 +106,20 @@ class Pages:
         broadcast = self._replies.clients.broadcast
         self._keep(output)
         if shown := self._shown.get(output.parent_id):
+            if output.kind == "comm_msg" and output.size <= LONGEST_WIDGET_UPDATE:
+                shown.follow_widget(output)
+            clears = output.kind == "clear_output" and not shown.widget
             # A clear that waits takes effect at the next output, which must be the cell's own and not the notice.
             delayed, shown.delayed_clear = shown.delayed_clear, None
             if output.execution_state == "idle":
                 del self._shown[output.parent_id]
                 for notice in shown.notices[: shown.erased]:
                     self._replies.tell(notice, output.parent)
-            elif delayed or (output.kind == "clear_output" and not output.field("wait")):
+            elif delayed or (clears and not output.field("wait")):
                 shown.erased = len(shown.notices)
             if delayed:
                 broadcast(delayed)
-            if output.kind == "clear_output" and output.field("wait"):
+            if clears and output.field("wait"):
                 shown.delayed_clear = output
                 return
         broadcast(output)

@@ -245,6 +245,18 @@ async def test_a_warning_to_a_running_cell_is_shown_again_if_the_cell_erases_it(
     assert await page.text(cell) == ["It died.\n", "erased\n", "kept\n", "It died.\n", "erased\n"]
 
 
+@pytest.mark.parametrize(("order", "times"), [(["enter", "clear", "leave"], 1), (["enter", "leave", "clear"], 2)])
+async def test_an_output_widget_clears_only_itself_and_not_the_notice(order, times):
+    router, _, page = setting()
+    lose_pod(router)
+    cell, pod = page.send(), Pod(router)
+    for step in order:
+        state = {"msg_id": cell.id if step == "enter" else ""}
+        pod.say(cell, "clear_output" if step == "clear" else "comm_msg", comm_id="out", data={"state": state})
+    pod.finish(cell)
+    assert await page.text(cell) == ["It died.\n"] * times
+
+
 async def test_the_banner_is_rewritten_in_place_and_then_removed():
     router, pod, page = setting()
     pod.finish(cell := page.send())
