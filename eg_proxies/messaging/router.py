@@ -71,7 +71,7 @@ class MessageRouter:
         self._connection: KernelConnection | None = None
         self.sent = SentRequests(limits.max_waiting_messages)
         self._subshells: set[str] = set()
-        self.asked_to_exit = False
+        self._exit_request: Request | None = None
 
     @property
     def busy(self) -> bool:
@@ -86,6 +86,16 @@ class MessageRouter:
         if request := self.sent.get(prompt):
             return not (request.replied or request.went_idle)
         return prompt.get("msg_id") in self.activity.running.values()
+
+    @property
+    def asked_to_exit(self) -> bool:
+        return self._exit_request is not None
+
+    @property
+    def has_unfinished_output(self) -> bool:
+        """Whether the cell that asked to exit has yet to go idle. Its reply can overtake a large output."""
+        request = self._exit_request
+        return request is not None and request.message.is_cell and not request.went_idle
 
     @property
     def wants_pod(self) -> bool:
@@ -150,7 +160,7 @@ class MessageRouter:
         if self._awaits_input:
             self.pages.close_prompt(running.message.header if running else {})
         self._connection, self.sent = None, SentRequests(self._limits.max_waiting_messages)
-        self._subshells, self.asked_to_exit = set(), False
+        self._subshells, self._exit_request = set(), None
         self.activity.reset()
         if termination and termination.cause is Cause.RESTARTED:
             self.forget_last_pod()
@@ -250,7 +260,7 @@ class MessageRouter:
     # From the pod
 
     def _from_kernel(self, message: Message) -> None:
-        before = self.busy, self.asked_to_exit
+        before = self.busy, self._exit_request
         self.replies.session = message.page
         self.activity.from_kernel(message)
         if message.kind in ("debug_reply", "debug_event"):
@@ -259,7 +269,7 @@ class MessageRouter:
             self._relay_output(message)
         elif request := self.sent.get(message.parent):
             self._relay_reply(request, message)
-        if (self.busy, self.asked_to_exit) != before or self.pages.shows_banner:
+        if (self.busy, self._exit_request) != before or self.pages.shows_banner:
             self._on_change()
 
     def _relay_output(self, message: Message) -> None:
@@ -276,7 +286,8 @@ class MessageRouter:
     def _relay_reply(self, request: Request, reply: Message) -> None:
         if reply.channel != "stdin":
             self.sent.replied(request)
-            self.asked_to_exit |= _asks_exit(reply)
+            if _asks_exit(reply):
+                self._exit_request = self._exit_request or request
         if reply.kind == "create_subshell_reply" and len(self._subshells) < MAX_SUBSHELLS:
             self._subshells.add(str(reply.field("subshell_id"))[:100])
         self.clients.send(request.sender, reply)

@@ -458,3 +458,12 @@ async def test_a_cell_that_cannot_be_sent_is_ended_and_the_next_is_sent(mode, mo
     pod.finish(sent)
     assert (await page.text(failed), logged.call_count) == ([notices.NOT_SENT.text], 1)
     assert (pod.send.call_count, len(await page.received("execute_reply")), router.busy) == (2, 2, False)
+
+
+async def test_the_cell_that_asked_to_exit_has_unfinished_output_until_it_goes_idle():
+    router, pod, page = setting()
+    pod.begin(cell := page.send())
+    pod.say(cell, "execute_reply", "shell", payload=[{"source": "ask_exit"}])
+    assert (router.asked_to_exit, router.has_unfinished_output) == (True, True)
+    pod.say(cell, "status", execution_state="idle")
+    assert (router.asked_to_exit, router.has_unfinished_output) == (True, False)
