@@ -126,6 +126,10 @@ def output_too_large(size: int, limit: int) -> Notice:
     )
 
 
+def too_many_parts(limit: int) -> Notice:
+    return Notice(f"A message from the kernel was dropped, because it had over {limit:,} parts. Send fewer buffers.")
+
+
 def output_dropped(count: int, size: int, *, offline: bool) -> Notice:
     what = f"{count:,} outputs ({_size(size)}) were" if count > 1 else f"An output of {_size(size)} was"
     if offline:

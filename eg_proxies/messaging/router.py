@@ -24,6 +24,7 @@ from eg_proxies.messaging.pages import Pages
 from eg_proxies.messaging.podless_replies import reply_content
 from eg_proxies.messaging.requests import HeldRequests, Request, SentRequests, needs_pod
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
+from eg_proxies.messaging.wire import MAX_PARTS
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.tasks import log_unexpected
 from eg_proxies.model.types import Clock, Json
@@ -260,6 +261,9 @@ class MessageRouter:
     # From the pod
 
     def _from_kernel(self, message: Message) -> None:
+        if len(message.frames) > MAX_PARTS:
+            self.replies.tell(notices.too_many_parts(MAX_PARTS), message.parent)
+            return
         before = self.busy, self._exit_request
         self.replies.session = message.page
         self.activity.from_kernel(message)

@@ -20,6 +20,7 @@ from jupyter_client.session import DELIM, Session
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from eg_proxies.messaging.message import Frame, Message
+from eg_proxies.messaging.wire import MAX_PARTS
 from eg_proxies.model.tasks import log_unexpected, within
 from eg_proxies.model.types import Json
 
@@ -31,6 +32,8 @@ LARGE = 2**20  # a frame of this size is not copied, and its signature is checke
 # ZMQ bounds its own queues by count and not by size, so they are kept short.
 SEND_QUEUE, RECEIVE_QUEUE = 8, 32
 LAST_MESSAGES = 1000
+PARTS_AT_ONCE = 16
+PARTS_KEPT = 2 * MAX_PARTS  # enough for the router to see that a message has too many, and to say so
 
 _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 
@@ -50,6 +53,7 @@ class _Channel:
         self.name = name
         self.socket = socket
         self.unsent: deque[Message] = deque()
+        self.parts: list[Frame] = []  # of the message that is being read
         self.scheduled = False
         self.checking: asyncio.Future[None] | None = None  # of a large message, which later ones must not overtake
 
@@ -171,12 +175,16 @@ class ZmqTransport:
         channel.socket.send_multipart([DELIM, self._signer.sign(message.frames[:4]), *message.frames], zmq.NOBLOCK)
 
     def _receive(self, channel: _Channel) -> None:
-        parts: list[Frame] = []
-        more = True
-        while more:
+        parts = channel.parts
+        for _ in range(PARTS_AT_ONCE):
             frame = channel.socket.recv(zmq.NOBLOCK, copy=False)
-            parts.append(view if len(view := frame.buffer) >= LARGE else bytes(view))
-            more = frame.more
+            if len(parts) < PARTS_KEPT:
+                parts.append(view if len(view := frame.buffer) >= LARGE else bytes(view))
+            if not frame.more:
+                break
+        else:
+            return  # the socket stays readable until the message's last part
+        channel.parts = []
         if max(map(len, parts)) < LARGE:
             self._deliver(channel, self._verified(parts))
         else:

@@ -467,3 +467,10 @@ async def test_the_cell_that_asked_to_exit_has_unfinished_output_until_it_goes_i
     assert (router.asked_to_exit, router.has_unfinished_output) == (True, True)
     pod.say(cell, "status", execution_state="idle")
     assert (router.asked_to_exit, router.has_unfinished_output) == (True, False)
+
+
+async def test_a_kernels_message_of_too_many_parts_is_replaced_by_a_line():
+    _, pod, page = setting()
+    made = Message.make("iopub", "comm_msg", {}, page.send().header)
+    pod.connection.on_message(Message.read("iopub", made.frames + [b""] * wire.MAX_PARTS))
+    assert [each.kind for each in await page.received("comm_msg", "stream")] == ["stream"]
