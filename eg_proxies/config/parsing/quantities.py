@@ -57,7 +57,7 @@ def parse_cpu(value: object) -> int:
 def parse_size(value: object) -> int:
     """Bytes, spelled as memory is, with 0 for "off"."""
     size = 0 if tidy(value) in OFF else _scaled(value, _TYPED_UNITS)
-    if size is None or 0 < size < LEAST_SIZE:
+    if size is None or (size != 0 and size < LEAST_SIZE):
         raise ValueError("is not a size of 64Ki or more (a bare number is bytes). Write it like 64Mi, or off")
     return math.ceil(size)
 

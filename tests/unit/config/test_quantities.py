@@ -15,6 +15,7 @@ from eg_proxies.config.parsing.quantities import (
     memory_text,
     parse_cpu,
     parse_memory,
+    parse_size,
 )
 
 from ..builders import GIB, MIB
@@ -140,3 +141,9 @@ def test_any_value_is_an_amount_in_range_or_is_refused(typed):
             assert least <= parse(typed) <= most
         except ValueError as error:
             assert str(error).startswith(("is ", "has "))
+
+
+@pytest.mark.parametrize("typed", [-1, "-1", "-64Mi"])
+def test_a_negative_size_is_refused_and_off_is_named(typed):
+    with pytest.raises(ValueError, match="or off"):
+        parse_size(typed)
