@@ -1,7 +1,9 @@
 """Plans a launch of a kernelspec as the gateway would, for a start that sets only KERNEL_USERNAME."""
 
 import difflib
+import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +11,7 @@ from string import Template
 
 from eg_proxies.cli.gateway_config import GatewayConfig
 from eg_proxies.config.parsing.names import check_image
+from eg_proxies.config.parsing.structures import parse_structure
 from eg_proxies.config.policy import Policy
 from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR, Settings
 from eg_proxies.config.variables import LAUNCH_VARIABLES, VOLUME_LISTS
@@ -27,6 +30,7 @@ LANGUAGES = ("python", "r", "scala")  # those that Enterprise Gateway's images s
 _REQUEST = {"KERNEL_USERNAME": "user"}
 _KERNEL_ID = "00000000-0000-4000-8000-000000000000"
 _CALLBACK = {"RESPONSE_ADDRESS": "127.0.0.1:8877", "PORT_RANGE": "0..0", "PUBLIC_KEY": "key"}
+_SAMPLE = "sample"
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$(\w+)")
 
 
@@ -88,13 +92,24 @@ def _environment(document: Json, gateway: GatewayConfig) -> tuple[dict[str, str]
         if not isinstance(value, str):
             raise Refusal(f"{quoted(name)} in env must be a string, or Jupyter fails on it. Put its value in quotes.")
         named = {braced or bare for braced, bare in _PLACEHOLDER.findall(value)} - given.keys()
-        samples = dict.fromkeys(filter(gateway.client_may_send, named if name in LAUNCH_VARIABLES else ()), "sample")
+        samples = dict.fromkeys(filter(gateway.client_may_send, named if name in LAUNCH_VARIABLES else ()), _SAMPLE)
         if samples:
             unchecked.append(name)
         is_text = name.endswith("IMAGE") or (name in VOLUME_LISTS and not _PLACEHOLDER.fullmatch(value.strip()))
         if is_text or not samples:
-            env[name] = Template(value).safe_substitute(given | samples)
+            text = Template(value).safe_substitute(given | samples)
+            env[name] = _checkable_part(name, text) if samples else text
     return given | env | _REQUEST, unchecked
+
+
+def _checkable_part(name: str, text: str) -> str:
+    """Leave out what no word can stand in for: an image's digest or registry port, or a whole item of a list."""
+    if name not in VOLUME_LISTS:
+        return re.sub(rf"@[\w:]*{_SAMPLE}[\w:]*|:{_SAMPLE}(?=/)", "", text)
+    with suppress(ValueError):  # the planner words the refusal
+        if isinstance(items := parse_structure(text), list) and _SAMPLE in items:
+            return json.dumps([item for item in items if item != _SAMPLE])
+    return text
 
 
 def _our_class(name: str, argv: list[str]) -> str | None:

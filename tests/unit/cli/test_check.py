@@ -216,6 +216,9 @@ def test_a_template_gets_the_variables_that_the_gateway_gives_it(tmp_path):
         ("KERNEL_MEMORY_LIMIT", "${KERNEL_GIGABYTES}Gi"),
         ("KERNEL_NAMESPACE", "course-${KERNEL_COURSE}"),
         ("KERNEL_IMAGE", "team/kernel:${KERNEL_TAG}"),
+        ("KERNEL_IMAGE", "team/kernel@sha256:${KERNEL_DIGEST}"),
+        ("KERNEL_IMAGE", "registry:${KERNEL_PORT}/kernel@${KERNEL_DIGEST}"),
+        ("KERNEL_VOLUMES", "[{name: data, emptyDir: {}}, ${KERNEL_EXTRA_VOLUME}]"),
     ],
 )
 def test_a_variable_that_the_client_completes_is_accepted_with_a_warning(tmp_path, name, value):
@@ -227,6 +230,11 @@ def test_a_variable_that_the_client_completes_is_accepted_with_a_warning(tmp_pat
 @pytest.mark.parametrize("value", ["[{name: ${KERNEL_NAME_OF_IT}", "[{name: ${NO_CLIENT_MAY_SEND_THIS}}]"])
 def test_volumes_that_no_client_could_complete_are_still_refused(tmp_path, value):
     assert "KERNEL_VOLUMES" in verdict_of(kernelspec(tmp_path, env={"KERNEL_VOLUMES": value}))["error"]
+
+
+@pytest.mark.parametrize("env", [{"KERNEL_IMAGE": "my kernel@${KERNEL_DIGEST}"}, {"KERNEL_VOLUMES": "[a, $KERNEL_B]"}])
+def test_the_rest_of_a_value_that_the_client_completes_is_still_checked(tmp_path, env):
+    assert verdict_of(kernelspec(tmp_path, env=env))["error"]
 
 
 def test_a_setting_of_the_whole_gateway_still_works_in_a_kernelspec(tmp_path):
