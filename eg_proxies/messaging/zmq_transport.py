@@ -29,7 +29,8 @@ SIGNAL_TIMEOUT = 3.0
 STDIN_WAIT = 3.0
 TURN = 0.002  # seconds that one socket may keep the event loop
 LARGE = 2**20  # a frame of this size is not copied, and its signature is checked in a thread
-# ZMQ bounds its own queues by count and not by size, so they are kept short.
+# ZMQ bounds its own queues by count and not by size, so they are kept short. A longer one would let a kernel's
+# large outputs exhaust the gateway's memory. The price is that a kernel's own socket drops a flood sooner.
 SEND_QUEUE, RECEIVE_QUEUE = 8, 32
 LAST_MESSAGES = 1000
 PARTS_AT_ONCE = 16
