@@ -84,7 +84,7 @@ class Kernel:
 
         own, kernel_id, changed = self._own_settings, options.kernel_id, self._refresh
         self.pods = PodCache(api, record.namespace, kernel_id, changed)
-        self.router = MessageRouter(clock, settings.limits, options.buffers_offline, self._describe, changed)
+        self.router = MessageRouter(log, clock, settings.limits, options.buffers_offline, self._describe, changed)
         self.current = CurrentPod(
             clock, tasks, launcher.connect, options, self._record, self.pods, self.router, changed
         )

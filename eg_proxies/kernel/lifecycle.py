@@ -30,7 +30,7 @@ from eg_proxies.messaging.notices import Outlook
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import log_unexpected, within
+from eg_proxies.model.tasks import log_unexpected, poll_until, within
 from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoreError
 from eg_proxies.sessions.sync import SessionSync
@@ -40,7 +40,7 @@ from eg_proxies.telemetry.recorder import Recorder
 STRAY_WAIT = 30.0
 DELETE_PATIENCE = 5.0  # for the lock
 LATE_CREATE = 5.0  # how long after the API server answers again a create that got no reply may still land
-LAST_OUTPUT = 0.05  # a cell's reply may overtake its output
+LAST_OUTPUT = 5.0  # a cell's reply may overtake its output
 PAUSE_AFTER_ERROR = 2.0
 
 _RESTARTED = Termination(Cause.RESTARTED, "This kernel was restarted.")
@@ -178,7 +178,7 @@ class Lifecycle:
     async def _recover(self, termination: Termination) -> None:
         began, asked = self.clock(), termination == notices.ASKED_TO_EXIT
         if asked:
-            await asyncio.sleep(LAST_OUTPUT)
+            await poll_until(lambda: not self.router.has_unfinished_output, LAST_OUTPUT)
         delay = 0 if asked else self._crashes.died(began - self.record.since)
         watched = self.router.clients or self.session.connections_elsewhere
         outlook = (

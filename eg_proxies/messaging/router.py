@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
 from functools import partial
-from logging import Logger, getLogger
+from logging import Logger
 
 from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging import notices
@@ -49,14 +49,14 @@ class MessageRouter:
 
     def __init__(
         self,
+        log: Logger,
         clock: Clock,
         limits: MessageLimits,
         buffers_offline: bool,
         describe: Callable[[Termination], Notice],
         on_change: Callable[[], None],
-        log: Logger | None = None,
     ) -> None:
-        self._log = log or getLogger(__name__)
+        self._log = log
         self._limits = limits
         self._on_change = on_change
         self.replies = SyntheticReplies(clock, limits, buffers_offline)

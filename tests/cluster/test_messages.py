@@ -40,6 +40,11 @@ def test_a_large_output_and_binary_buffers_arrive_in_both_formats(gateway, v1):
     assert list(map(bytes, notebook.wait_for("comm_msg", opened)["buffers"])) == [b"\x00\xff"]
 
 
+def test_a_large_output_just_before_exit_arrives(gateway):
+    notebook = gateway.notebook(gateway.start_kernel())
+    assert len(notebook.run(f"{DISPLAY.format(50 * MIB)}; print('!', end=''); exit()").text) > 50 * MIB
+
+
 def test_cells_that_the_kernel_ignores_and_messages_that_are_none_leave_it_idle(gateway):
     kernel = gateway.start_kernel()
     notebook = gateway.notebook(kernel)

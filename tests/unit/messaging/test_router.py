@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import sys
 from unittest.mock import Mock
 
@@ -17,6 +18,7 @@ from eg_proxies.model.causes import Cause, Termination
 
 from ..builders import MIB
 
+LOG = logging.getLogger(__name__)
 DIED = Termination(Cause.OOM_KILLED, "It died.")
 
 
@@ -91,7 +93,7 @@ class Pod:
 
 
 def setting(clock=lambda: 0, reads=True, **limits):
-    router = MessageRouter(clock, MessageLimits(**limits), True, lambda why: Notice(why.message), lambda: None)
+    router = MessageRouter(LOG, clock, MessageLimits(**limits), True, lambda why: Notice(why.message), lambda: None)
     return router, Pod(router), Page(router, reads=reads)
 
 
