@@ -63,7 +63,7 @@ def test_kernels_come_back_as_they_were_after_a_kill(make_gateway, store):
     notebook.wait_for("stream", notebook.execute(UNTIL_INTERRUPTED))
     last_active = time.time() - row(gateway, idle)["idle"]
     until(lambda: stored(store, idle)["last_active"] > last_active - 0.5 and not stored(store, idle)["busy"])
-    until(lambda: stored(store, asleep)["state"] == "suspended")
+    until(lambda: stored(store, asleep)["state"] == "suspended" and not kube.pods(asleep))
     gateway.kill()
     gateway.spec("sleepy")
     gateway.start()
