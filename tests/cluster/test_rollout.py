@@ -75,6 +75,7 @@ def leave_three_kernels(gateway):
     def asleep():
         kernel = gateway.start_kernel("sleepy")
         await_state(gateway, kernel, "suspended")
+        until(lambda: not kube.pods(kernel))  # the last release says "suspended" before that
         return kernel
 
     def dead():

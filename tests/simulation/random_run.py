@@ -75,6 +75,7 @@ class RandomRun:
         for kernel_id in world.specs:  # those too whose user never learnt that they had started
             gateway = self.any(world.gateways)
             if (kernel := gateway.kernel(kernel_id)) and not kernel.ending:
+                await _until(lambda kernel=kernel: kernel.is_settled)  # a StopPod may be queued behind a slow restart
                 cell = world.open(gateway, kernel_id).run()
                 await _until(lambda cell=cell: cell.replies)
                 assert cell.replies == ["ok"] or kernel.ending, f"{kernel_id} does not recover: {cell.notices}"
@@ -193,9 +194,10 @@ class RandomRun:
         return self._with_pod(self.cluster.evict)
 
     def stall_node(self):
-        return self._with_pod(
-            lambda pod: setattr(pod, "stalled_until", now() + self.any([3, 3, 20, 20, 60, 60, 150, 400]))
-        )
+        def stall(pod):  # never for less than before, since the kubelet's next steps are already scheduled
+            pod.stalled_until = max(pod.stalled_until, now() + self.any([3, 3, 20, 20, 60, 60, 150, 400]))
+
+        return self._with_pod(stall)
 
     def refuse_pods(self):
         self.cluster.refusing_until = now() + self.any(TROUBLES)
