@@ -22,11 +22,11 @@ class Tasks:
 
     def __init__(self, log: Logger) -> None:
         self._log = log
-        self._running: set[asyncio.Task[Any]] = set()
+        self._running: dict[asyncio.Task[Any], None] = {}  # in order, so that a seeded simulation repeats exactly
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.ensure_future(work)
-        self._running.add(task)
+        self._running[task] = None
         task.add_done_callback(self._finished)
         return task
 
@@ -35,7 +35,7 @@ class Tasks:
             task.cancel()
 
     def _finished(self, task: "asyncio.Task[Any]") -> None:
-        self._running.discard(task)
+        del self._running[task]
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, ExpectedError):
             log_unexpected(self._log, "running a background task", error)
