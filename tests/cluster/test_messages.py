@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 import websocket
-from eglab.scenes import row
+from eglab.scenes import await_state, row
 from eglab.waiting import until
 
 MIB = 2**20
@@ -95,12 +95,12 @@ def test_what_is_dropped_at_each_limit_is_owned_up_to_under_the_cell(make_gatewa
 
     # A websocket that is closed while a cell prints. The interrupt lets the cell go on once it is.
     wait = "try: print('waiting', flush=True); time.sleep(600)\nexcept KeyboardInterrupt: pass\n"
-    cell = notebook.execute(f"{wait}print('first', flush=True); {DISPLAY.format(9 * MIB)}; print('last')")
+    cell = notebook.execute(f"{wait}print('first', flush=True); {DISPLAY.format(9 * MIB)}; print('last'); exit()")
     notebook.wait_for("stream", cell)
     notebook.close()
     until(lambda: row(gateway, kernel)["connections"] == 0)
     gateway.interrupt(kernel)
-    until(lambda: not row(gateway, kernel)["busy"])
+    await_state(gateway, kernel, "suspended")  # which follows the last output, as the reply may not
     notebook.reconnect()
     assert notebook.result(cell).text.split() == ["waiting", "first", "last"]
     assert "An output of 9.0Mi was dropped while this notebook was disconnected" in notebook.cell(cell).stderr
