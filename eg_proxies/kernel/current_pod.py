@@ -8,7 +8,7 @@ from eg_proxies.kernel.host import KernelOptions
 from eg_proxies.kube.diagnosis import VANISHED, diagnose
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.kube.retries import persistently
+from eg_proxies.kube.retries import any_error, persistently
 from eg_proxies.launch.failures import over_ceiling
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import Connect, KernelConnection
@@ -97,7 +97,7 @@ class CurrentPod:
 
     async def read_pods(self) -> None:
         """Ask the API server, for as long as that takes."""
-        await persistently(when=lambda _: True)(self._pods.refresh)
+        await persistently(when=any_error)(self._pods.refresh)
         self._stop_reading()
 
     def kill(self) -> None:
@@ -136,7 +136,7 @@ class CurrentPod:
         return self._control
 
     async def _read_in_background(self) -> None:
-        await persistently(when=lambda _: True)(self._pods.refresh)
+        await persistently(when=any_error)(self._pods.refresh)
         self._reading = None
         self._on_change()
 

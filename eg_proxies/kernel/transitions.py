@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from logging import Logger
 
 from eg_proxies.kernel.current_pod import CurrentPod
-from eg_proxies.kernel.events import (
-    Delete,
-    EventQueue,
-)
+from eg_proxies.kernel.events import Delete, EventQueue
 from eg_proxies.kernel.host import Host, KernelOptions
 from eg_proxies.kernel.states import StateMachine
 from eg_proxies.launch.cleaner import PodCleaner

@@ -9,7 +9,7 @@ from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.gateways import is_gone
 from eg_proxies.kube.objects import create_once
 from eg_proxies.kube.paths import path
-from eg_proxies.kube.retries import persistently
+from eg_proxies.kube.retries import any_error, persistently
 from eg_proxies.manifests.names import INSTALLATION_LABEL
 from eg_proxies.manifests.ownership import GatewayIdentity
 from eg_proxies.model.types import Json
@@ -62,7 +62,7 @@ class ConfigMapLock:
         if (found := await self._create(wanted)) is None:
             # A restarting API server refuses everything, so a refusal counts only once it has allowed something else.
             pods, selector = path("pods", self._namespaces[-1]), f"kernel_id={self._kernel_id}"
-            await persistently(when=lambda _: True)(self._api.items, pods, selector)
+            await persistently(when=any_error)(self._api.items, pods, selector)
             if (found := await self._create(wanted)) is None:
                 return None
         holder = Holder.read(found["data"])

@@ -7,7 +7,7 @@ from functools import partial
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.kube.retries import MAX_REFUSALS, persistently
+from eg_proxies.kube.retries import MAX_REFUSALS, any_error, persistently
 from eg_proxies.kube.watch import Watch
 from eg_proxies.model.types import Json
 
@@ -83,7 +83,7 @@ class PodReflector:
 
     async def _check(self, cache: PodCache) -> None:
         try:
-            await persistently(when=lambda _: True)(cache.refresh)
+            await persistently(when=any_error)(cache.refresh)
         finally:
             self._checks.pop(cache, None)
 

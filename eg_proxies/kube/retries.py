@@ -21,6 +21,11 @@ def _wait(state: RetryCallState) -> float:
     return max(_backoff(state), min(error.retry_after, LONGEST_RETRY_AFTER) if isinstance(error, ApiError) else 0)
 
 
+def any_error(_: ApiError) -> bool:
+    """For work in the background, with nobody to refuse. Even a 403 passes once an operator has mended the role."""
+    return True
+
+
 def persistently(
     on_error: Callable[[ApiError], object] | None = None,
     when: Callable[[ApiError], bool] = lambda error: error.retryable,

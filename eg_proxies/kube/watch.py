@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 
 from eg_proxies.kube.api import Api, ApiError
-from eg_proxies.kube.retries import persistently
+from eg_proxies.kube.retries import any_error, persistently
 from eg_proxies.model.tasks import log_unexpected
 from eg_proxies.model.types import Json
 
@@ -50,7 +50,7 @@ class Watch:
 
     async def _run(self) -> None:
         while True:
-            await persistently(self._failed, when=lambda _: True)(self._follow)
+            await persistently(self._failed, when=any_error)(self._follow)
 
     def _failed(self, error: ApiError) -> None:
         # After any break, list again: a restarted or restored server may not know our version.

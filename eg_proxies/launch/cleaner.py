@@ -13,7 +13,7 @@ from eg_proxies.kube.namespaces import remove_namespace
 from eg_proxies.kube.objects import remove_claims
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.kube.retries import persistently
+from eg_proxies.kube.retries import any_error, persistently
 from eg_proxies.launch.cleanup import Cleanup
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.model.errors import Failure, Refusal
@@ -95,7 +95,7 @@ class PodCleaner:
 
     async def delete_strays(self, strays: list[Pod]) -> None:
         uids = {pod.uid for pod in strays}
-        await persistently(when=lambda _: True)(PodDeletion(self._pods, lambda pod: pod.uid in uids).request)
+        await persistently(when=any_error)(PodDeletion(self._pods, lambda pod: pod.uid in uids).request)
 
     async def wait(self, timeout: float | None) -> bool:
         """Delete the pods, and return whether that was confirmed in time. If not, the deletion goes on."""
