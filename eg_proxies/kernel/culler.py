@@ -69,11 +69,11 @@ class Culler:
 
     def update(self) -> None:
         """Bring the timer and the notebooks' banner in line with the deadline."""
-        deadline, now, pages = self.deadline(), self._clock(), self._router.pages
+        deadline, now, banner = self.deadline(), self._clock(), self._router.banner
         warning = deadline is not None and deadline.warn_at is not None and deadline.warn_at <= now
-        pages.set_banner(self._warn(deadline) if deadline and warning else self._podless_banner())
+        banner.set_text(self._warn(deadline) if deadline and warning else self._podless_banner())
         if warning:
-            pages.show_banner()
+            banner.show()
         moments = (deadline.warn_at, deadline.at) if deadline else ()
         self._set_timer(next((at for at in moments if at is not None and at > now), None))
 

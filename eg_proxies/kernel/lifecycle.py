@@ -221,7 +221,7 @@ class Lifecycle:
             self.steps.suspend()
         else:
             self.steps.end(termination)
-            self.router.pages.show_banner()
+            self.router.banner.show()
             self.events.put_last(Delete())
 
     async def _delete(self, event: Delete) -> None:

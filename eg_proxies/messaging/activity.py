@@ -4,7 +4,7 @@ from collections import deque
 
 from eg_proxies.messaging.message import Message, is_work
 from eg_proxies.messaging.requests import needs_pod
-from eg_proxies.model.types import Clock, Json
+from eg_proxies.model.types import Clock
 
 # Opened by JupyterLab's widget manager whenever a notebook loads.
 _WIDGET_CONTROL = "jupyter.widget.control"
@@ -18,7 +18,6 @@ class Activity:
         self._clock = clock
         self.last_active = clock()
         self.presumed_busy = False  # a kernel taken over from another gateway may be in the middle of a cell
-        self.prompt: Json | None = None  # the header of the request that has asked for input and got none
         self.running: dict[str, str] = {}  # each subshell's request, which another replica may have sent
         self.running_since = 0.0
         self._automatic: deque[str] = deque(maxlen=_AUTOMATIC_KEPT)  # ids of a page's own comms and their messages
@@ -27,13 +26,11 @@ class Activity:
         self.last_active = self._clock()
 
     def reset(self) -> None:
-        self.presumed_busy, self.prompt = False, None
+        self.presumed_busy = False
         self.running.clear()
 
     def from_notebook(self, message: Message) -> bool:
         """Returns whether a person caused it."""
-        if message.kind == "input_reply":
-            self.prompt = None
         if self._is_automatic(message):
             self._automatic.append(message.id)
             return False
@@ -44,16 +41,12 @@ class Activity:
     def from_kernel(self, message: Message) -> None:
         if message.parent_id in self._automatic:
             return
-        if message.kind == "input_request":
-            self.prompt = message.parent
         if message.kind in ("status", "execute_reply") and message.parent.get("msg_type") in _RUNS_CODE:
             shell, state = str(message.parent.get("subshell_id") or ""), message.execution_state
             if state == "busy" and (shell in self.running or len(self.running) < _MAX_SHELLS):
                 self.running[shell], self.running_since = message.parent_id, self._clock()
             elif state != "busy" and self.running.get(shell) == message.parent_id:
                 del self.running[shell]
-                if message.parent == self.prompt:
-                    self.prompt = None
         # Output counts whatever its parent, since a background thread's goes under the latest request of any kind.
         if is_work(message.parent) or (message.channel == "iopub" and message.kind not in ("status", "iopub_welcome")):
             self.touch()

@@ -1,6 +1,5 @@
 """What each open notebook or console has yet to be told. A page can show text only under a cell that it has run."""
 
-import uuid
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,10 +11,7 @@ from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.types import Json
 
 MAX_PAGES = 32
-MAX_REDRAWN = 2**16  # bytes of a cell's output that are kept, in case its prompt has to be removed
 LONGEST_WIDGET_UPDATE = 2**12  # a larger one carries data, and is not worth parsing
-
-_OUTPUTS = ("stream", "display_data", "execute_result", "error", "clear_output")
 
 
 @dataclass(slots=True)
@@ -48,16 +44,7 @@ class Pages:
         self._describe = describe
         self._pages: OrderedDict[str, _Page] = OrderedDict()
         self._shown: dict[str, _Shown] = {}  # by the cell's id
-        self._cell_id = ""  # of the cell that is running
-        self._outputs: list[Message] | None = None  # all that it has shown, unless that is too much
-        self._outputs_size = 0
-        self._banner = ""
-        self._banner_id = ""  # its display id, while it is on the pages
         self.untold: Termination | None = None  # what no page has heard yet, so that a new page is told too
-
-    @property
-    def shows_banner(self) -> bool:
-        return bool(self._banner_id)
 
     def see(self, message: Message) -> None:
         page = self._pages.setdefault(message.page, _Page())
@@ -66,6 +53,9 @@ class Pages:
             self._pages.popitem(last=False)
         if message.is_visible_cell:
             page.last_cell = message.header
+
+    def last_cells(self) -> list[Json]:
+        return [page.last_cell for page in self._pages.values() if page.last_cell]
 
     # Why the last pod ended
 
@@ -104,7 +94,6 @@ class Pages:
     def relay(self, output: Message) -> None:
         """Broadcast a kernel's iopub message. A notice that its cell has erased is shown again as the cell ends."""
         broadcast = self._replies.clients.broadcast
-        self._keep(output)
         if shown := self._shown.get(output.parent_id):
             if output.kind == "comm_msg" and output.size <= LONGEST_WIDGET_UPDATE:
                 shown.follow_widget(output)
@@ -123,50 +112,6 @@ class Pages:
                 shown.delayed_clear = output
                 return
         broadcast(output)
-
-    # A cell that waits on `input()` as its pod ends
-
-    def close_prompt(self, cell: Json) -> None:
-        """JupyterLab runs no cell while a prompt is open. Short of a restart, only a `shutdown_reply` ends that.
-
-        The prompt itself goes only with all the cell's output. So it stays, if that output cannot be sent again.
-        """
-        self._replies.publish("shutdown_reply", {"status": "ok", "restart": False})
-        if self._outputs is not None and self._cell_id == cell.get("msg_id"):
-            self._replies.publish("clear_output", {"wait": False}, cell)
-            for output in self._outputs:
-                self._replies.clients.broadcast(output)
-        self._outputs = None
-
-    def _keep(self, output: Message) -> None:
-        if output.kind == "status" and output.parent.get("msg_type") == "execute_request":
-            self._cell_id, self._outputs_size = output.parent_id, 0
-            self._outputs = [] if output.execution_state == "busy" else None
-        elif self._outputs is not None and output.parent_id == self._cell_id and output.kind in _OUTPUTS:
-            self._outputs.append(output)
-            self._outputs_size += output.size
-            if self._outputs_size > MAX_REDRAWN:
-                self._outputs = None
-
-    # The banner
-
-    def set_banner(self, text: str) -> None:
-        """If the banner is showing, this rewrites it, and an empty text removes it."""
-        if text != self._banner and self._banner_id:
-            self._replies.publish("update_display_data", self._display(text))
-            self._banner_id = self._banner_id if text else ""
-        self._banner = text
-
-    def show_banner(self) -> None:
-        if self._banner and not self._banner_id:
-            self._banner_id = uuid.uuid4().hex
-            cells = [page.last_cell for page in self._pages.values() if page.last_cell]
-            for cell in cells or [{}]:  # with no cell, JupyterLab puts it in its log console
-                self._replies.publish("display_data", self._display(self._banner), cell)
-
-    def _display(self, text: str) -> Json:
-        data = {"text/plain": text, "application/vnd.jupyter.stderr": text} if text else {}
-        return {"data": data, "metadata": {}, "transient": {"display_id": self._banner_id}}
 
 
 def _more_telling(earlier: Termination | None, later: Termination) -> Termination:

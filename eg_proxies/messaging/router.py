@@ -15,6 +15,7 @@ from logging import Logger
 from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.activity import Activity
+from eg_proxies.messaging.banner import Banner
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.debugger import DebugSession
 from eg_proxies.messaging.message import Message
@@ -22,6 +23,7 @@ from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.outbox import Client
 from eg_proxies.messaging.pages import Pages
 from eg_proxies.messaging.podless_replies import reply_content
+from eg_proxies.messaging.prompt import Prompt
 from eg_proxies.messaging.requests import HeldRequests, Request, SentRequests, needs_pod
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
 from eg_proxies.messaging.wire import MAX_PARTS
@@ -62,6 +64,7 @@ class MessageRouter:
         self.replies = SyntheticReplies(clock, limits, buffers_offline)
         self.clients = self.replies.clients
         self.pages = Pages(self.replies, describe)
+        self.banner = Banner(self.replies, self.pages.last_cells)
         self.activity = Activity(clock)
         self.debugger = DebugSession()
         self.kernel_info: Json = {}
@@ -71,22 +74,14 @@ class MessageRouter:
         # These last as long as one pod.
         self._connection: KernelConnection | None = None
         self.sent = SentRequests(limits.max_waiting_messages)
+        self._prompt = Prompt(self.replies, self.sent, self.activity)
         self._subshells: set[str] = set()
         self._exit_request: Request | None = None
 
     @property
     def busy(self) -> bool:
         working = self.activity.presumed_busy or self.activity.running or self.sent.cells
-        return bool(self.wants_pod or (working and not self._awaits_input))
-
-    @property
-    def _awaits_input(self) -> bool:
-        """A prompt has its own socket, so it may come before its cell is known to run, or after that has ended."""
-        if (prompt := self.activity.prompt) is None:
-            return False
-        if request := self.sent.get(prompt):
-            return not (request.replied or request.went_idle)
-        return prompt.get("msg_id") in self.activity.running.values()
+        return bool(self.wants_pod or (working and not self._prompt.is_open))
 
     @property
     def asked_to_exit(self) -> bool:
@@ -125,9 +120,10 @@ class MessageRouter:
     def receive(self, client: Client, message: Message) -> None:
         request = Request(client.key, message)
         by_person = self.activity.from_notebook(message)
+        self._prompt.from_notebook(message)
         self.pages.see(message)
         if self._mode is Mode.ANSWER and by_person and not message.is_cell:
-            self.pages.show_banner()  # or a widget that does nothing would get no explanation
+            self.banner.show()  # or a widget that does nothing would get no explanation
         if not self._has_room(message):
             self._refuse(request, notices.TOO_MUCH_WAITING)
         elif self._mode is Mode.HOLD or self._releasing or (self._mode is Mode.ANSWER and needs_pod(message)):
@@ -158,9 +154,10 @@ class MessageRouter:
             self._connection.transport.drain()
             self._connection.close()
         running, unfinished = self.sent.first_visible_cell(), self.sent.unfinished()
-        if self._awaits_input:
-            self.pages.close_prompt(running.message.header if running else {})
+        if self._prompt.is_open:
+            self._prompt.close(running.message.header if running else {})
         self._connection, self.sent = None, SentRequests(self._limits.max_waiting_messages)
+        self._prompt = Prompt(self.replies, self.sent, self.activity)
         self._subshells, self._exit_request = set(), None
         self.activity.reset()
         if termination and termination.cause is Cause.RESTARTED:
@@ -267,19 +264,21 @@ class MessageRouter:
         before = self.busy, self._exit_request
         self.replies.session = message.page
         self.activity.from_kernel(message)
+        self._prompt.from_kernel(message)
         if message.kind in ("debug_reply", "debug_event"):
             message = self.debugger.from_kernel(message)
         if message.channel == "iopub":
             self._relay_output(message)
         elif request := self.sent.get(message.parent):
             self._relay_reply(request, message)
-        if (self.busy, self._exit_request) != before or self.pages.shows_banner:
+        if (self.busy, self._exit_request) != before or self.banner.is_shown:
             self._on_change()
 
     def _relay_output(self, message: Message) -> None:
         if 0 < self._limits.max_output_size < message.size:
             self.replies.tell(notices.output_too_large(message.size, self._limits.max_output_size), message.parent)
             return
+        self._prompt.keep_output(message)
         self.pages.relay(message)
         if message.execution_state == "idle":
             if request := self.sent.get(message.parent):

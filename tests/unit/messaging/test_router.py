@@ -263,9 +263,9 @@ async def test_the_banner_is_rewritten_in_place_and_then_removed():
     router, pod, page = setting()
     pod.finish(cell := page.send())
     for text in ("soon", "soon", "asleep", "", "not shown"):
-        router.pages.set_banner(text)
+        router.banner.set_text(text)
         if text == "soon":
-            router.pages.show_banner()
+            router.banner.show()
     messages = await page.received("display_data", "update_display_data")
     assert [each.field("data").get("text/plain") for each in messages] == ["soon", "asleep", None]
     assert (messages[0].parent_id, len({each.field("transient")["display_id"] for each in messages})) == (cell.id, 1)
