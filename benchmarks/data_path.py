@@ -1,4 +1,4 @@
-"""Messages on their way through the gateway: a trivial cell, a flood of small outputs, and one large output.
+"""Messages on their way through the gateway: a trivial cell, a flood of outputs, a large output and a large request.
 
 The client speaks JSON, as jupyter_server does to a gateway. It parses no output while the clock runs.
 """
@@ -6,7 +6,7 @@ The client speaks JSON, as jupyter_server does to a gateway. It parses no output
 import multiprocessing
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -20,7 +20,7 @@ from .sites import OURS, Site, in_turns, site
 from .tables import Figures, Table, Target, at_most, exactly, share_of_stock
 
 ROUND_TRIP = "A trivial cell's round trip (ms)"
-FLOOD, LARGE = "Flood", "Large output"
+FLOOD, LARGE, REQUEST = "Flood", "Large output", "Large request"
 TIME = "{}: time (s)"
 MISSING = "{}: outputs that did not arrive"
 WAIT = "{}: another user's longest trivial cell (s)"
@@ -34,6 +34,7 @@ LINEAR = Target("≤ 12", lambda samples: median(samples[OURS]) <= 12)
 
 PATIENCE = 60  # seconds of silence, after which the rest of a cell's messages count as lost
 MARK = "output-"
+REQUEST_LISTS = 2_000_000  # 8 MB of empty lists, which are among the slowest JSON to parse
 
 # `display()` costs the kernel more for each message than a fast gateway spends on it, and would hide the difference.
 # So one cell builds and signs the messages, and the measured cell only sends them. The kernel's queue is made
@@ -62,6 +63,7 @@ def run(rounds: int = 3, cells: int = 100, outputs: int = 10_000, megabytes: int
             TIME_GROWTH.format(load): LINEAR,
             MEMORY_GROWTH.format(load): LINEAR,
         }
+    targets[WAIT.format(REQUEST)] = at_most(0.25)
     table = Table(f"The data path: a flood of {outputs:,} outputs, and one of {megabytes} MB (rounds: {rounds})")
     table.add_rounds(in_turns(rounds, lambda side: _round(side, cells, outputs, megabytes * 10**6)), targets)
     table.notes.append(f"In the rows that divide, a tenth counts as at least {LEAST_SECONDS} s and {LEAST_MIB} MiB.")
@@ -78,6 +80,7 @@ def _round(side: str, cells: int, outputs: int, size: int) -> Figures:
             meter = Meter(client, other, where.gateway.pid)
             figures |= meter.compare(FLOOD, tenth=(outputs // 10, 40), full=(outputs, 40))
             figures |= meter.compare(LARGE, tenth=(1, size // 10), full=(1, size))
+            figures[WAIT.format(REQUEST)] = meter.wait_during_large_request()
         where.clear()
     return figures
 
@@ -102,12 +105,17 @@ class Client:
         self.run("pass", awaited=("execute_reply",))
 
     def run(
-        self, code: str, header: Json | None = None, awaited: tuple[str, ...] = ("execute_reply", "idle")
+        self,
+        code: str,
+        header: Json | None = None,
+        awaited: tuple[str, ...] = ("execute_reply", "idle"),
+        padding: object = None,
     ) -> Answer:
+        """The kernel ignores `padding`, which only makes the request larger."""
         header = header or self.socket.header("execute_request")
         missing, outputs, mark = set(awaited), [], f'"{MARK}x'.encode()
         began = last = time.monotonic()
-        self.socket.send(header, {"code": code, "silent": False, "store_history": False})
+        self.socket.send(header, {"code": code, "silent": False, "store_history": False, "padding": padding})
         with suppress(TimeoutError, ConnectionError):
             while missing and (frame := self.socket.receive()):
                 last = time.monotonic()
@@ -155,16 +163,24 @@ class Meter:
             MEMORY_GROWTH.format(load): large_mib / max(small_mib, LEAST_MIB),
         }
 
+    def wait_during_large_request(self) -> float:
+        rest()
+        return self._beside_other_user(lambda: self.client.run("pass", padding=[[]] * REQUEST_LISTS))[1]
+
+    def _beside_other_user(self, run: Callable[[], Answer]) -> tuple[Answer, float]:
+        self.other_user.send("begin")
+        self.other_user.recv()
+        answer = run()
+        self.other_user.send("end")
+        return answer, self.other_user.recv()
+
     def _cost(self, count: int, size: int) -> Cost:
         header = self.client.socket.header("execute_request")
         self.client.run(PREPARE.format(mark=MARK, size=size, count=count, parent=header))
         rest()
         reset_peak(self.gateway_pid)
-        self.other_user.send("begin")
-        self.other_user.recv()
-        answer = self.client.run(PUBLISH, header)
-        self.other_user.send("end")
-        longest, peak = self.other_user.recv(), peak_bytes(self.gateway_pid)
+        answer, longest = self._beside_other_user(lambda: self.client.run(PUBLISH, header))
+        peak = peak_bytes(self.gateway_pid)
         messages = map(self.client.socket.decode, answer.outputs)
         whole = {each["header"]["msg_id"] for each in messages if len(each["content"]["data"]["text/plain"]) == size}
         return Cost(answer.seconds, count - len(whole), longest, peak)

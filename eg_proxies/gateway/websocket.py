@@ -7,7 +7,6 @@ outlives any pod.
 
 import asyncio
 import time
-from collections.abc import Awaitable
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -53,18 +52,18 @@ class _KernelWebsocket(ZMQChannelsHandler):
         if stale:
             stale.close()
 
-    def on_message(self, data: str | bytes) -> Awaitable[None]:
+    async def on_message(self, data: str | bytes) -> None:
         """Tornado reads this websocket's next message only after the pause, so a flood gives way to the others."""
         began = time.monotonic()
         try:
-            self.router.receive(self, self._read(data))
+            self.router.receive(self, await self._read(data))
         except _IgnoredError as error:
             if not self._warned:
                 self.log.warning("eg-proxies ignores a message to kernel %s: %s.", self.kernel_id, error)
             self._warned = True
         except Exception as error:
             log_unexpected(self.log, "routing a notebook's message", error)
-        return asyncio.sleep(wire.pause_after(time.monotonic() - began))
+        await asyncio.sleep(wire.pause_after(time.monotonic() - began))
 
     def on_close(self) -> None:
         if self._open_sessions.get(self.key) is self:
@@ -101,9 +100,9 @@ class _KernelWebsocket(ZMQChannelsHandler):
             self.log.warning("eg-proxies closes a websocket of kernel %s, which reads nothing.", self.kernel_id)
             self.ws_connection.stream.close()
 
-    def _read(self, data: str | bytes) -> Message:
+    async def _read(self, data: str | bytes) -> Message:
         try:
-            message = wire.decode(data, self._protocol)
+            message = await wire.decode(data, self._protocol)
         except ValueError as error:
             raise _IgnoredError(str(error)) from None
         if (allowed := self.kernel_manager.allowed_message_types) and message.kind not in allowed:

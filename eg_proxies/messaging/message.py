@@ -56,14 +56,14 @@ class Message:
         return cls(channel, frames, _header(bytes(frames[0])), _shared_header(bytes(frames[1])))
 
     @classmethod
-    def from_client(cls, channel: str, frames: list[Frame], parsed: object = None) -> "Message":
+    def from_client(cls, channel: str, frames: list[Frame]) -> "Message":
         """It may wait in a queue, so it keeps little of its parsed content, which can take 20 times the memory.
 
-        `parsed` saves parsing the content again, for a caller that already has. Raises ValueError.
+        Raises ValueError.
         """
         message = cls.read(channel, frames)
         if message.kind != "debug_request" or len(frames[3]) > LONGEST_READ:
-            message._content = short_fields(parsed if isinstance(parsed, dict) else _parse_content(frames[3]))
+            message._content = short_fields(_parse_content(frames[3]))
         return message
 
     @classmethod

@@ -4,31 +4,27 @@ A kernel's message is put into either format by joining its frames, so its conte
 """
 
 import json
-import re
 import struct
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from eg_proxies.messaging.message import Frame, Message
-from eg_proxies.model.types import Json
+from eg_proxies.messaging.json_members import cut_members
+from eg_proxies.messaging.message import LONGEST_FIELD, Frame, Message
 
 V1_PROTOCOL = "v1.kernel.websocket.jupyter.org"
 LARGE = 2**16  # parts below this size are cheaper to join than to write one by one
 MAX_PARTS = 10_000  # frames and buffers of one message
-MAX_MEMBERS = 32  # at the top of a message in the JSON format, where the protocol has 8
-SLOW_MESSAGE = 0.005  # seconds on the event loop
+SLOW_MESSAGE = 0.005  # seconds
 PAUSE_FACTOR = 4  # so that one websocket's slow messages take at most a fifth of the loop's time
 
 _CLIENT_CHANNELS = ("shell", "control", "stdin")
 _TEXT, _BINARY = 0x81, 0x82  # the first byte of a whole websocket message, from RFC 6455
-_KEY = re.compile(r'\s*(?P<separator>[{,])\s*"(?P<name>[^"]*)"\s*:\s*')
-_DECODER = json.JSONDecoder()
 
 
-def decode(data: str | bytes, protocol: str | None) -> Message:
+async def decode(data: str | bytes, protocol: str | None) -> Message:
     """A client's message. Raises ValueError with the reason if it is none."""
     try:
-        message = _decode_v1(data) if protocol == V1_PROTOCOL else _decode_json(data)
+        message = _decode_v1(data) if protocol == V1_PROTOCOL else await _decode_json(data)
     except (TypeError, LookupError, AttributeError, RecursionError, struct.error) as error:
         raise ValueError(f"it is not in the websocket's format ({type(error).__name__})") from None
     if message.channel not in _CLIENT_CHANNELS:
@@ -58,28 +54,15 @@ def _decode_v1(data: str | bytes) -> Message:
     return Message.from_client(channel.decode(), [*frames])
 
 
-def _decode_json(data: str | bytes) -> Message:
-    """This format has no frames to cut along, so a client's message must be parsed."""
+async def _decode_json(data: str | bytes) -> Message:
     buffers: list[bytes] = []
     if isinstance(data, bytes):
         data, *buffers = _cut(data, [*_offsets(data, "!", "I"), len(data)])
-    values, texts = _members(data if isinstance(data, str) else data.decode())
-    parts = [texts[name] if values.get(name) else "{}" for name in ("parent_header", "metadata", "content")]
-    frames: list[Frame] = [*(part.encode() for part in (texts["header"], *parts)), *buffers]
-    return Message.from_client(values.get("channel") or "shell", frames, values.get("content"))
-
-
-def _members(text: str) -> tuple[Json, dict[str, str]]:
-    """A JSON object's values, and the text of each, since writing one again takes longer than parsing it."""
-    values, texts, end = {}, {}, 0
-    for separator in "{" + "," * (MAX_MEMBERS - 1):
-        if not (key := _KEY.match(text, end)) or key["separator"] != separator:
-            break
-        values[key["name"]], end = _DECODER.raw_decode(text, key.end())
-        texts[key["name"]] = text[key.end() : end]
-    if text[end:].strip() != "}":
-        raise ValueError(f"it is no JSON object of up to {MAX_MEMBERS} members")
-    return values, texts
+    members = await cut_members(data if isinstance(data, str) else data.decode())
+    parts = [members.get(name, "") for name in ("parent_header", "metadata", "content")]
+    objects = [members["header"], *(part if part.startswith("{") else "{}" for part in parts)]
+    channel = json.loads(members.get("channel", "null")[:LONGEST_FIELD]) or "shell"
+    return Message.from_client(channel, [*(each.encode() for each in objects), *buffers])
 
 
 def _offsets(data: bytes, byte_order: str, integer: str) -> Sequence[int]:

@@ -40,6 +40,14 @@ def test_a_large_output_and_binary_buffers_arrive_in_both_formats(gateway, v1):
     assert list(map(bytes, notebook.wait_for("comm_msg", opened)["buffers"])) == [b"\x00\xff"]
 
 
+@pytest.mark.parametrize("v1", [False, True], ids=["JSON", "v1"])
+def test_a_large_cell_arrives_whole_and_the_next_does_not_overtake_it(gateway, v1):
+    notebook = gateway.notebook(gateway.start_kernel(), v1=v1)
+    piece, times = '"}]\\é\n' + "x" * 20, 200_000
+    notebook.execute(f"text = {piece * times!r}")
+    assert notebook.run(f"text == {piece!r} * {times}").text == "True"
+
+
 def test_a_large_output_just_before_exit_arrives(gateway):
     notebook = gateway.notebook(gateway.start_kernel())
     assert len(notebook.run(f"{DISPLAY.format(50 * MIB)}; print('!', end=''); exit()").text) > 50 * MIB

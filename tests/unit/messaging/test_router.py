@@ -412,7 +412,7 @@ async def test_nothing_deep_that_a_client_sent_is_kept_to_be_written_again(kind)
     router, _, page = setting()
     deep = json.loads("[" * 500 + "]" * 500)
     content = {"command": "initialize", "comm_id": deep, "seq": deep, "arguments": deep}
-    message = wire.decode(json.dumps({"header": {"msg_type": kind}, "content": content}), None)
+    message = await wire.decode(json.dumps({"header": {"msg_type": kind}, "content": content}), None)
     router.receive(page, message)
     assert message.content == {"command": "initialize"}
 

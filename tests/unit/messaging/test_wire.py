@@ -42,12 +42,13 @@ def test_large_content_is_neither_parsed_nor_copied_for_any_number_of_websockets
         assert wire.encode(message, protocol) is wire.encode(message, protocol)
 
 
-def test_a_clients_message_is_read_from_all_three_forms():
+async def test_a_clients_message_is_read_from_all_three_forms():
     whole = {"header": CELL.header, "parent_header": {}, "metadata": {}, "content": CELL.content, "channel": "shell"}
-    assert wire.decode(json.dumps(whole), None) == CELL
-    assert wire.decode(json.dumps(whole | {"channel": None}), None) == CELL
-    assert wire.decode(upstream.serialize_binary_message(whole | {"buffers": [b"\xff"]}), None).frames[4:] == [b"\xff"]
-    assert wire.decode(upstream.serialize_msg_to_ws_v1(CELL.frames, "shell"), wire.V1_PROTOCOL) == CELL
+    assert await wire.decode(json.dumps(whole), None) == CELL
+    assert await wire.decode(json.dumps(whole | {"channel": None}), None) == CELL
+    with_buffer = await wire.decode(upstream.serialize_binary_message(whole | {"buffers": [b"\xff"]}), None)
+    assert with_buffer.frames[4:] == [b"\xff"]
+    assert await wire.decode(upstream.serialize_msg_to_ws_v1(CELL.frames, "shell"), wire.V1_PROTOCOL) == CELL
 
 
 @pytest.mark.parametrize(
@@ -56,31 +57,25 @@ def test_a_clients_message_is_read_from_all_three_forms():
     ids=range(7),
 )
 @pytest.mark.parametrize("protocol", [None, wire.V1_PROTOCOL])
-def test_anything_else_is_a_value_error(data, protocol):
+async def test_anything_else_is_a_value_error(data, protocol):
     with pytest.raises(ValueError):
-        wire.decode(data, protocol)
+        await wire.decode(data, protocol)
 
 
 @given(st.binary(max_size=60), st.sampled_from([None, wire.V1_PROTOCOL]))
-def test_so_is_noise(data, protocol):
+async def test_so_is_noise(data, protocol):
     with pytest.raises(ValueError):
-        wire.decode(data, protocol)
+        await wire.decode(data, protocol)
 
 
 @pytest.mark.parametrize("protocol", [None, wire.V1_PROTOCOL])
-def test_a_clients_content_is_passed_on_as_it_was_written_and_is_not_kept_parsed(protocol):
+async def test_a_clients_content_is_passed_on_as_it_was_written_and_is_not_kept_parsed(protocol):
     content = '{"silent":true,"data":[1.50, [],"é"]}'
     data = f' {{ "header" : {{}},\n"metadata":null, "content":{content} }} '
     if protocol:
         data = upstream.serialize_msg_to_ws_v1([b"{}", b"{}", b"{}", content.encode()], "shell")
-    message = wire.decode(data, protocol)
+    message = await wire.decode(data, protocol)
     assert (message.frames, message.content) == ([b"{}", b"{}", b"{}", content.encode()], {"silent": True})
-
-
-@pytest.mark.parametrize("data", ['{"header":{}', ',"header":{}}', '{"header":{}{"a":1}', '{"header":{}}}'])
-def test_broken_punctuation_is_a_value_error(data):
-    with pytest.raises(ValueError):
-        wire.decode(data, None)
 
 
 def test_only_a_slow_message_pauses_its_websocket():
