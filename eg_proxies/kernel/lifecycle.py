@@ -178,7 +178,7 @@ class Lifecycle:
     async def _recover(self, termination: Termination) -> None:
         began, asked = self.clock(), termination == notices.ASKED_TO_EXIT
         if asked:
-            await poll_until(lambda: not self.router.has_unfinished_output, LAST_OUTPUT)
+            await poll_until(lambda: not self.router.exiting_cell, LAST_OUTPUT)
         delay = 0 if asked else self._crashes.died(began - self.record.since)
         watched = self.router.clients or self.session.connections_elsewhere
         outlook = (

@@ -43,6 +43,10 @@ NOT_SENT = Notice(
     "The gateway met an error, so this was not sent to the kernel. Run it again, and tell an operator if that fails.",
     "GatewayError",
 )
+OUTPUT_CUT_SHORT = Notice(
+    "The kernel exited before the end of this cell had arrived, so some output may be missing. "
+    "To see all of it, run the cell again with the exit in a cell of its own."
+)
 
 
 # When a pod has ended

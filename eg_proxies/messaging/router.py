@@ -88,10 +88,10 @@ class MessageRouter:
         return self._exit_request is not None
 
     @property
-    def has_unfinished_output(self) -> bool:
-        """Whether the cell that asked to exit has yet to go idle. Its reply can overtake a large output."""
+    def exiting_cell(self) -> Message | None:
+        """The cell that asked to exit, until it goes idle. Its reply can overtake a large output."""
         request = self._exit_request
-        return request is not None and request.message.is_cell and not request.went_idle
+        return request.message if request and request.message.is_cell and not request.went_idle else None
 
     @property
     def wants_pod(self) -> bool:
@@ -154,6 +154,8 @@ class MessageRouter:
             self._connection.transport.drain()
             self._connection.close()
         running, unfinished = self.sent.first_visible_cell(), self.sent.unfinished()
+        if (exiting := self.exiting_cell) and exiting.is_visible_cell:
+            self.replies.tell(notices.OUTPUT_CUT_SHORT, exiting.header)
         if self._prompt.is_open:
             self._prompt.close(running.message.header if running else {})
         self._connection, self.sent = None, SentRequests(self._limits.max_waiting_messages)

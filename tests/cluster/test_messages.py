@@ -12,6 +12,12 @@ from eglab.waiting import until
 
 MIB = 2**20
 DISPLAY = "display({{'text/plain': 'x' * {}}}, raw=True)"
+# An exiting ipykernel frees a large output that it has not copied, even in the middle of sending it, and waits only 1 s
+# for the rest. These tests are about what the gateway does with an output that the kernel does send.
+SEND_WHOLE = """
+get_ipython().kernel.session.copy_threshold = 2**40
+get_ipython().kernel.iopub_thread.socket.linger = -1
+"""
 ECHO = """
 from comm import get_comm_manager
 get_comm_manager().register_target("echo", lambda comm, opened: comm.send(buffers=opened["buffers"]))
@@ -50,7 +56,15 @@ def test_a_large_cell_arrives_whole_and_the_next_does_not_overtake_it(gateway, v
 
 def test_a_large_output_just_before_exit_arrives(gateway):
     notebook = gateway.notebook(gateway.start_kernel())
-    assert len(notebook.run(f"{DISPLAY.format(50 * MIB)}; print('!', end=''); exit()").text) > 50 * MIB
+    notebook.run(SEND_WHOLE)
+    cell = notebook.run(f"{DISPLAY.format(50 * MIB)}; print('!', end=''); exit()")
+    assert (len(cell.text), cell.stderr) == (50 * MIB + 1, "")
+
+
+def test_a_cell_whose_last_messages_are_lost_as_the_kernel_exits_says_so_and_ends(gateway):
+    notebook = gateway.notebook(gateway.start_kernel())
+    cell = notebook.run("get_ipython().kernel.iopub_thread._really_send = lambda *_, **__: None; print('lost'); exit()")
+    assert (cell.text, "some output may be missing" in cell.stderr) == ("", True)
 
 
 def test_cells_that_the_kernel_ignores_and_messages_that_are_none_leave_it_idle(gateway):
@@ -102,6 +116,7 @@ def test_what_is_dropped_at_each_limit_is_owned_up_to_under_the_cell(make_gatewa
     until(lambda: row(gateway, kernel)["connections"] == 1)
 
     # A websocket that is closed while a cell prints. The interrupt lets the cell go on once it is.
+    notebook.run(SEND_WHOLE)
     wait = "try: print('waiting', flush=True); time.sleep(600)\nexcept KeyboardInterrupt: pass\n"
     cell = notebook.execute(f"{wait}print('first', flush=True); {DISPLAY.format(9 * MIB)}; print('last'); exit()")
     notebook.wait_for("stream", cell)

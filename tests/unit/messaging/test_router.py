@@ -462,13 +462,16 @@ async def test_a_cell_that_cannot_be_sent_is_ended_and_the_next_is_sent(mode, mo
     assert (pod.send.call_count, len(await page.received("execute_reply")), router.busy) == (2, 2, False)
 
 
-async def test_the_cell_that_asked_to_exit_has_unfinished_output_until_it_goes_idle():
+@pytest.mark.parametrize(("goes_idle", "silent", "lines"), [(True, False, 0), (False, False, 1), (False, True, 0)])
+async def test_a_cell_that_exits_and_never_goes_idle_is_told_that_output_may_be_missing(goes_idle, silent, lines):
     router, pod, page = setting()
-    pod.begin(cell := page.send())
+    pod.begin(cell := page.send(silent=silent))
     pod.say(cell, "execute_reply", "shell", payload=[{"source": "ask_exit"}])
-    assert (router.asked_to_exit, router.has_unfinished_output) == (True, True)
-    pod.say(cell, "status", execution_state="idle")
-    assert (router.asked_to_exit, router.has_unfinished_output) == (True, False)
+    if goes_idle:
+        pod.say(cell, "status", execution_state="idle")
+    assert (router.asked_to_exit, router.exiting_cell is None) == (True, goes_idle)
+    router.detach(notices.ASKED_TO_EXIT, None)
+    assert await page.text(cell) == [notices.OUTPUT_CUT_SHORT.text + "\n"] * lines
 
 
 async def test_a_kernels_message_of_too_many_parts_is_replaced_by_a_line():
