@@ -17,6 +17,7 @@ class Ledger:
         self._pods: dict[str, dict[str, Json]] = {}  # by kernel, then by UID, oldest first
         self._live: set[str] = set()
         self._overlaps: list[tuple[str, str]] = []
+        self._closing = threading.Event()
         # With no version, the watch fails if the API server's cache is behind etcd for 3 s.
         query = {"watch": "true", "resourceVersion": "0", "labelSelector": "kernel_id", "timeoutSeconds": 30 * 86400}
         self._stream = kube.request("GET", kube.path("pods"), params=query, stream=True, timeout=None)
@@ -27,6 +28,7 @@ class Ledger:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closing.set()
         self._stream.raw.shutdown()
         self._reader.join()
         self._stream.close()
@@ -41,7 +43,10 @@ class Ledger:
 
     def _read(self) -> None:
         with suppress(requests.RequestException):
-            for event in map(json.loads, filter(None, self._stream.iter_lines(chunk_size=None))):
+            for line in filter(None, self._stream.iter_lines(chunk_size=None)):
+                if self._closing.is_set():  # a TLS socket that has been shut down hands over its bytes undecrypted
+                    return
+                event = json.loads(line)
                 assert event["type"] != "ERROR", event
                 self._note(event["object"], event["type"] == "DELETED")
 
