@@ -11,6 +11,8 @@ from eg_proxies.config.kinds import COUNT, CPU, DURATION, MEMORY, SIZE, SWITCH, 
 from eg_proxies.config.parsing.quantities import MIB
 from eg_proxies.model.types import Json
 
+WAKE_TIMEOUT = 600
+
 
 def _setting(kind: Kind, default: object, meaning: str) -> Any:
     return field(default=default, metadata={"kind": kind, "meaning": " ".join(meaning.split())})
@@ -109,6 +111,12 @@ class KernelSettings:
         "What a cull does. `suspend` deletes the pod and keeps the kernel for its next cell.",
     )
     suspend_timeout: float = _setting(DURATION, 86400, "How long a kernel with no pod is kept.")
+    wake_timeout: float = _setting(
+        DURATION,
+        WAKE_TIMEOUT,
+        """How long a wake, or a recovery from a death, waits for its new pod.
+        Unless you set it, a longer KERNEL_LAUNCH_TIMEOUT takes its place.""",
+    )
 
     breaker_threshold: int = _setting(
         COUNT, 3, "How many failures in a row, of one image for one reason, make further launches fail at once."

@@ -23,6 +23,7 @@ class Culler:
         record: Callable[[], KernelRecord],
         router: MessageRouter,
         session: SessionSync,
+        unreachable: Callable[[], str],
         on_timer: Callable[[], None],
     ) -> None:
         self._clock = clock
@@ -30,6 +31,7 @@ class Culler:
         self._record = record
         self._router = router
         self._session = session
+        self._unreachable = unreachable
         self._on_timer = on_timer
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at: float | None = None
@@ -71,8 +73,9 @@ class Culler:
         """Bring the timer and the notebooks' banner in line with the deadline."""
         deadline, now, banner = self.deadline(), self._clock(), self._router.banner
         warning = deadline is not None and deadline.warn_at is not None and deadline.warn_at <= now
-        banner.set_text(self._warn(deadline) if deadline and warning else self._podless_banner())
-        if warning:
+        lost = "" if self._router.wants_pod or self._router.sent.cells else self._unreachable()  # or a cell shows it
+        banner.set_text(lost or (self._warn(deadline) if deadline and warning else self._podless_banner()))
+        if lost or warning:
             banner.show()
         moments = (deadline.warn_at, deadline.at) if deadline else ()
         self._set_timer(next((at for at in moments if at is not None and at > now), None))
@@ -95,7 +98,7 @@ class Culler:
         if record.state is State.SUSPENDED:
             return notices.asleep(record.since)
         if record.state is State.FAILED:
-            return f"This kernel has no pod. {record.failure} Run any cell to try again."
+            return notices.failed(record.failure, awaits_deletion=record.awaits_deletion)
         if record.state is State.ENDED and record.termination:
             return record.termination.message
         # Until a cell takes the notice. Tab wakes a kernel too, and its completions would otherwise be a riddle.

@@ -17,7 +17,7 @@ from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import Tasks
+from eg_proxies.model.tasks import Tasks, within
 from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import KernelRecord, State
 
@@ -62,6 +62,12 @@ class CurrentPod:
     def ready(self) -> bool:
         return self._control is not None and self._control.ready
 
+    @property
+    def unreachable(self) -> str:
+        """The notice for a kernel that cannot be reached, or ""."""
+        since = self._control.reachability.lost_since if self._control else None
+        return "" if since is None else notices.unreachable(self.pod.node if self.pod else "", since)
+
     def termination(self) -> Termination | None:
         """Why a running kernel has to give this pod up, if it has to."""
         record, pod = self._record(), self.pod
@@ -71,7 +77,9 @@ class CurrentPod:
             return notices.ASKED_TO_EXIT
         if pod is None:
             return None if self._reading else VANISHED
-        if (termination := diagnose(pod)) or record.policy is None:
+        if (
+            termination := diagnose(pod, self._control.idle_memory if self._control else None)
+        ) or record.policy is None:
             return termination
         # Spark may add executors at any time.
         live = [each for each in self._pods.present() if not (each.deleting or each.stopped)]
@@ -84,7 +92,8 @@ class CurrentPod:
         others = (pod for pod in self._pods.present() if pod.is_kernel and pod is not own and not pod.deleting)
         return list(others) if own else []
 
-    def attach(self, connection: KernelConnection) -> None:
+    def attach(self, connection: KernelConnection, greeting: Notice | None) -> None:
+        self._router.pages.greeting = greeting
         self._attach(connection).greet_new_pod()
         self._router.activity.touch()
 
@@ -95,9 +104,9 @@ class CurrentPod:
         if (record := self._record()).state is State.RUNNING:
             self._attach(KernelConnection(self._connect, record.address)).greet_adopted_pod(was_busy=was_busy)
 
-    async def read_pods(self) -> None:
-        """Ask the API server, for as long as that takes."""
-        await persistently(when=any_error)(self._pods.refresh)
+    async def read_pods(self, patience: float) -> None:
+        """Ask the API server. Raises asyncio.TimeoutError."""
+        await within(patience, persistently(when=any_error)(self._pods.refresh), self._pods.api.slack)
         self._stop_reading()
 
     def kill(self) -> None:
@@ -111,10 +120,13 @@ class CurrentPod:
         if self._control:
             self._control.stop()
             self._control = None
+        self._router.pages.greeting = None
         self._router.detach(termination, notice)
 
     def watch(self, memory_warning: float) -> None:
-        """Start whichever probes the running cells call for."""
+        """Start whichever probes the open notebooks and the running cells call for."""
+        if self._control:
+            self._control.watch_reachability()
         if self._control and self._router.busy:
             self._control.watch_cells()
             limit = self.pod and self.pod.memory_limit
@@ -123,7 +135,7 @@ class CurrentPod:
 
     async def interrupt(self, number: int | None) -> None:
         try:
-            if control := self._control:
+            if (control := self._control) and (self._router.busy or not self.unreachable):
                 await control.interrupt(number)
         except (OSError, asyncio.TimeoutError):
             if control is self._control:

@@ -14,7 +14,6 @@ from eg_proxies.messaging.notices import Notice, Outlook
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.causes import Cause
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import within
 from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import KernelRecord, State, StoredSession
 from eg_proxies.sessions.sync import SessionSync
@@ -63,7 +62,7 @@ class Follower:
         if self.session.is_behind and self.session.latest:
             self.take_up(self.session.latest)
         try:
-            await within(patience, self.current.read_pods())
+            await self.current.read_pods(patience)
         except asyncio.TimeoutError:
             raise Refusal("The Kubernetes API server cannot be reached.", 503, Failure.SESSION) from None
         if not is_stored and self.session.latest:

@@ -18,6 +18,7 @@ from eg_proxies.kernel.events import (
     EventQueue,
     Expire,
     HandOver,
+    Outcome,
     Reconcile,
     Restart,
     Start,
@@ -28,10 +29,13 @@ from eg_proxies.kernel.events import (
 from eg_proxies.kernel.following import Follower
 from eg_proxies.kernel.host import Host, KernelOptions
 from eg_proxies.kernel.lifecycle import Lifecycle
+from eg_proxies.kernel.pod_wait import PodWait
+from eg_proxies.kernel.progress import Progress
 from eg_proxies.kernel.states import StateMachine
 from eg_proxies.kernel.transitions import CLEANUP_WAIT, SHUT_DOWN, STORE_WAIT, Transitions
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.pod_cache import PodCache
+from eg_proxies.launch.attempts import Attempts
 from eg_proxies.launch.cleaner import PodCleaner
 from eg_proxies.launch.launcher import Launch, Launcher
 from eg_proxies.launch.plan import Plan
@@ -89,21 +93,40 @@ class Kernel:
             clock, tasks, launcher.connect, options, self._record, self.pods, self.router, changed
         )
         self.session = SessionSync(log, clock, tasks, store, launcher.gateway.instance, kernel_id, self._usage, changed)
-        self.culler = Culler(clock, own, self._record, self.router, self.session, changed)
-        self._turns = Turns(tasks, self.session, lock, lambda: own().deletion_timeout or PATIENCE)
+        self.culler = Culler(
+            clock, own, self._record, self.router, self.session, lambda: self.current.unreachable, changed
+        )
+        self._turns = Turns(tasks, self.session, lock, lambda: own().deletion_timeout or PATIENCE, api.slack)
         self.cleaner = PodCleaner(log, tasks, recorder.metrics, self.pods, own, self._is_exclusive, changed)
         router, current, session, turns, cleaner = self.router, self.current, self.session, self._turns, self.cleaner
         events, machine = self._events, self._machine
 
-        def prepare(plan: Plan) -> Launch:
-            self.settings = plan.settings  # which a subclass's `launch_process` may have changed
-            return launcher.prepare(plan, self.pods, installation)
+        self._wait = wait = PodWait(events, router, self._record)
+        self._progress = Progress(router, current, self.pods, lambda: wait.launch)
+
+        def prepare(attempts: Attempts) -> Launch:
+            self.settings = attempts.plan.settings  # which a subclass's `launch_process` may have changed
+            return launcher.prepare(attempts, self.pods, installation)
 
         self._lifecycle = Lifecycle(
             clock=clock,
             options=options,
             steps=Transitions(
-                log, clock, options, host, events, machine, router, current, prepare, cleaner, session, turns, recorder
+                log,
+                clock,
+                options,
+                host,
+                events,
+                machine,
+                router,
+                current,
+                lambda: self.settings,
+                prepare,
+                wait,
+                cleaner,
+                session,
+                turns,
+                recorder,
             ),
             follower=Follower(clock, host, machine, router, current, cleaner, session, turns),
             host=host,
@@ -136,9 +159,7 @@ class Kernel:
         asyncio.get_event_loop().call_soon(self._refresh)
 
     async def restart(self) -> None:
-        outcome = self._events.put(Restart())
-        self._refresh()
-        await wait_for(outcome)
+        await wait_for(self._put(Restart()))
         await is_set_within(self.session.saved, STORE_WAIT)
 
     async def interrupt(self, number: int | None) -> None:
@@ -151,7 +172,7 @@ class Kernel:
         """The kernel is left suspended. The host's `pod_stopping` tells when the deletion is confirmed."""
 
         async def insist() -> None:
-            while await asyncio.shield(self._events.put(StopPod())) and not self.ending:
+            while await asyncio.shield(self._put(StopPod())) and not self.ending:
                 pass
 
         self._tasks.spawn(insist())
@@ -194,8 +215,8 @@ class Kernel:
         record, last = self.record, self.record.termination
         if record.state is State.FAILED:
             return record.failure or (last.message if last else "")
-        died = record.state is State.SUSPENDED and last and last.cause is not Cause.CULLED
-        return self.cleaner.stuck_reason or (last.message if last and died else "")
+        died = record.state is State.SUSPENDED and last and last.cause not in (Cause.CULLED, Cause.RESTARTED)
+        return self.current.unreachable or self.cleaner.stuck_reason or (last.message if last and died else "")
 
     @property
     def connections(self) -> int:
@@ -214,7 +235,9 @@ class Kernel:
             self._end(Delete())
         elif self.is_settled and not self.ending and (event := self._due()):
             self._events.put(event)
+        self._wait.update()
         self.router.set_mode(self._mode())
+        self._progress.update()
         self.culler.update()
         if self.ending:
             self.culler.stop()
@@ -229,7 +252,8 @@ class Kernel:
         if state is State.RUNNING:
             differs = bool(self.current.termination() or self.current.strays())
         else:
-            differs = (state in IN_TRANSITION and self.session.is_open) or self.cleaner.overlooks_pod()
+            unblocked = self.record.awaits_deletion and not (self.cleaner.busy or self.cleaner.pods_left)
+            differs = (state in IN_TRANSITION and self.session.is_open) or self.cleaner.overlooks_pod() or unblocked
         if differs or self.session.is_behind:
             return Reconcile()
         return Expire() if self.culler.due() else None
@@ -242,7 +266,8 @@ class Kernel:
             return Mode.HOLD
         if state in PODLESS:
             return Mode.ANSWER
-        return Mode.FORWARD if self.current.ready and not self.current.termination() else Mode.HOLD
+        usable = self.current.ready and not (self.current.unreachable or self.current.termination())
+        return Mode.FORWARD if usable else Mode.HOLD
 
     def _usage(self) -> Usage:
         record, keep, router = self.record, self.settings.kernel.suspend_timeout, self.router
@@ -278,9 +303,15 @@ class Kernel:
                 self.finished.set()
                 self._on_finished()
 
+    def _put(self, event: Event) -> Outcome:
+        outcome = self._events.put(event)
+        self._refresh()
+        return outcome
+
     def _end(self, event: Delete | HandOver) -> None:
         if not self.ending:
             self._events.put_last(event)
+            self._wait.update()
             self.router.set_mode(self._mode())
 
     async def _is_cleared_in_time(self) -> bool:

@@ -115,7 +115,7 @@ class Lifecycle:
         try:
             if "KERNEL_ID" in plan.request:
                 await self._check_id_is_free()
-            await self.steps.launch(plan)
+            await self.steps.launch(plan, plan.timeout)
         except Exception:
             self.events.put_last(Delete(with_claims=True))
             raise
@@ -142,7 +142,7 @@ class Lifecycle:
             self.steps.stop_pod(self.current.termination() or _RESTARTED, None)
         self.router.forget_last_pod()
         try:
-            await self.steps.replace_pod(termination=_RESTARTED)
+            await self.steps.restart_pod(_RESTARTED)
         finally:
             self.router.replies.status("idle")
         if asleep:
@@ -156,7 +156,8 @@ class Lifecycle:
         if self.record.state is State.RUNNING or not self.router.wants_pod:
             return
         began, asleep = self.clock(), self.record.state is State.SUSPENDED
-        await self.steps.replace_pod()
+        if not await self.steps.wake_pod():
+            return
         if self._crashes.stopped:
             self._crashes = CrashLoop()
         if asleep:
@@ -164,7 +165,9 @@ class Lifecycle:
 
     async def _reconcile(self) -> None:
         self.steps.fail_if_abandoned()
-        if self.record.state is not State.RUNNING:
+        if self.record.awaits_deletion and not self.cleaner.pods_left:
+            await self._resume()
+        elif self.record.state is not State.RUNNING:
             self.cleaner.delete_pods(again=self.cleaner.overlooks_pod())
         elif (termination := self.current.termination()) is None:
             with suppress(asyncio.TimeoutError):
@@ -180,10 +183,7 @@ class Lifecycle:
         if asked:
             await poll_until(lambda: not self.router.exiting_cell, LAST_OUTPUT)
         delay = 0 if asked else self._crashes.died(began - self.record.since)
-        watched = self.router.clients or self.session.connections_elsewhere
-        outlook = (
-            Outlook.RESTARTING if self.router.wants_pod or (watched and self.options.autorestart) else Outlook.WAITING
-        )
+        outlook = Outlook.RESTARTING if self._needs_pod() else Outlook.WAITING
         if self._crashes.stopped:
             outlook = Outlook.GIVEN_UP
         self.steps.stop_pod(termination, notices.pod_ended(termination, outlook, self.current.memory))
@@ -198,10 +198,22 @@ class Lifecycle:
                 self.router.debugger.forget()
                 self.router.replies.status("restarting")
             try:
-                await self.steps.replace_pod(delay)
+                if await self.steps.wake_pod(delay):
+                    self.recorder.metrics.restart_seconds.observe(self.clock() - began)
             finally:
                 self.router.replies.status("idle")
-            self.recorder.metrics.restart_seconds.observe(self.clock() - began)
+
+    async def _resume(self) -> None:
+        """A restart or a recovery had given up on the old pod, which has gone now."""
+        if self._needs_pod():
+            await self.steps.wake_pod()
+        else:
+            self.steps.suspend()
+
+    def _needs_pod(self) -> bool:
+        """Whether a kernel that has lost its pod gets another at once."""
+        watched = self.router.clients or self.session.connections_elsewhere
+        return bool(self.router.wants_pod or (watched and self.options.autorestart))
 
     async def _expire(self) -> None:
         if not (deadline := self.culler.due()) or self.current.termination():

@@ -8,12 +8,12 @@ from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import PODLESS, KernelRecord, State
 
 TRANSITIONS: dict[State, set[State]] = {
-    State.QUEUED: {State.STARTING, State.FAILED, State.ENDED},
+    State.QUEUED: {State.STARTING, State.STOPPING, State.FAILED, State.ENDED},
     State.STARTING: {State.RUNNING, State.STOPPING, State.FAILED, State.ENDED},
     State.RUNNING: {State.STOPPING},
     State.STOPPING: {State.QUEUED, State.SUSPENDED, State.FAILED, State.ENDED},
     State.SUSPENDED: {State.QUEUED, State.FAILED, State.ENDED},
-    State.FAILED: {State.QUEUED, State.FAILED, State.ENDED},
+    State.FAILED: {State.QUEUED, State.SUSPENDED, State.FAILED, State.ENDED},
     State.ENDED: set(),
 }
 
@@ -37,7 +37,7 @@ class StateMachine:
     def move(self, state: State, **changes: Any) -> None:
         if state not in TRANSITIONS[self._record.state]:
             raise IllegalTransitionError(f"A kernel cannot go from {self._record.state.value} to {state.value}.")
-        implied: dict[str, Any] = {"state": state, "failure": ""}
+        implied: dict[str, Any] = {"state": state, "failure": "", "awaits_deletion": False}
         if state is State.RUNNING or state in PODLESS:
             implied["since"] = self._clock()
         self._record = replace(self._record, **implied | changes)

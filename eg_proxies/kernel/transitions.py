@@ -5,23 +5,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from logging import Logger
 
+from eg_proxies.config.precedence import Settings
 from eg_proxies.kernel.current_pod import CurrentPod
 from eg_proxies.kernel.events import Delete, EventQueue
 from eg_proxies.kernel.host import Host, KernelOptions
+from eg_proxies.kernel.pod_wait import PodWait
 from eg_proxies.kernel.states import StateMachine
+from eg_proxies.launch.attempts import Attempts, ReplacePodError
 from eg_proxies.launch.cleaner import PodCleaner
-from eg_proxies.launch.launcher import Launch, Launched, PortClashError
-from eg_proxies.launch.plan import Placement, Plan
+from eg_proxies.launch.launcher import Launch, Launched
+from eg_proxies.launch.plan import Placement, Plan, wake_timeout
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import is_set_within, log_unexpected
+from eg_proxies.model.tasks import is_set_within, log_unexpected, unless
 from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, State
 from eg_proxies.sessions.sync import SessionSync
-from eg_proxies.sessions.turns import Turns
+from eg_proxies.sessions.turns import MARGIN, Turns
 from eg_proxies.telemetry.recorder import Recorder
 
 CLEANUP_WAIT = 1.5  # JupyterLab gives up 2 s after the launch timeout that it sends
@@ -29,7 +32,7 @@ STORE_WAIT = 2.0  # a slower store catches up in the background
 LONGEST_WAIT_ON_ONE_LOCK = 300.0
 
 SHUT_DOWN = Termination(Cause.SHUTDOWN, "This kernel was shut down.")
-_CLASHED = Termination(Cause.PORT_CLASH, "Its launcher took one of the kernel's ports, so the pod was replaced.")
+_CANCELLED = Termination(Cause.SHUTDOWN, "This pod's launch was cancelled.")
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,9 @@ class Transitions:
     machine: StateMachine
     router: MessageRouter
     current: CurrentPod
-    prepare_launch: Callable[[Plan], Launch]
+    settings: Callable[[], Settings]
+    prepare_launch: Callable[[Attempts], Launch]
+    wait: PodWait
     cleaner: PodCleaner
     session: SessionSync
     turns: Turns
@@ -92,42 +97,40 @@ class Transitions:
         self.router.fail_held_cells(notices.stopped(termination or SHUT_DOWN))
         self.machine.move(State.ENDED, termination=termination or SHUT_DOWN)
 
-    async def replace_pod(self, delay: float = 0, termination: Termination | None = None) -> None:
-        """A new pod, once the old one is confirmed gone. Only a Refusal comes out of it."""
-        termination = termination or self.record.termination
-        try:
-            await asyncio.gather(self._await_deletion(), asyncio.sleep(delay))
-            async with self.host.launching(self.placement) as plan:
-                await self.turns.extend(plan.timeout)
-                self.machine.move(State.QUEUED, termination=termination)
-                await self.launch(plan)
-        except Exception as error:
-            if not isinstance(refusal := error, Refusal):
-                log_unexpected(self.log, f"restarting kernel {self.options.kernel_id}", error)
-                refusal = Refusal(f"Unexpected {type(error).__name__}. The gateway's log has more.", 500)
-            if self.record.state is State.RUNNING:  # a subclass's `launch_process` has raised after the launch
-                self.stop_pod(Termination(Cause.LAUNCH_FAILED, str(refusal)), None)
-            if refusal.reason is Failure.STUCK:
-                self.recorder.metrics.launch_failures.labels(Failure.STUCK.value).inc()
-            else:
-                await self.cleaner.wait(CLEANUP_WAIT)
-            self._fail(str(refusal), termination)
-            raise refusal from None
+    async def restart_pod(self, termination: Termination) -> None:
+        """A new pod within the launch timeout, since a request waits for it. Only a Refusal comes out of it."""
+        await self._replace_pod(termination, lambda plan: plan.timeout)
 
-    async def launch(self, plan: Plan) -> None:
-        """From QUEUED to RUNNING."""
-        began = self.clock()
-        try:
-            launched = await self._try_launch(plan, plan.timeout, checks_ports=True)
-        except PortClashError:
+    async def wake_pod(self, delay: float = 0) -> bool:
+        """The same within `wake_timeout`, for a wake or a recovery. Returns False if the wait was cancelled."""
+        before = self.record
+        patience = wake_timeout(self.settings(), before.launch_timeout)
+        if await self.wait.run(self._replace_pod(before.termination, lambda plan: plan.wake_timeout, delay, patience)):
+            return True
+        if self.record.state in (State.QUEUED, State.STARTING):
             self.machine.move(State.STOPPING)
-            await self._await_deletion()
-            await self.turns.extend(plan.timeout)
-            self.machine.move(State.QUEUED)
-            launched = await self._try_launch(plan.renamed(), began + plan.timeout - self.clock(), checks_ports=False)
+        await self._begin_cleanup()
+        if self.record.state is State.STOPPING or self.record.awaits_deletion:
+            self.machine.move(State.SUSPENDED, since=before.since if before.state in PODLESS else self.clock())
+        return False
+
+    async def launch(self, plan: Plan, timeout: float) -> None:
+        """From QUEUED to RUNNING."""
+        began, attempts = self.clock(), Attempts(self.clock, plan, timeout)
+        while True:
+            launch = self.prepare_launch(attempts)
+            try:
+                launched = await self._try_launch(launch, attempts.plan)
+                break
+            except ReplacePodError as error:
+                self.machine.move(State.STOPPING)
+                await self._await_deletion(attempts.time_left)
+                await asyncio.sleep(attempts.plan_next(error.termination, launch.pod))
+                await self.turns.extend(MARGIN)
+                self.machine.move(State.QUEUED)
         self.recorder.metrics.launch_seconds.observe(self.clock() - began)
         pod, self.router.kernel_info = launched.pod, launched.kernel_info
-        self.current.attach(launched.connection)
+        self.current.attach(launched.connection, attempts.notice)
         address = launched.connection.address
         self.machine.move(
             State.RUNNING, pod_name=pod.name, pod_uid=pod.uid, address=address, kernel_info=launched.kernel_info
@@ -147,17 +150,49 @@ class Transitions:
         last = self.record.termination
         return last if self.router.pages.untold and last and last.cause is not Cause.RESTARTED else None
 
-    async def _await_deletion(self) -> None:
+    async def _replace_pod(
+        self, termination: Termination | None, timeout: Callable[[Plan], float], delay: float = 0, patience: float = 0
+    ) -> None:
+        """A new pod, once the old one is confirmed gone and `delay` has passed."""
+        try:
+            ready_at = self.clock() + delay
+            await self._await_deletion(patience)
+            await asyncio.sleep(ready_at - self.clock())
+            async with self.host.launching(self.placement) as plan:
+                await self.turns.extend(MARGIN)
+                self.machine.move(State.QUEUED, termination=termination)
+                await self.launch(plan, timeout(plan))
+        except Exception as error:
+            if not isinstance(refusal := error, Refusal):
+                log_unexpected(self.log, f"restarting kernel {self.options.kernel_id}", error)
+                refusal = Refusal(f"Unexpected {type(error).__name__}. The gateway's log has more.", 500)
+            if self.record.state is State.RUNNING:  # a subclass's `launch_process` has raised after the launch
+                self.stop_pod(Termination(Cause.LAUNCH_FAILED, str(refusal)), None)
+            if refusal.reason is Failure.STUCK:
+                self.recorder.metrics.launch_failures.labels(Failure.STUCK.value).inc()
+            else:
+                await self._begin_cleanup()
+            self._fail(refusal, termination)
+            raise refusal from None
+
+    async def _begin_cleanup(self) -> None:
+        await asyncio.wait([self.cleaner.delete_pods()], timeout=CLEANUP_WAIT)
+
+    async def _await_deletion(self, patience: float) -> None:
+        """For `deletion_timeout`. A pod that never ran gets `patience`, as it cannot be removed during its pull."""
+        ends = self.clock() + patience
         while not await self.cleaner.wait(self.deletion_wait):
-            if self.cleaner.timeout:
+            left = self.cleaner.pods_left
+            if self.cleaner.timeout and not (
+                left and all(pod.phase == "Pending" for pod in left) and self.clock() < ends
+            ):
                 raise self.cleaner.not_confirmed()
             await self.turns.extend(self.deletion_wait)
         if self.cleaner.pods_left:  # the lock ran out meanwhile, so they may be another replica's
             await self.turns.extend(self.deletion_wait)
-            await self._await_deletion()
+            await self._await_deletion(ends - self.clock())
 
-    async def _try_launch(self, plan: Plan, timeout: float, *, checks_ports: bool) -> Launched:
-        launch = self.prepare_launch(plan)
+    async def _try_launch(self, launch: Launch, plan: Plan) -> Launched:
         self.cleaner.track(footprint := launch.footprint)
 
         async def admitted() -> None:
@@ -174,17 +209,27 @@ class Transitions:
             await is_set_within(self.session.saved, STORE_WAIT)
             await self.turns.extend(0)
 
+        self.wait.launch = launch
         try:
-            return await launch.run(timeout, admitted, checks_ports=checks_ports)
-        except (Refusal, PortClashError, asyncio.CancelledError) as error:
-            why = Termination(Cause.LAUNCH_FAILED, str(error)) if isinstance(error, Refusal) else SHUT_DOWN
-            if pod := launch.pod:
-                self.recorder.pod_ended(_CLASHED if isinstance(error, PortClashError) else why, pod)
+            return await unless(launch.run(admitted), self.turns.keep())
+        except BaseException as error:
+            launch.abandon()
+            if launch.pod:
+                self.recorder.pod_ended(_why_abandoned(error), launch.pod)
             raise
+        finally:
+            self.wait.launch = None
 
-    def _fail(self, why: str, termination: Termination | None) -> None:
+    def _fail(self, refusal: Refusal, termination: Termination | None) -> None:
+        why, stuck = str(refusal), refusal.reason is Failure.STUCK
         earlier, had_cell = self.untold(), self.router.holds_visible_cell
-        self.router.fail_held_cells(notices.start_failed(why, earlier))
+        self.router.fail_held_cells(notices.start_failed(why, earlier, awaits_deletion=stuck))
         if not had_cell or self.router.pages.untold:
             self.router.pages.announce(notices.launch_failure(why, earlier))
-        self.machine.move(State.FAILED, failure=why, termination=termination)
+        self.machine.move(State.FAILED, failure=why, termination=termination, awaits_deletion=stuck)
+
+
+def _why_abandoned(error: BaseException) -> Termination:
+    if isinstance(error, ReplacePodError):
+        return error.termination
+    return _CANCELLED if isinstance(error, asyncio.CancelledError) else Termination(Cause.LAUNCH_FAILED, str(error))

@@ -8,20 +8,21 @@ import asyncio
 import json
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
 import urllib3
 from kubernetes import client, config
 
+from eg_proxies.kube.threads import DaemonThreads
+from eg_proxies.kube.timeouts import Timeouts
 from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.types import Json
 
-THREADS = 16
-REQUEST_TIMEOUT = 4.0  # also bounds how long the threads can delay the gateway's exit
-CREATE_TIMEOUT = 12.0  # an admission webhook may take 10 s
+THREADS = 32
+CALLS_IN_A_STEP = 3  # one after another, as in confirming a deletion or taking a lock
 PAGE = 100
 
 METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1, application/json"
@@ -52,7 +53,15 @@ class Api:
         self._load_credentials()
         self._config.connection_pool_maxsize = THREADS * 2
         self._http = client.ApiClient(self._config).rest_client.pool_manager
-        self._threads = ThreadPoolExecutor(THREADS, "eg-proxies-api")
+        self._threads = DaemonThreads(THREADS, "eg-proxies-api")
+
+    @cached_property
+    def timeouts(self) -> Timeouts:
+        return Timeouts(asyncio.get_running_loop().time)
+
+    def slack(self) -> float:
+        """What a slow API server adds to a step. A deadline that is meant for a kubelet or a replica allows for it."""
+        return CALLS_IN_A_STEP * self.timeouts.latency
 
     async def get(self, path: str, accept: str = "application/json") -> Json | None:
         try:
@@ -127,7 +136,7 @@ class Api:
                 yield from map(json.loads, filter(None, lines))
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
         self._http.clear()
 
     async def _call(
@@ -138,9 +147,24 @@ class Api:
         body: Json | None = None,
         accept: str = "application/json",
     ) -> Json:
+        clock = asyncio.get_running_loop().time
+        began, timeout = clock(), self.timeouts.of(method, path)
+        try:
+            reply = await self._send(method, path, query or {}, body, accept, timeout)
+        except ApiError as error:
+            if error.status:
+                self.timeouts.answered(method, path, clock() - began)
+            elif clock() - began >= timeout:
+                self.timeouts.expired(method, path, timeout)
+            raise
+        self.timeouts.answered(method, path, clock() - began)
+        return reply
+
+    async def _send(
+        self, method: str, path: str, query: Mapping[str, str], body: Json | None, accept: str, timeout: float
+    ) -> Json:
         def call() -> Json:
-            timeout = CREATE_TIMEOUT if method == "POST" else REQUEST_TIMEOUT
-            with self._response(method, path, query or {}, body, accept, timeout) as response:
+            with self._response(method, path, query, body, accept, timeout) as response:
                 reply: Json = json.loads(response.data)
             return reply
 
@@ -157,7 +181,7 @@ class Api:
                 f"{self._config.host}{path}?{urlencode(query)}",
                 body=None if body is None else json.dumps(body),
                 headers=headers | {"Accept": accept, "Content-Type": "application/json", "User-Agent": "eg-proxies"},
-                timeout=urllib3.Timeout(connect=REQUEST_TIMEOUT, read=timeout),
+                timeout=timeout,
                 retries=False,
                 preload_content=False,
             )
@@ -172,6 +196,8 @@ class Api:
                     response.close()
                 response.release_conn()
         except (urllib3.exceptions.HTTPError, OSError, ValueError, config.ConfigException) as error:
+            if isinstance(error, urllib3.exceptions.ReadTimeoutError):
+                self._http.clear()  # the other pooled connections may be dead too, and each would cost a timeout
             raise ApiError(0, f"no reply from {self._config.host} ({type(error).__name__})") from None
 
     def _load_credentials(self) -> None:

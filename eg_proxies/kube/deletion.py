@@ -16,7 +16,8 @@ REREAD_EVERY = 3.0  # in case the watch has silently stalled
 
 
 def confirmed(pod: Pod) -> bool:
-    return pod.gone or (pod.deleting and pod.has_finalizers and pod.stopped)
+    given_up = pod.forced and pod.phase == "Failed"  # with its node, whose last word was that the containers run
+    return pod.gone or (pod.deleting and pod.has_finalizers and (pod.stopped or given_up))
 
 
 class PodDeletion:

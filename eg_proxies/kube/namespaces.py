@@ -17,7 +17,7 @@ class StillTerminating(ApiError):
 
 
 async def is_intact(api: Api, name: str, kernel_id: str, cluster_role: str) -> bool:
-    """In one round trip, where making sure of it takes four."""
+    """In one round trip, where making sure of it takes several."""
     namespace, binding = await asyncio.gather(
         api.get(path("namespaces", name=name)), api.get(path("rolebindings", name, cluster_role))
     )
@@ -26,13 +26,16 @@ async def is_intact(api: Api, name: str, kernel_id: str, cluster_role: str) -> b
     )
 
 
-async def ensure_namespace(api: Api, name: str, owner: OwnerMetadata, service_account: str, cluster_role: str) -> None:
+async def ensure_namespace(api: Api, name: str, owner: OwnerMetadata) -> None:
     manifest = {"apiVersion": "v1", "kind": "Namespace", "metadata": owner.on({"name": name})}
     namespace = await create_once(api, "", manifest)
     if not belongs_to(namespace, owner.labels["kernel_id"]):
         raise Refusal(f"Namespace {name} exists and is not this kernel's.", 409, Failure.REFUSED)
     if "deletionTimestamp" in namespace["metadata"]:
         raise StillTerminating(name)
+
+
+async def ensure_binding(api: Api, name: str, owner: OwnerMetadata, service_account: str, cluster_role: str) -> None:
     binding = {
         "apiVersion": "rbac.authorization.k8s.io/v1",
         "kind": "RoleBinding",

@@ -21,6 +21,7 @@ class Container:
     name: str
     image: str
     running: bool = False
+    started: float = 0  # by its node's clock, to the second
     waiting: Reason | None = None
     exit_code: int | None = None
     exit_reason: str = ""
@@ -84,9 +85,9 @@ def read_pod(pod: Json) -> Pod:
         name=meta["name"],
         namespace=meta["namespace"],
         is_kernel=labels.get("component") == "kernel",
-        created=datetime.strptime(meta["creationTimestamp"], "%Y-%m-%dT%H:%M:%S%z").timestamp(),
+        created=_time(meta["creationTimestamp"]),
         node=spec.get("nodeName", ""),
-        ip=status.get("podIP", ""),
+        ip=_address(status),
         node_ip=status.get("hostIP", ""),
         phase=status.get("phase", "Pending"),
         status=_reason(status),
@@ -120,11 +121,22 @@ def _container(spec: Json, states: dict[str, Json], *, with_restarts: bool = Fal
         name=spec["name"],
         image=spec.get("image", ""),
         running="running" in state,
+        started=_time(state.get("running", {}).get("startedAt")),
         waiting=_reason(state["waiting"]) if "waiting" in state else None,
         exit_code=ended.get("exitCode"),
         exit_reason=ended.get("reason", ""),
         last_line=ended.get("message", "").strip().rpartition("\n")[2].strip(),
     )
+
+
+def _address(status: Json) -> str:
+    """EG's launchers listen on IPv4 only, which on a dual-stack cluster may be a pod's second address."""
+    addresses = [entry["ip"] for entry in status.get("podIPs", ())]
+    return str(next((address for address in addresses if ":" not in address), status.get("podIP", "")))
+
+
+def _time(stamp: str | None) -> float:
+    return datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S%z").timestamp() if stamp else 0
 
 
 def _reason(source: Json) -> Reason:

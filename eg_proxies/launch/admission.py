@@ -52,6 +52,11 @@ class Admission:
         self.pending.discard(ticket)
         self._admit()
 
+    def ahead_of(self, ticket: Ticket) -> int:
+        """The pending pods, and the launches that came before it and are at least as urgent."""
+        earlier = self.queue[: self.queue.index(ticket)]
+        return len(self.pending) + sum(waiting.urgent >= ticket.urgent for waiting in earlier)
+
     def describe(self) -> str:
         kinds = Counter((ticket.image, ticket.reason) for ticket in self.pending).most_common(3)
         detail = "; ".join(f"{count} {reason.replace('_', ' ')}, image {image}" for (image, reason), count in kinds)

@@ -106,7 +106,7 @@ class PodCleaner:
                 await asyncio.shield(self.delete_pods())
 
         try:
-            await within(timeout, confirmed_gone())
+            await within(timeout, confirmed_gone(), self._pods.api.slack)
         except asyncio.TimeoutError:
             return False
         return True
@@ -119,7 +119,11 @@ class PodCleaner:
 
     def not_confirmed(self) -> Refusal:
         what = self._cleanup.describe() if self._cleanup else "The old pod is not confirmed gone"
-        return Refusal(f"{what}, so no second pod is started.", 504, Failure.STUCK)
+        return Refusal(
+            f"{what}, so no second pod is started.",
+            504,
+            Failure.STUCK,
+        )
 
     async def delete_all(self, *, owns_namespace: bool, with_claims: bool, again: bool) -> None:
         """The kernel is over. `with_claims` lets volume claims go with a namespace that was made for it."""

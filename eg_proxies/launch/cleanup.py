@@ -131,7 +131,7 @@ class Cleanup:
         self.requested.set()
         force = self._settings.on_deletion_timeout == "force" and self._settings.deletion_timeout
         try:
-            await within(force or None, self._confirm())
+            await within(force or None, self._confirm(), self._pods.api.slack)
         except asyncio.TimeoutError:
             for pod in self.remaining():
                 self._log.warning("eg-proxies forces pod %s away. Its processes may still run.", pod.name)

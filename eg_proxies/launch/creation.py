@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
 from eg_proxies.kube.api import ApiError
-from eg_proxies.kube.namespaces import ensure_namespace, is_intact
+from eg_proxies.kube.namespaces import ensure_binding, ensure_namespace, is_intact
 from eg_proxies.kube.objects import belongs_to, create_once
 from eg_proxies.kube.paths import plural
 from eg_proxies.kube.pod_cache import PodCache
@@ -21,7 +21,7 @@ from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.manifests.spark import submit_options
 from eg_proxies.manifests.templates import LASTING_KINDS, NAME, PER_POD_KINDS
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import Tasks
+from eg_proxies.model.tasks import Tasks, unless
 from eg_proxies.model.types import Clock, Json
 
 T = TypeVar("T")
@@ -54,14 +54,32 @@ class Creation:
         except ApiError as error:
             raise rejected(str(error), error.status) from None
 
-    async def namespace(self, owner: OwnerMetadata, cluster_role: str) -> None:
+    async def create_all(self, manifests: list[Json], owner: OwnerMetadata, cluster_role: str) -> None:
+        """The role binding is made beside the rest, since each call in a row counts with a slow API server."""
         api, name, account = self._pods.api, self._pods.namespace, self._plan.env["KERNEL_SERVICE_ACCOUNT_NAME"]
-        if self._plan.is_first or not await self.call(lambda: is_intact(api, name, self._pods.kernel_id, cluster_role)):
-            await self._patiently(
-                lambda: self._write(lambda: ensure_namespace(api, name, owner, account, cluster_role))
-            )
+        needs_namespace = self._plan.placement.owns_namespace and (
+            self._plan.is_first or not await self.call(lambda: is_intact(api, name, self._pods.kernel_id, cluster_role))
+        )
+        if needs_namespace:
+            await self._patiently(lambda: self._write(lambda: ensure_namespace(api, name, owner)))
 
-    async def create(self, manifest: Json) -> None:
+        async def bind() -> None:
+            if needs_namespace:
+                await self._patiently(
+                    lambda: self._write(lambda: ensure_binding(api, name, owner, account, cluster_role))
+                )
+            bound.set()
+
+        async def create() -> None:
+            self._footprint.may_have_pods = True
+            for manifest in manifests:
+                await self._create_object(manifest)
+            await bound.wait()
+
+        bound = asyncio.Event()
+        await unless(create(), bind())
+
+    async def _create_object(self, manifest: Json) -> None:
         namespace, kind = self._pods.namespace, manifest["kind"]
         made = await self._patiently(lambda: self._write(lambda: self._create(manifest)))
         name, ours = made["metadata"]["name"], belongs_to(made, self._pods.kernel_id)

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text
 from eg_proxies.config.policy import Policy
 from eg_proxies.config.variables import quotable
-from eg_proxies.kube.diagnosis import diagnose
+from eg_proxies.kube.diagnosis import KILLED, diagnose, kubelet_words
 from eg_proxies.kube.pod import Container, Pod
-from eg_proxies.model.causes import Cause
+from eg_proxies.model.causes import Cause, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
 
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff")
@@ -18,6 +18,23 @@ _HOPELESS_PULL = re.compile(
     r"|\b403 forbidden|no basic auth|no match for platform|no matching manifest|no such host",
     re.IGNORECASE,
 )
+# containerd's own races end in "not found" too.
+_RUNTIME_RACE = re.compile(r"snapshot|content digest|failed to (extract|unpack) layer")
+# A kubelet that has just started gives the same reason for what it has yet to read, and then recovers.
+_HOPELESS_CONFIG = re.compile(r"not found|couldn't find key|runAsNonRoot|non-root|invalid|unsupported", re.IGNORECASE)
+_REJECTION = re.compile(r"OutOf.+|UnexpectedAdmissionError|NodeAffinity|NodePorts|TaintToleration")
+_REJECTED_BY_ANY_NODE = ("SysctlForbidden", "AppArmor", "PodOSNotSupported")
+
+
+def setback(pod: Pod) -> Termination | None:
+    """What has ended a starting pod, if that was its node's doing and so need not happen to another."""
+    if pod.status.reason in _REJECTED_BY_ANY_NODE or (termination := diagnose(pod)) is None:
+        return None
+    if pod.status.message.startswith("Pod was rejected") or _REJECTION.fullmatch(pod.status.reason):
+        words = kubelet_words(pod).removeprefix("Pod was rejected: ")
+        return Termination(Cause.LAUNCH_FAILED, f"Node {pod.node} rejected the pod: {words}.")
+    disrupted = termination.cause in (Cause.EVICTED, Cause.PREEMPTED, Cause.NODE_LOST)
+    return termination if disrupted and termination.remedy is not Remedy.WRITE_LESS else None
 
 
 def fatal(pod: Pod, env: Mapping[str, str]) -> Refusal | None:
@@ -28,6 +45,8 @@ def fatal(pod: Pod, env: Mapping[str, str]) -> Refusal | None:
     if termination is None:
         return None
     if termination.cause in (Cause.CRASHED, Cause.EXITED) and not pod.status.reason:
+        if pod.main.exit_code == KILLED and termination.remedy is Remedy.RAISE_LIMIT:
+            return Refusal(f"{termination.message} It had not finished starting.", 500, Failure.EXIT)
         if failed := next((init for init in pod.inits if init.exit_code), None):
             return _exited(f"Init container {failed.name}", failed, env)
         if pod.main.exit_code is not None:
@@ -41,9 +60,14 @@ def _cannot_start(container: Container) -> Refusal | None:
     reason, words = container.waiting.reason, container.waiting.message
     if reason == "InvalidImageName":
         return Refusal(f"Image {container.image!r} is not a valid image name.", 400, Failure.IMAGE)
-    if reason == "ErrImageNeverPull" or (reason in _PULL_ERRORS and _HOPELESS_PULL.search(words)):
+    hopeless = (
+        reason in _PULL_ERRORS
+        and _HOPELESS_PULL.search(words)
+        and not _RUNTIME_RACE.search(words.replace(container.image, ""))
+    )
+    if reason == "ErrImageNeverPull" or hopeless:
         return Refusal(f"Image {container.image} cannot be pulled: {words}", 400, Failure.IMAGE)
-    if reason == "CreateContainerConfigError" and "timed out" not in words:
+    if reason == "CreateContainerConfigError" and _HOPELESS_CONFIG.search(words):
         return Refusal(f"{words}: the container cannot be created.", 400, Failure.MISSING_OBJECT)
     return None
 
@@ -72,6 +96,21 @@ def waiting_for(pod: Pod) -> tuple[str, str]:
     if pod.main.waiting is None and not pod.main.running:
         return "creating", f"Node {pod.node} has not started pod {pod.name}"
     return "pulling", f"Image {pod.main.image} is probably still being pulled (or a volume attached) on node {pod.node}"
+
+
+def progress_of(pod: Pod) -> str:
+    """The same, for the person whose cell waits for the pod."""
+    label, words = waiting_for(pod)
+    if pod.deleting:
+        return f"Waiting for {f'node {pod.node}' if pod.node else 'Kubernetes'} to remove the kernel's last pod"
+    if pod.running:
+        return f"Starting the kernel on node {pod.node}"
+    if pod.unschedulable:  # the scheduler goes on to say why evicting other pods would not help
+        why = pod.unschedulable.message.partition(" preemption:")[0] or pod.unschedulable.reason
+        return f"Waiting for a node: {why}"
+    if label == "pulling":
+        return f"Pulling the image {pod.main.image}, or attaching volumes, on node {pod.node}"
+    return "Waiting for a node" if label == "scheduling" else words
 
 
 def over_ceiling(pods: Sequence[Pod], policy: Policy) -> str | None:

@@ -1,11 +1,11 @@
-"""One launch, from the queue until its kernel answers."""
+"""The launch of one pod, from the queue until its kernel answers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.variables import redacted
@@ -13,18 +13,23 @@ from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.launch.admission import Admission, Ticket
+from eg_proxies.launch.attempts import PORT_CLASH, PORTS_UNOPENED, Attempts, ReplacePodError
 from eg_proxies.launch.breaker import Breaker
 from eg_proxies.launch.creation import Creation
 from eg_proxies.launch.failures import waiting_for
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.monitor import StartupMonitor
-from eg_proxies.launch.plan import Plan
 from eg_proxies.manifests.templates import PER_POD_KINDS
+from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import KERNEL_PORTS, Connect, KernelConnection
-from eg_proxies.model.errors import ExpectedError, Failure, Refusal
-from eg_proxies.model.tasks import Tasks, within
+from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.tasks import Tasks, unless, within
 from eg_proxies.model.types import Clock, Json
 from eg_proxies.telemetry.metrics import Metrics
+
+LONG_RUNNING = 20.0  # a kernel that has not answered by then is hardly just slow
+# A kernel gets this long to open its ports, or several times as long as its launcher took if the node is that slow.
+OPENING_WAIT, OPENING_FACTOR = 10.0, 5
 
 Report = Callable[[], Awaitable[Json]]  # waits for a launcher's ports and key
 
@@ -35,10 +40,6 @@ class Callbacks(Protocol):
     address: str
 
     def expected(self, kernel_id: str) -> AbstractContextManager[Report]: ...
-
-
-class PortClashError(ExpectedError):
-    """EG's launchers free the kernel's ports before they pick their own, which is then one of those by chance."""
 
 
 @dataclass(frozen=True)
@@ -62,16 +63,17 @@ class Launcher:
     connect: Connect
     cluster_role: str  # what a namespace of ours binds for its kernel
 
-    def prepare(self, plan: Plan, pods: PodCache, installation: str) -> "Launch":
-        return Launch(self, plan, pods, installation)
+    def prepare(self, attempts: Attempts, pods: PodCache, installation: str) -> "Launch":
+        return Launch(self, attempts, pods, installation)
 
 
 class Launch:
-    """Whatever it may have left when it fails, or is cancelled, is in its `footprint`."""
+    """If it fails or is cancelled, `abandon` must follow. Whatever it may have left is in its `footprint`."""
 
-    def __init__(self, launcher: Launcher, plan: Plan, pods: PodCache, installation: str) -> None:
+    def __init__(self, launcher: Launcher, attempts: Attempts, pods: PodCache, installation: str) -> None:
         self._launcher = launcher
-        self._plan = plan
+        self._attempts = attempts
+        self._plan = plan = attempts.plan
         self._pods = pods
         self._installation = installation
         most_pending = plan.settings.gateway.max_pending_launches
@@ -79,27 +81,38 @@ class Launch:
         self.footprint = Footprint(plan.name, leave_admission=partial(launcher.admission.leave, self._ticket))
         self._creation = Creation(launcher.clock, launcher.tasks, pods, plan, self.footprint)
         self._monitor = StartupMonitor(pods, plan, self.footprint, self._ticket)
+        self._running_since: float | None = None
+        self._called_back = False
         self._connection: KernelConnection | None = None
 
     @property
     def pod(self) -> Pod | None:
         return self._monitor.pod
 
-    async def run(self, timeout: float, on_admitted: Callable[[], Awaitable[None]], *, checks_ports: bool) -> Launched:
-        """Nothing is created until `on_admitted` has returned. Raises a Refusal, or a PortClashError."""
+    def progress(self) -> str:
+        """What it waits for, or "" if its pod tells that."""
+        admission = self._launcher.admission
+        if self._ticket in admission.queue:
+            return notices.queued(admission.ahead_of(self._ticket))
+        return (
+            f"Waiting for the Kubernetes API server: {self._monitor.api_trouble}" if self._monitor.api_trouble else ""
+        )
+
+    async def run(self, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
+        """Nothing is created until `on_admitted` has returned. Raises a Refusal, or a ReplacePodError."""
         plan, breaker = self._plan, self._launcher.breaker
         try:
             with breaker.guard(plan.image, plan.kernelspec.name, plan.user, plan.request, plan.settings.kernel):
-                return await within(timeout, self._steps(on_admitted, checks_ports))
-        except BaseException as error:
-            if self._connection:
-                self._connection.close()
-            refusal = self._timed_out() if isinstance(error, asyncio.TimeoutError) else error
-            if isinstance(refusal, Refusal):
-                raise Refusal(redacted(str(refusal), plan.env), refusal.status, refusal.reason) from None
-            raise
+                return await within(self._attempts.time_left, self._steps(on_admitted))
+        except (Refusal, asyncio.TimeoutError) as error:
+            refusal = error if isinstance(error, Refusal) else self._timed_out()
+            raise Refusal(redacted(str(refusal), plan.env), refusal.status, refusal.reason) from None
 
-    async def _steps(self, on_admitted: Callable[[], Awaitable[None]], checks_ports: bool) -> Launched:
+    def abandon(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    async def _steps(self, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
         launcher, plan, kernel_id = self._launcher, self._plan, self._pods.kernel_id
         identity = await self._creation.call(launcher.gateway.identity)
         owner = identity.owner_metadata(self._installation, kernel_id, plan.user, plan.kernelspec.name)
@@ -116,62 +129,72 @@ class Launch:
         self.footprint.has_companions = any(manifest["kind"] in PER_POD_KINDS for manifest in manifests)
         await on_admitted()
 
-        if plan.placement.owns_namespace:
-            await self._creation.namespace(owner, launcher.cluster_role)
         with launcher.callbacks.expected(kernel_id) as report:
-            self.footprint.may_have_pods = True
-            for manifest in manifests:
-                await self._creation.create(manifest)
+            await self._creation.create_all(manifests, owner, launcher.cluster_role)
             script = [self._creation.run_script(owner)] if plan.kind.runs_script else []
-            clash = [_check_ports(report)] if checks_ports else []
-            return await _unless(self._connect(report), self._monitor.watch(), self._monitor.ask(), *script, *clash)
+            checks = self._watch_pod(), self._monitor.ask(), self._watch_launcher(report)
+            return await unless(self._connect(report), *checks, *script)
 
     async def _connect(self, report: Report) -> Launched:
         pod = await self._monitor.running()
+        self._running_since = self._launcher.clock()
         self.footprint.leave_admission()
         connection = self._connection = KernelConnection(self._launcher.connect, await report() | {"ip": pod.ip})
         reply, _ = await asyncio.gather(connection.ask("shell", "kernel_info_request"), connection.listen("shell"))
         return Launched(pod, connection, reply.content)
 
+    async def _watch_pod(self) -> None:
+        try:
+            await self._monitor.watch()
+        except Refusal as refusal:
+            pod = self.pod
+            if self._called_back or refusal.reason is not Failure.EXIT or not pod or pod.main.exit_code != 0:
+                raise
+            # EG's Python and R images exit with 0 whatever happened, and their launchers try the call only once.
+            mesh = (
+                " If a service mesh carries that call, have its proxy start first, "
+                "as Istio's holdApplicationUntilProxyStarts does."
+            )
+            never = f"{refusal}. It had not called back to {self._launcher.callbacks.address}."
+            raise Refusal(never + (mesh if pod.sidecars else ""), refusal.status, refusal.reason) from None
+
+    async def _watch_launcher(self, report: Report) -> None:
+        address, reported = await report(), self._launcher.clock()
+        self._called_back = True
+        if self._attempts.checks_clash and address["comm_port"] in map(address.get, KERNEL_PORTS):
+            raise ReplacePodError(PORT_CLASH)
+        if self._attempts.checks_opening:
+            pod = await self._monitor.running()
+            await asyncio.sleep(max(OPENING_WAIT, OPENING_FACTOR * (reported - pod.main.started)))
+            assert self._connection
+            with suppress(OSError, asyncio.TimeoutError):  # a network policy drops the probe, and does not refuse it
+                try:
+                    await self._connection.transport.probe()
+                except ConnectionRefusedError:
+                    raise ReplacePodError(PORTS_UNOPENED) from None
+
     def _timed_out(self) -> Refusal:
         pod, admission = self.pod, self._launcher.admission
-        after = f"The launch timed out after {duration_label(self._plan.timeout)}."
         if self._ticket in admission.queue:
-            return Refusal(f"Queued behind {admission.describe()}. {after}", 503, Failure.QUEUED)
+            return self._attempts.timed_out(f"Queued behind {admission.describe()}", 503, Failure.QUEUED)
         if self._monitor.api_trouble and not (pod and pod.running):
             words = f"The Kubernetes API server cannot be reached: {self._monitor.api_trouble}"
         elif pod is None:
             words = self._creation.waiting_for
         elif not pod.running:
             words = waiting_for(pod)[1]
-        elif self._connection:
-            words = f"The kernel at {pod.ip} does not answer, though its pod called back. Check network policies"
         else:
-            words = (
-                f"The pod runs but never called back to {self._launcher.callbacks.address}. "
-                "A service mesh or a network policy may block that response address"
-            )
-        return Refusal(f"{words.rstrip('.')}. {after}", 504, Failure.TIMEOUT)
+            words = self._why_silent(pod)
+        return self._attempts.timed_out(words)
 
-
-async def _check_ports(report: Report) -> None:
-    address = await report()
-    if address["comm_port"] in map(address.get, KERNEL_PORTS):
-        raise PortClashError
-
-
-async def _unless(goal: Coroutine[Any, Any, Launched], *others: Coroutine[Any, Any, None]) -> Launched:
-    """The goal's result, unless one of the others raises first."""
-    main = asyncio.ensure_future(goal)
-    tasks: list[asyncio.Future[Any]] = [main, *map(asyncio.ensure_future, others)]
-    try:
-        while not main.done():
-            await asyncio.wait([task for task in tasks if not task.done()], return_when=asyncio.FIRST_COMPLETED)
-            errors = [error for task in tasks if task.done() and (error := task.exception())]
-            if errors and not main.done():
-                raise errors[0]
-        return main.result()
-    finally:
-        for task in tasks:
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # or asyncio would log one that came too late to matter
+    def _why_silent(self, pod: Pod) -> str:
+        now = self._launcher.clock()
+        ran = now - (self._running_since or now)
+        if self._called_back:
+            what, cause = f"but its kernel at {pod.ip} has not answered", "A network policy may block it"
+        else:
+            what = f"but never called back to {self._launcher.callbacks.address}"
+            cause = "A service mesh or a network policy may block that response address"
+        if ran < LONG_RUNNING:
+            return f"The container has run for only {duration_label(ran)}, {what}. It may just need longer"
+        return f"The container has run for {duration_label(ran)}, {what}. {cause}, unless node {pod.node} is overloaded"

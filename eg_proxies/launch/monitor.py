@@ -10,7 +10,8 @@ from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.launch.admission import Ticket
-from eg_proxies.launch.failures import fatal, over_ceiling, waiting_for
+from eg_proxies.launch.attempts import ReplacePodError
+from eg_proxies.launch.failures import fatal, over_ceiling, setback, waiting_for
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.model.errors import Failure, Refusal
@@ -44,9 +45,9 @@ class StartupMonitor:
         return pod
 
     async def watch(self) -> NoReturn:
-        while not (refusal := self._verdict()):
+        while not (error := self._verdict()):
             await self._pods.until(self._verdict, 60)
-        raise refusal
+        raise error
 
     async def ask(self) -> NoReturn:
         """Some obstacles show only in events, which the stock chart may not read."""
@@ -65,12 +66,14 @@ class StartupMonitor:
     def _new(self) -> list[Pod]:
         return [pod for pod in self._pods.known() if pod.uid not in self._earlier]
 
-    def _verdict(self) -> Refusal | None:
+    def _verdict(self) -> Refusal | ReplacePodError | None:
         if excess := over_ceiling([pod for pod in self._new() if not pod.deleting], self._plan.policy):
             return Refusal(excess, 403, Failure.OVER_CEILING)
         if (pod := self.pod) is None:
             return None
         self._ticket.reason = waiting_for(pod)[0]
+        if termination := setback(pod):
+            return ReplacePodError(termination)
         return fatal(pod, self._plan.env)
 
     async def _check_needs(self) -> None:

@@ -3,6 +3,7 @@
 The gateway and `eg-proxies check` both call `plan_launch`, so they accept and refuse the same things.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -11,7 +12,8 @@ from pathlib import Path
 from eg_proxies.config.parsing.names import check_name
 from eg_proxies.config.parsing.structures import parse_objects
 from eg_proxies.config.policy import Policy, decide, policy_variables
-from eg_proxies.config.precedence import Settings
+from eg_proxies.config.precedence import Origin, Settings
+from eg_proxies.config.settings import WAKE_TIMEOUT
 from eg_proxies.config.variables import LAUNCH_SCRIPTS, VOLUME_LISTS, checked, launch_timeout, literal, read
 from eg_proxies.launch.shell import check_evaluated
 from eg_proxies.manifests import spark
@@ -121,6 +123,10 @@ class Plan:
     def is_first(self) -> bool:
         return self.name == self.placement.first_name
 
+    @property
+    def wake_timeout(self) -> float:
+        return wake_timeout(self.settings, self.timeout)
+
     def renamed(self) -> "Plan":
         """The same launch under a new pod name."""
         return plan_launch(self.kernelspec, self.start, self.rules, self.placement)
@@ -172,6 +178,13 @@ def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, plac
     else:
         env = {"KERNEL_NAME": spec.name, "KERNEL_SPARK_CONTEXT_INIT_MODE": "none", **rules.callback_env} | env
     return Plan(spec, start, rules, placement, policy, timeout, user, request, env)
+
+
+def wake_timeout(settings: Settings, launch_timeout: float) -> float:
+    """A site that allows its starts longer than the default needs as long for its wakes."""
+    timeout = settings.kernel.wake_timeout
+    is_default = timeout == WAKE_TIMEOUT and settings.origin("wake_timeout") is Origin.DEFAULT
+    return max(timeout, launch_timeout) if is_default else timeout or math.inf
 
 
 def _for_script(spec: Kernelspec, env: dict[str, str], request: dict[str, str], policy: Policy) -> dict[str, str]:

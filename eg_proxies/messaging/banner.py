@@ -1,4 +1,4 @@
-"""The one line under each page's last cell that says when the kernel will sleep, or since when it has."""
+"""The one line under each page's last cell that says when an idle kernel will sleep, or that it is not there."""
 
 import uuid
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Banner:
     def set_text(self, text: str) -> None:
         """If the banner is showing, this rewrites it, and an empty text removes it."""
         if text != self._text and self.is_shown:
-            self._replies.publish("update_display_data", self._display(text))
+            self._replies.display(self._display_id, text, {}, is_update=True)
             self._display_id = self._display_id if text else ""
         self._text = text
 
@@ -31,8 +31,4 @@ class Banner:
         if self._text and not self.is_shown:
             self._display_id = uuid.uuid4().hex
             for cell in self._last_cells() or [{}]:  # with no cell, JupyterLab puts it in its log console
-                self._replies.publish("display_data", self._display(self._text), cell)
-
-    def _display(self, text: str) -> Json:
-        data = {"text/plain": text, "application/vnd.jupyter.stderr": text} if text else {}
-        return {"data": data, "metadata": {}, "transient": {"display_id": self._display_id}}
+                self._replies.display(self._display_id, self._text, cell, is_update=False)

@@ -21,6 +21,9 @@ class Transport(Protocol):
     async def signal(self, number: int) -> None:
         """Through the launcher's listener. Raises OSError or asyncio.TimeoutError."""
 
+    async def probe(self) -> None:
+        """Returns if the kernel's process can be reached, busy or not. Raises OSError or asyncio.TimeoutError."""
+
     def drain(self) -> None:
         """Pass on at once what has arrived, such as a kernel's last output."""
 
@@ -38,7 +41,9 @@ class KernelConnection:
         self.on_message: Callable[[Message], None] = lambda _: None
         self.session = ""  # the kernel's own, as its last message gave it
         self.heard = asyncio.Event()  # set once iopub delivers, which proves that this is the kernel
+        self.heard_at = 0.0  # on the event loop's clock
         self.closed = False
+        self._time = asyncio.get_event_loop().time
         self._asked: dict[str, asyncio.Future[Message]] = {}
         self.transport = connect(address, self._received)
 
@@ -78,7 +83,7 @@ class KernelConnection:
             reply.cancel()
 
     def _received(self, message: Message) -> None:
-        self.session = message.page
+        self.session, self.heard_at = message.page, self._time()
         if message.channel == "iopub":
             self.heard.set()
         if not (

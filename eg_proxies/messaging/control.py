@@ -8,6 +8,7 @@ from contextlib import suppress
 from eg_proxies.config.policy import ResourceLimits
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import KernelConnection
+from eg_proxies.messaging.reachability import Reachability
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.tasks import Tasks, is_set_within, poll_until, within
 from eg_proxies.model.types import Clock
@@ -17,6 +18,7 @@ CELL_START_WAIT = 2.0
 CELL_SETTLES_IN = 0.1
 REPLAY_WAIT = 15.0
 SILENCE = 10.0
+WARN_AGAIN_BELOW = 0.75  # of the use that is warned of
 
 
 class KernelControl:
@@ -37,7 +39,15 @@ class KernelControl:
         self._on_change = on_change
         self._running: dict[str, asyncio.Task[None]] = {}
         self._warned = False
+        self._measured: tuple[int, float] | None = None  # its memory when idle, and its last activity before that
+        self.reachability = Reachability(clock, connection, on_change)
         self.ready = False  # for the notebooks' messages
+
+    @property
+    def idle_memory(self) -> int | None:
+        """What the kernel used after its last activity, unless it has been active since."""
+        measured, router = self._measured, self._router
+        return measured[0] if measured and measured[1] == router.activity.last_active and not router.busy else None
 
     def greet_new_pod(self) -> None:
         self.ready = not self._router.debugger.started
@@ -81,18 +91,33 @@ class KernelControl:
         if self._router.sent.cells and not self._is_running("cells"):
             self._running["cells"] = self._tasks.spawn(probe())
 
+    def watch_reachability(self) -> None:
+        """For as long as there is anyone to tell."""
+
+        def is_wanted() -> bool:
+            return bool(self._router.clients or self._router.busy)
+
+        if is_wanted() and not self._is_running("reachability"):
+            self._running["reachability"] = self._tasks.spawn(self.reachability.watch(is_wanted))
+
     def watch_memory(self, limit: int, share: float, memory: ResourceLimits) -> None:
-        """While a cell runs. An ipykernel too old to answer is asked only once."""
+        """While a cell runs, and once after. An ipykernel too old to answer is asked only once."""
 
         async def probe() -> None:
-            await asyncio.sleep(PROBE_EVERY)
-            while self._router.busy and not self._warned:
-                used = (await self._connection.ask("control", "usage_request")).field("kernel_memory")
-                if isinstance(used, int) and used >= limit * share:
-                    self._warned = self._router.tell_running_cell(notices.memory_warning(used, limit, memory))
+            busy = True
+            while busy or self._router.busy:
                 await asyncio.sleep(PROBE_EVERY)
+                busy, last_active = self._router.busy, self._router.activity.last_active
+                used = (await self._connection.ask("control", "usage_request")).field("kernel_memory")
+                if not isinstance(used, int):
+                    continue
+                self._measured = None if busy else (used, last_active)
+                if used < limit * share * WARN_AGAIN_BELOW:  # as when a file that was mapped is closed
+                    self._warned = False
+                elif 0 < limit * share <= used and not self._warned:
+                    self._warned = self._router.tell_running_cell(notices.memory_warning(used, limit, memory))
 
-        if self._router.busy and not self._warned and not self._is_running("memory"):
+        if self._router.busy and not self._is_running("memory"):
             self._running["memory"] = self._tasks.spawn(probe())
 
     async def interrupt(self, number: int | None) -> None:

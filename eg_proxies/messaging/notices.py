@@ -7,14 +7,26 @@ from enum import Enum
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import MIB, memory_text
 from eg_proxies.config.policy import ResourceLimits
-from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.causes import Cause, Remedy, Termination
 
 _LOST = "Variables, background jobs and files outside volumes"
+_ONCE_GONE = "Keep this notebook open, and the kernel starts by itself once that pod has gone."
 _ERROR_NAMES = {
     Cause.OOM_KILLED: "KernelOutOfMemory",
     Cause.EVICTED: "KernelEvicted",
     Cause.PREEMPTED: "KernelPreempted",
     Cause.CULLED: "KernelCulled",
+}
+_REMEDIES = {
+    Remedy.RUN_AGAIN: "Your code was not the cause: run your cells again.",
+    Remedy.USE_LESS_MEMORY: (
+        "A higher limit would not help. Run your cells again, and if it recurs, use less memory "
+        "or ask an operator to reserve more for each kernel (memory_request)."
+    ),
+    Remedy.WRITE_LESS: (
+        "Running the same cells may do it again. Write and install less, "
+        "keep large files on a volume, or ask an operator for more disk."
+    ),
 }
 
 
@@ -61,11 +73,8 @@ def pod_ended(termination: Termination, outlook: Outlook, memory: ResourceLimits
     text = f"{message}\n{outlook.value}\n{_LOST} are lost."
     if termination == ASKED_TO_EXIT:
         return Notice(text)
-    if cause is Cause.OOM_KILLED:
-        text += "\n" + _more_memory(memory)
-    elif cause in (Cause.EVICTED, Cause.PREEMPTED, Cause.NODE_LOST, Cause.DELETED):
-        text += "\nYour code was not the cause: run your cells again."
-    return Notice(text, _ERROR_NAMES.get(cause, "KernelDied"))
+    remedy = (_REMEDIES | {Remedy.RAISE_LIMIT: _more_memory(memory)}).get(termination.remedy)
+    return Notice(f"{text}\n{remedy}" if remedy else text, _ERROR_NAMES.get(cause, "KernelDied"))
 
 
 def stopped(termination: Termination) -> Notice:
@@ -73,8 +82,8 @@ def stopped(termination: Termination) -> Notice:
     return Notice(f"{termination.message} {_LOST} are lost.", _ERROR_NAMES.get(termination.cause, "KernelStopped"))
 
 
-def start_failed(why: str, earlier: Termination | None) -> Notice:
-    remedy = f"{_LOST} are lost. Run a cell or restart to try again."
+def start_failed(why: str, earlier: Termination | None, *, awaits_deletion: bool = False) -> Notice:
+    remedy = f"{_LOST} are lost. {_ONCE_GONE if awaits_deletion else 'Run a cell or restart to try again.'}"
     return Notice(f"{launch_failure(why, earlier).message}\n{remedy}", "KernelStartFailed")
 
 
@@ -109,8 +118,23 @@ def asleep(since: float) -> str:
     )
 
 
+def failed(why: str, *, awaits_deletion: bool) -> str:
+    return f"This kernel has no pod. {why} {_ONCE_GONE if awaits_deletion else 'Run any cell to try again.'}"
+
+
 def pod_lost(termination: Termination) -> str:
     return f"{termination.message} {_LOST} are gone."
+
+
+# While a cell waits for a pod
+
+
+def waiting(what: str) -> str:
+    return f"{what.rstrip('.')}. Interrupt the kernel to stop waiting."
+
+
+def queued(ahead: int) -> str:
+    return f"Queued for a start, behind {ahead} other kernel{'' if ahead == 1 else 's'}"
 
 
 # While it runs
@@ -119,7 +143,24 @@ def pod_lost(termination: Termination) -> str:
 def memory_warning(used: int, limit: int, memory: ResourceLimits) -> Notice:
     return Notice(
         f"Memory warning: this kernel is using {used // MIB}Mi, {used / limit:.0%} of its {memory_text(limit)} "
-        f"limit. At the limit it is restarted and its variables are lost. {_more_memory(memory)}"
+        f"limit. At the limit it is restarted and its variables are lost. {_more_memory(memory)} "
+        "(The figure includes memory-mapped files, which are no danger.)"
+    )
+
+
+def unreachable(node: str, since: float) -> str:
+    where = f"its pod on node {node}" if node else "its pod"
+    return (
+        f"This kernel cannot be reached: {where} has not answered since {_clock_time(since)}. If it comes back, it "
+        "carries on with its variables. If Kubernetes gives it up, a new kernel starts without them. "
+        "You can wait, or change to another kernel."
+    )
+
+
+def home_full(error: str) -> Notice:
+    return Notice(
+        f"The disk that holds your home folder is full ({error}). So this kernel runs without your IPython profile "
+        "and history. Delete some files, and then restart the kernel."
     )
 
 

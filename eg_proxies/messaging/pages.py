@@ -45,6 +45,7 @@ class Pages:
         self._pages: OrderedDict[str, _Page] = OrderedDict()
         self._shown: dict[str, _Shown] = {}  # by the cell's id
         self.untold: Termination | None = None  # what no page has heard yet, so that a new page is told too
+        self.greeting: Notice | None = None  # what is amiss with the present pod, for the first cell that it runs
 
     def see(self, message: Message) -> None:
         page = self._pages.setdefault(message.page, _Page())
@@ -82,6 +83,9 @@ class Pages:
         if (page := self._pages.get(cell.page)) and page.untold:
             notice, page.untold = self._describe(page.untold), None
             self.tell(notice, cell)
+        if self.greeting:
+            self.tell(self.greeting, cell)
+            self.greeting = None
 
     # Notices under a cell that has not ended
 

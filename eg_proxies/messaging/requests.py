@@ -48,6 +48,11 @@ class HeldRequests:
     def first_visible_cell(self) -> Request | None:
         return next((request for request in self._queue if request.message.is_visible_cell), None)
 
+    def first_visible_cells(self) -> list[Message]:
+        """Each page's."""
+        cells = (request.message for request in reversed(self._queue) if request.message.is_visible_cell)
+        return list({cell.page: cell for cell in cells}.values())
+
     def remove_those_needing_pod(self) -> list[Request]:
         requests = [self.pop() for _ in range(len(self))]
         for request in requests:

@@ -23,6 +23,7 @@ from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.outbox import Client
 from eg_proxies.messaging.pages import Pages
 from eg_proxies.messaging.podless_replies import reply_content
+from eg_proxies.messaging.progress_line import ProgressLine
 from eg_proxies.messaging.prompt import Prompt
 from eg_proxies.messaging.requests import HeldRequests, Request, SentRequests, needs_pod
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
@@ -65,6 +66,7 @@ class MessageRouter:
         self.clients = self.replies.clients
         self.pages = Pages(self.replies, describe)
         self.banner = Banner(self.replies, self.pages.last_cells)
+        self.progress = ProgressLine(self.replies)
         self.activity = Activity(clock)
         self.debugger = DebugSession()
         self.kernel_info: Json = {}
@@ -104,6 +106,12 @@ class MessageRouter:
     @property
     def holds_visible_cell(self) -> bool:
         return self._held.first_visible_cell() is not None
+
+    def waiting_cells(self, *, with_sent: bool) -> list[Message]:
+        """The first of each page. With `with_sent`, the cell that the pod is running counts too."""
+        running = self.sent.first_visible_cell() if with_sent else None
+        cells = [*self._held.first_visible_cells(), *([running.message] if running else [])]
+        return list({cell.page: cell for cell in cells}.values())
 
     # What websockets call
 
@@ -214,6 +222,7 @@ class MessageRouter:
     def _dispatch(self, request: Request) -> None:
         """It never raises, or the requests that are held behind this one would wait for good."""
         try:
+            self.progress.remove()
             self._forward_or_answer(request)
         except Exception as error:  # such as having no file left for a socket
             log_unexpected(self._log, "passing on a notebook's message", error)
@@ -245,6 +254,7 @@ class MessageRouter:
 
     def _end(self, requests: list[Request], first: Request | None, notice: Notice | None) -> None:
         """Answer requests that no pod will. The notice goes under `first`, and counts as seen if its page is open."""
+        self.progress.remove()
         if first:
             self.replies.end_cell(first, notice)
             if notice and notice is not notices.INTERRUPTED and first.sender in self.clients:

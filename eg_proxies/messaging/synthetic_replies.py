@@ -24,6 +24,12 @@ class SyntheticReplies:
     def tell(self, notice: Notice, cell: Json) -> None:
         self.clients.broadcast(self._as_output(notice, cell))
 
+    def display(self, display_id: str, text: str, cell: Json, *, is_update: bool) -> None:
+        """A line that can be rewritten. An empty text removes it."""
+        data = {"text/plain": text, "application/vnd.jupyter.stderr": text} if text else {}
+        content = {"data": data, "metadata": {}, "transient": {"display_id": display_id}}
+        self.publish("update_display_data" if is_update else "display_data", content, cell)
+
     def end_cell(self, cell: Request, notice: Notice | None) -> None:
         """Send what the kernel never will. With no notice the cell is aborted, as those after any error are."""
         if notice and cell.message.is_visible_cell:

@@ -12,6 +12,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable
+from contextlib import closing
 from functools import cache
 from logging import Logger
 
@@ -26,6 +27,7 @@ from eg_proxies.model.types import Json
 
 MAX_SOCKETS = 60_000
 SIGNAL_TIMEOUT = 3.0
+PROBE_TIMEOUT = 5.0
 STDIN_WAIT = 3.0
 TURN = 0.002  # seconds that one socket may keep the event loop
 LARGE = 2**20  # a frame of this size is not copied, and its signature is checked in a thread
@@ -98,6 +100,20 @@ class ZmqTransport:
         refused = retry_if_exception_type(ConnectionRefusedError)
         retrying = AsyncRetrying(retry=refused, wait=wait_fixed(0.1), stop=stop_after_delay(1), reraise=True)
         await within(SIGNAL_TIMEOUT, retrying(send))
+
+    async def probe(self) -> None:
+        """ZMQ greets a new connection from a thread of its own, so this works even while a cell holds the kernel.
+
+        IRkernel answers no heartbeat then. The connection alone proves nothing, as a service mesh accepts any.
+        """
+
+        async def greeted() -> None:
+            reader, writer = await asyncio.open_connection(self._address["ip"], self._address["iopub_port"])
+            with closing(writer):
+                if not await reader.read(1):
+                    raise ConnectionResetError
+
+        await within(PROBE_TIMEOUT, greeted())
 
     def drain(self) -> None:
         for channel in list(self._channels.values()):

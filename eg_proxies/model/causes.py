@@ -25,7 +25,18 @@ WOKEN = "woken"  # in the history only, where a wake has a row too
 RECORDED_CAUSES = (*(cause.value for cause in Cause), WOKEN)
 
 
+class Remedy(str, Enum):
+    """What the kernel's user can do about it. One cause may call for several: an eviction may be anyone's doing."""
+
+    NONE = "none"
+    RUN_AGAIN = "run_again"  # the evidence shows that their code was not the cause
+    RAISE_LIMIT = "raise_limit"
+    USE_LESS_MEMORY = "use_less_memory"  # the node ran out, so a higher limit would not help
+    WRITE_LESS = "write_less"
+
+
 @dataclass(frozen=True)
 class Termination:
     cause: Cause
     message: str
+    remedy: Remedy = Remedy.NONE

@@ -51,11 +51,16 @@ async def is_set_within(event: asyncio.Event, timeout: float | None) -> bool:
     return event.is_set()
 
 
-async def within(timeout: float | None, work: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.wait_for`, which before Python 3.12 loses a cancellation that comes just as the work ends."""
+async def within(timeout: float | None, work: Coroutine[Any, Any, T], slack: Callable[[], float] = lambda: 0) -> T:
+    """Like `asyncio.wait_for`, which before Python 3.12 loses a cancellation that comes just as the work ends.
+
+    When the timeout has passed, `slack` says how much longer to wait.
+    """
     task = asyncio.ensure_future(work)
     try:
         await asyncio.wait([task], timeout=timeout)
+        if not task.done() and (longer := slack()):
+            await asyncio.wait([task], timeout=longer)
     finally:
         if timed_out := task.cancel():
             await asyncio.wait([task])
@@ -65,6 +70,23 @@ async def within(timeout: float | None, work: Coroutine[Any, Any, T]) -> T:
     if failure:
         raise failure
     return task.result()
+
+
+async def unless(goal: Coroutine[Any, Any, T], *others: Coroutine[Any, Any, None]) -> T:
+    """The goal's result, unless one of the others raises first. All of them have ended by the time that it returns."""
+    main = asyncio.ensure_future(goal)
+    tasks: list[asyncio.Future[Any]] = [main, *map(asyncio.ensure_future, others)]
+    try:
+        while not main.done():
+            await asyncio.wait([task for task in tasks if not task.done()], return_when=asyncio.FIRST_COMPLETED)
+            errors = [error for task in tasks if task.done() and (error := task.exception())]
+            if errors and not main.done():
+                raise errors[0]
+        return main.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def poll_until(condition: Callable[[], object], timeout: float) -> None:

@@ -20,7 +20,7 @@ from eg_proxies.sessions.store import SessionStore
 from eg_proxies.telemetry.history import History
 from eg_proxies.telemetry.recorder import Recorder, retention
 
-EXIT_WAIT = 18.0  # with the API threads' own timeouts, this stays inside the chart's 30 s of grace
+EXIT_WAIT = 18.0  # which stays inside the chart's 30 s of grace
 
 
 class KernelRegistry:

@@ -11,7 +11,7 @@ from enum import Enum
 
 from eg_proxies.config.policy import Policy, ResourceLimits
 from eg_proxies.kube.lock import Holder
-from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.causes import Cause, Remedy, Termination
 from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.types import Json
 
@@ -61,6 +61,7 @@ class KernelRecord:
     kernel_info: Json = field(default_factory=dict)
     termination: Termination | None = None  # why its last pod ended
     failure: str = ""  # why it is FAILED
+    awaits_deletion: bool = False  # it is FAILED only because its old pod is not confirmed gone
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,7 @@ _PLAIN_RECORD = {
     "launch_timeout": (int, float),
     "kernel_info": dict,
     "failure": str,
+    "awaits_deletion": bool,
 }
 _PLAIN_SESSION = {
     "generation": int,
@@ -184,12 +186,21 @@ def _limits(amounts: Json) -> ResourceLimits:
 
 
 def _termination(stored: Json | None) -> Termination | None:
-    """A later version may know more causes. Its message still says what happened."""
+    """A later version may know more causes and remedies. Its message still says what happened."""
     if not stored:
         return None
     cause = next((cause for cause in Cause if cause.value == stored["cause"]), Cause.CRASHED)
-    return Termination(cause, str(stored["message"]))
+    remedy = next((remedy for remedy in Remedy if remedy.value == stored.get("remedy")), _usual_remedy(cause))
+    return Termination(cause, str(stored["message"]), remedy)
 
 
 def _termination_json(termination: Termination | None) -> Json | None:
-    return {"cause": termination.cause.value, "message": termination.message} if termination else None
+    if termination is None:
+        return None
+    remedy = {} if termination.remedy is _usual_remedy(termination.cause) else {"remedy": termination.remedy.value}
+    return {"cause": termination.cause.value, "message": termination.message, **remedy}
+
+
+def _usual_remedy(cause: Cause) -> Remedy:
+    """For a termination that is stored with none, as an earlier release stores them all."""
+    return Remedy.RAISE_LIMIT if cause is Cause.OOM_KILLED else Remedy.NONE

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 MARGIN = 30.0  # on top of what the steps of an operation are allowed
 RELEASE_WAIT = 1.0
+RENEW_AT = 60.0  # how much of its lock is left when a long launch renews it
+TIME_TO_STOP = 5.0  # how much is left when it gives up instead
 LATE_WRITE = 2 * SAVE_DELAY  # for a replica whose lock ran out only because the store would not take its last write
 
 
@@ -32,12 +34,18 @@ class Turns:
     """Until its session is open, no other replica can know the kernel, and it is always this one's turn."""
 
     def __init__(
-        self, tasks: Tasks, session: SessionSync, lock: KernelLock | None, patience: Callable[[], float]
+        self,
+        tasks: Tasks,
+        session: SessionSync,
+        lock: KernelLock | None,
+        patience: Callable[[], float],
+        slack: Callable[[], float],
     ) -> None:
         self._tasks = tasks
         self._session = session
         self._lock = lock
         self._patience = patience
+        self._slack = slack
         self._active = False
         self._releasing: asyncio.Task[None] | None = None
 
@@ -68,7 +76,7 @@ class Turns:
         self._active = False
         await self.released(RELEASE_WAIT)
         lock.begin_attempt()
-        found = await _insist(patience, take_and_read)
+        found = await _insist(patience, take_and_read, self._slack)
         self._active = True
         return found
 
@@ -81,6 +89,16 @@ class Turns:
                 await self.begin(2 * seconds, self.patience)
         if self._session.is_behind or self._session.ended_elsewhere:
             raise Refusal("Another replica of the gateway has acted on this kernel meanwhile.", 409, Failure.SESSION)
+
+    async def keep(self) -> None:
+        """Renew the turn until this is cancelled. Raises a Refusal, before the lock runs out, if that fails.
+
+        A wake may take many minutes, and a lock that long would outlast a replica that dies holding it.
+        """
+        while (lock := self._lock) and self._session.is_open:
+            await asyncio.sleep(lock.time_left - RENEW_AT)
+            await _insist(lock.time_left - TIME_TO_STOP, partial(lock.renew, RENEW_AT + MARGIN))
+            await self.extend(0)
 
     def end(self) -> None:
         self._active = False
@@ -100,7 +118,9 @@ class Turns:
             await _insist(None, release)
 
 
-async def _insist(patience: float | None, step: Callable[[], Awaitable[T]]) -> T:
+async def _insist(
+    patience: float | None, step: Callable[[], Awaitable[T]], slack: Callable[[], float] = lambda: 0
+) -> T:
     """Repeats it through a lock that is held, and through failures of the API server or the store."""
     trouble = ApiError(0, "the Kubernetes API server or the session store does not answer")
 
@@ -117,6 +137,6 @@ async def _insist(patience: float | None, step: Callable[[], Awaitable[T]]) -> T
         trouble = error
 
     try:
-        return await within(patience, persistently(note)(attempt))
+        return await within(patience, persistently(note)(attempt), slack)
     except asyncio.TimeoutError:
         raise NoTurn(trouble) from None

@@ -44,6 +44,8 @@ class FakeCluster:
         self.deletions = []  # of everything that a gateway deleted
         self.forbids_configmaps = False
         self.refusing_until = 0  # as a full quota does
+        self.full_until = 0  # no node has room
+        self.rejections = 0  # how many of the next pods their kubelet rejects
         self.is_quick = False  # no slow pulls, and no port clashes
         self.quick_start = 1  # seconds, if `is_quick`
         self.most_live = 0
@@ -106,17 +108,36 @@ class FakeCluster:
         self.live.setdefault(pod.kernel_id, []).append(pod)
         self.most_live = max(self.most_live, len(self.live[pod.kernel_id]))
         delay = self.quick_start if self.is_quick else self._random.choice([0.3, 1, 1, 1, 1, 1, 1, 1, 4, 4, 4, 40])
-        self._kubelet(pod, delay, self._start)
+        later(0.01, self._schedule, pod, delay)
         stamp = datetime.fromtimestamp(now(), timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
-        spec = body["spec"] | {"nodeName": "node"}
-        return self.put(where, body | {"metadata": body["metadata"] | {"creationTimestamp": stamp}, "spec": spec})
+        return self.put(where, body | {"metadata": body["metadata"] | {"creationTimestamp": stamp}})
+
+    def _schedule(self, pod, delay):
+        if pod.deleted or not pod.live:
+            return
+        if now() < self.full_until:
+            message = "0/1 nodes are available: 1 Insufficient memory. preemption: no victims"
+            self._set_status(pod, conditions=[{"type": "PodScheduled", "status": "False", "message": message}])
+            later(self.full_until - now(), self._schedule, pod, delay)
+            return
+        item = self.objects[pod.where]
+        self.put(pod.where, item | {"spec": item["spec"] | {"nodeName": "node"}})
+        if self.rejections:
+            self.rejections -= 1
+            self._end(pod, reason="OutOfmemory", message="Pod was rejected: Node didn't have enough resource: memory")
+        else:
+            creating = [{"name": "kernel", "state": {"waiting": {"reason": "ContainerCreating"}}}]
+            self._set_status(pod, conditions=[], containerStatuses=creating)
+            self._kubelet(pod, delay, self._start)
 
     def _delete(self, where, grace, caller=None):
         item = self.objects[where]
         if item["kind"] == "Pod" and (pod := self.pods.get(item["metadata"]["name"])):
             pod.deleted, pod.died = pod.deleted or (caller, now()), pod.died or now()
             self._kubelet(pod, self._random.uniform(0.05, 0.6), self._stop, 137, "Error")
-            if grace == 0:  # the API server forgets it, whether or not it has stopped
+            if "nodeName" not in item["spec"]:
+                self._end(pod)
+            if grace == 0 or "nodeName" not in item["spec"]:  # the API server forgets it, stopped or not
                 return self.remove(where)
             self._kubelet(pod, 1, self._forget)
         elif item["kind"] == "Namespace":
@@ -149,6 +170,19 @@ class FakeCluster:
             self._set_status(pod, conditions=[condition])
             self._delete(pod.where, 30)
 
+    def cut_off(self, pod, seconds):
+        """Its node answers nobody for that long."""
+        pod.stalled_until = max(pod.stalled_until, now() + seconds)
+        if pod.kernel:
+            pod.kernel.cut_until = max(pod.kernel.cut_until, now() + seconds)
+
+    def give_up(self, pod):
+        """Its node is gone for good, and the Node has been deleted."""
+        if pod.where in self.objects:
+            pod.struck = True
+            self._end(pod, conditions=[{"type": "DisruptionTarget", "status": "True", "reason": "DeletionByPodGC"}])
+            self.remove(pod.where)
+
     def signal(self, pod, number):
         if number != signal.SIGKILL:
             pod.kernel.interrupt()
@@ -178,13 +212,16 @@ class FakeCluster:
         self.callbacks[env["RESPONSE_ADDRESS"]](pod.kernel_id, report)
 
     def _stop(self, pod, code, reason):
+        ended = [{"name": "kernel", "state": {"terminated": {"exitCode": code, "reason": reason}}}]
+        self._end(pod, containerStatuses=ended)
+
+    def _end(self, pod, **status):
         if pod.live:
             pod.live, pod.died = False, pod.died or now()
             self.live[pod.kernel_id].remove(pod)
             if pod.kernel:
                 pod.kernel.alive = False
-            ended = [{"name": "kernel", "state": {"terminated": {"exitCode": code, "reason": reason}}}]
-            self._set_status(pod, phase="Failed", containerStatuses=ended)
+            self._set_status(pod, phase="Failed", **status)
 
     def _forget(self, pod):
         self._stop(pod, 137, "Error")

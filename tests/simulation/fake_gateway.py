@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 from eg_proxies.kernel.host import KernelOptions
-from eg_proxies.kube.api import CREATE_TIMEOUT, REQUEST_TIMEOUT, Api, ApiError
+from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.paths import path
 from eg_proxies.launch.admission import Admission
@@ -25,7 +25,7 @@ from .fake_kernel import FakeTransport
 from .virtual_time import later, now
 
 NAMESPACE = "gateway"
-LAUNCH_TIMEOUT = 30
+LAUNCH_TIMEOUT = 40  # JupyterLab's
 _STOCK_VARIABLES = {"KERNEL_IMAGE": "kernel:1", "KERNEL_UID": "1000", "KERNEL_GID": "100"}
 
 
@@ -38,19 +38,23 @@ class Network(Api):
         self._piled = []
         self.stalled_until = self.cut_until = 0
         self.replies_to_lose = 0
+        self.latency = 0.002  # of each reply
+        self.webhook = 0  # how long it holds a pod's DELETE, which a caller who hangs up cancels
 
     def close(self):
         self._piled.clear()
 
-    async def _call(self, method, where, query=None, body=None, accept=""):
+    async def _send(self, method, where, query, body, accept, seconds):
+        if self.webhook and method == "DELETE" and "/pods/" in where:
+            await asyncio.sleep(min(self.webhook, seconds + 0.001))
+            if seconds < self.webhook:
+                raise ApiError(0, "no reply")
         reply = asyncio.get_running_loop().create_future()
         if now() >= self.cut_until and self._gateway.alive:
             self._piled.append((reply, (method, where, query, body)))
             if len(self._piled) == 1:
                 later(self._gateway.world.random.uniform(0.002, 0.02), self._land)
-        timeout = later(
-            CREATE_TIMEOUT if method == "POST" else REQUEST_TIMEOUT, _settle, reply, ApiError(0, "no reply")
-        )
+        timeout = later(seconds + 0.001, _settle, reply, ApiError(0, "no reply"))
         try:
             result = await reply
         finally:
@@ -73,7 +77,7 @@ class Network(Api):
                 self.replies_to_lose -= 1
                 self._gateway.troubled_until(now() + 5)
                 result = ApiError(0, "the reply was lost")
-            later(0.002, _settle, reply, result)
+            later(self.latency, _settle, reply, result)
 
     async def events(self, where, query, silence):
         events, ends = self._cluster.events, now() + int(query["timeoutSeconds"])

@@ -1,10 +1,11 @@
 """A kernel's process, and the gateways' connections to it. A cell's code is how many seconds it runs, or `exit()`."""
 
+import asyncio
 from collections import deque
 
 from eg_proxies.messaging.message import Message
 
-from .virtual_time import later
+from .virtual_time import later, now
 
 LATENCY = 0.001
 
@@ -13,6 +14,7 @@ class FakeKernel:
     def __init__(self, name, on_cell):
         self.name = name
         self.alive = True
+        self.cut_until = 0  # nothing reaches it, or leaves it, before that
         self.transports = []
         self._on_cell = on_cell
         self._shell = deque()
@@ -93,14 +95,20 @@ class FakeTransport:
             later(LATENCY, self.drain)
 
     async def signal(self, number):
+        await self.probe()
+        self._on_signal(number)
+
+    async def probe(self):
+        if now() < self._kernel.cut_until:
+            await asyncio.sleep(5)
+            raise asyncio.TimeoutError
         if self.closed_for_good or not self._kernel.alive:
             raise ConnectionRefusedError
-        self._on_signal(number)
 
     closed_for_good = False  # its gateway has been killed
 
     def drain(self):
-        while self._inbound and not self.closed:
+        while self._inbound and self._is_open(self.drain):
             self._on_message(self._inbound.popleft())
 
     def close(self):
@@ -109,5 +117,11 @@ class FakeTransport:
             self._kernel.transports.remove(self)
 
     def _flush(self):
-        while self._outbound and not self.closed:
+        while self._outbound and self._is_open(self._flush):
             self._kernel.receive(self, self._outbound.popleft())
+
+    def _is_open(self, resume):
+        if not self.closed and now() < self._kernel.cut_until:
+            later(min(5, self._kernel.cut_until - now()), resume)
+            return False
+        return not self.closed

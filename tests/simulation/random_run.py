@@ -3,9 +3,10 @@
 import asyncio
 from contextlib import suppress
 
+from eg_proxies.kube.timeouts import LONGEST
 from eg_proxies.model.errors import Refusal
 
-from .virtual_time import now
+from .virtual_time import later, now
 from .world import SHARED
 
 OPERATIONS = 500
@@ -34,6 +35,10 @@ WEIGHTS = {
     "out_of_memory": 6,
     "evict": 4,
     "stall_node": 1.5,
+    "cut_off_node": 1.5,
+    "lose_node": 1,
+    "fill_nodes": 0.5,
+    "reject_pods": 1,
     "refuse_pods": 1,
     "stall_api": 2,
     "cut_api": 2,
@@ -66,10 +71,10 @@ class RandomRun:
     async def _wind_down(self):
         """With every fault over, each kernel must work again, and then leave nothing."""
         world = self.world
-        ends = max([now(), *(pod.stalled_until for pod in self.cluster.pods.values())])
+        ends = max([now(), self.cluster.full_until, *(pod.stalled_until for pod in self.cluster.pods.values())])
         for gateway in world.gateways:
             gateway.network.replies_to_lose = 0
-        self.cluster.is_quick = True
+        self.cluster.is_quick, self.cluster.rejections = True, 0
         await asyncio.sleep(ends - now() + 2 * max(TROUBLES))
         world.check()
         for kernel_id in world.specs:  # those too whose user never learnt that they had started
@@ -126,7 +131,7 @@ class RandomRun:
             return None
         seconds = self.any(TROUBLES)
         setattr(part, attribute, now() + seconds)
-        self.gateway.troubled_until(now() + seconds + 12)
+        self.gateway.troubled_until(now() + seconds + 12 + (LONGEST if attribute == "cut_until" else 0))
         return f"for {seconds} s"
 
     # Each operation returns what it acted on, or None if there was nothing.
@@ -148,6 +153,7 @@ class RandomRun:
             "cull_connected": self.any([True, True, False]),
             "max_age": self.any([0, 0, 0, 60]),
             "suspend_timeout": self.any([100, 3000, 3000]),
+            "wake_timeout": self.any([20, 600, 600, "never"]),
             "deletion_timeout": self.any([8, 8, 30, "never"]),
         }
         self._request(start())
@@ -198,6 +204,24 @@ class RandomRun:
             pod.stalled_until = max(pod.stalled_until, now() + self.any([3, 3, 20, 20, 60, 60, 150, 400]))
 
         return self._with_pod(stall)
+
+    def cut_off_node(self):
+        return self._with_pod(lambda pod: self.cluster.cut_off(pod, self.any([10, 40, 70, 150])))
+
+    def lose_node(self):
+        def lose(pod):
+            self.cluster.cut_off(pod, 150)
+            later(self.any([1, 55, 120]), self.cluster.give_up, pod)
+
+        return self._with_pod(lose)
+
+    def fill_nodes(self):
+        self.cluster.full_until = max(self.cluster.full_until, now() + self.any([5, 20, 60, 200]))
+        return ""
+
+    def reject_pods(self):
+        self.cluster.rejections = self.any([1, 1, 3])
+        return self.cluster.rejections
 
     def refuse_pods(self):
         self.cluster.refusing_until = now() + self.any(TROUBLES)

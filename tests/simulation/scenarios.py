@@ -38,5 +38,11 @@ async def opened(world, **settings):
     return notebook.kernel, notebook, world.cluster.live[kernel_id][0]
 
 
+def banners(notebook):
+    """Each text of the lines that the gateway rewrites in place. An empty one is a removal."""
+    shown = (each for each in notebook.messages if each.kind.endswith("display_data"))
+    return [each.field("data").get("text/plain", "") for each in shown]
+
+
 def rows(gateway):
     return kernel_rows(gateway.registry, now())

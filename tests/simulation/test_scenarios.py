@@ -7,13 +7,8 @@ import pytest
 
 from eg_proxies.sessions.record import State
 
-from .scenarios import HOUR, SLEEPY, opened, rows, scenario
+from .scenarios import HOUR, SLEEPY, banners, opened, rows, scenario
 from .virtual_time import now
-
-
-def banners(notebook):
-    shown = (each for each in notebook.messages if each.kind.endswith("display_data"))
-    return [each.field("data").get("text/plain", "") for each in shown]
 
 
 def statuses(notebook):
@@ -44,7 +39,7 @@ async def test_a_stuck_pod_is_logged_listed_and_counted_until_it_goes(world, tri
     assert sum(pod.name in line and "It is stuck" in line for line in world.log.lines) == 1
     await sleep(410)
     assert gateway.gauge("eg_proxies_stuck_pods") == 0
-    assert [row["state"] for row in rows(gateway)] == {"eviction": ["failed"], "cull": ["suspended"], "delete": []}[
+    assert [row["state"] for row in rows(gateway)] == {"eviction": ["running"], "cull": ["suspended"], "delete": []}[
         trigger
     ]
 

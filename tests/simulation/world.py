@@ -21,6 +21,7 @@ SHARED = "team"
 DEATHS = ("oom_killed", "evicted", "deleted", "crashed", "exited", "node_lost")
 OPERATOR = resolve({}, {"orphan_grace": 240}, {})
 LOG_LINES = 80
+PROBE_TIME = 8  # a probe that was lost, and the pause before the next
 NOTICING = 1.0  # how long a gateway that has had no trouble may take to learn of a change
 
 
@@ -198,7 +199,10 @@ class World:
 
     def _check_shown(self, kernel, calm_for):
         state, pod = kernel.shown_state, self.cluster.pods.get(kernel.record.pod_name)
-        self.expect(state is not State.RUNNING or not kernel.reason, "a kernel that runs has a reason")
+        if state is State.RUNNING and kernel.reason:
+            is_silent = not pod.kernel.alive or now() < pod.kernel.cut_until + PROBE_TIME
+            self.expect(is_silent and "cannot be reached" in kernel.reason, "a kernel that answers has a reason")
+            self.counts["unreachable"] += 1
         if calm_for < 5 or not kernel.is_settled or not pod:
             return
         if state is State.RUNNING:

@@ -6,6 +6,7 @@ import os
 import ssl
 import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
@@ -13,11 +14,13 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from kubernetes.config import incluster_config
 
-from eg_proxies.kube import api as module
+from eg_proxies.kube import timeouts
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.objects import create_once
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.retries import persistently
+
+from ..fake_api import eventually
 
 POD = {"kind": "Pod", "metadata": {"name": "jo-1"}, "spec": {"cpu": 1, "unknownField": "é"}}
 
@@ -179,13 +182,32 @@ async def test_every_failure_is_an_api_error_after_one_request(
 
 
 async def test_a_hung_server_times_out_while_the_loop_runs_on(api, server, monkeypatch):
-    monkeypatch.setattr(module, "CREATE_TIMEOUT", 0.3)
+    monkeypatch.setattr(timeouts, "LONGEST", 0.3)
     server.replies.append(silence)
     call = asyncio.ensure_future(api.create("/pods", POD))
     await asyncio.sleep(0)
     assert not call.done()
     with pytest.raises(ApiError, match="Timeout"):
         await call
+
+
+async def test_a_retry_waits_longer_than_the_call_that_timed_out(api, server):
+    def slow(handler):
+        time.sleep(1)
+        reply(POD)(handler)
+
+    api.timeouts = timeouts.Timeouts(time.monotonic, first=0.1)
+    server.replies += [slow] * 10
+    assert await persistently()(api.delete, "/api/v1/namespaces/team/pods/jo-1", "uid-1") == POD
+    assert (len(server.requests) > 1, api.slack() >= 3) == (True, True)
+
+
+async def test_a_call_that_hangs_holds_only_a_daemon_thread(api, server):
+    server.replies.append(silence)
+    before, call = set(threading.enumerate()), asyncio.ensure_future(api.get("/pods/jo-1"))
+    await eventually(lambda: server.requests)
+    assert [thread.daemon for thread in set(threading.enumerate()) - before if "eg-proxies" in thread.name] == [True]
+    call.cancel()
 
 
 async def test_a_rotated_token_is_used_from_the_first_401(api, server):

@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from eg_proxies.kube.deletion import GRACE, REREAD_EVERY, PodDeletion
+from eg_proxies.kube.deletion import GRACE, REREAD_EVERY, PodDeletion, confirmed
+from eg_proxies.kube.pod import read_pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.retries import persistently
 
@@ -118,3 +119,10 @@ async def test_it_carries_on_through_an_outage_and_lost_replies(api, group, loop
     at(40, lambda: group.observe(api.remove_pod(), deleted=True))
     await confirm(PodDeletion(group))
     assert (api.graces, looptime) == ([GRACE] * 3, 40)
+
+
+@pytest.mark.parametrize("phase", ["Running", "Failed"])
+def test_a_finalizer_does_not_hold_up_a_pod_that_kubernetes_gave_up_with_its_node(phase):
+    raw = raw_pod(deleting=True, finalizers=HELD, phase=phase)
+    raw["metadata"]["deletionGracePeriodSeconds"] = 0
+    assert confirmed(read_pod(raw)) == (phase == "Failed")

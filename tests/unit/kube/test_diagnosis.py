@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 
 from eg_proxies.kube.diagnosis import VANISHED, diagnose
-from eg_proxies.model.causes import Cause
+from eg_proxies.model.causes import Cause, Remedy
 
-from ..builders import RUNNING, disruption, pod, terminated, waiting
+from ..builders import MIB, RUNNING, disruption, pod, terminated, waiting
 
 SHUTDOWN = "Pod was terminated in response to imminent node shutdown."
 PRESSURE = "The node was low on resource: ephemeral-storage. Threshold quantity: 1Gi, available: 10Mi. "
@@ -94,7 +94,13 @@ DEATHS = {
     "exit code 0": (pod(terminated(0, "Completed"), phase="Succeeded"), Cause.EXITED, "cannot be told apart"),
     "exit code 3": (pod(terminated(3), phase="Failed"), Cause.CRASHED, "exit code 3."),
     "a segfault": (pod(terminated(139), phase="Failed"), Cause.CRASHED, "SIGSEGV"),
-    "SIGKILL is not proof of too little memory": (pod(KILLED, phase="Failed"), Cause.CRASHED, "SIGKILL"),
+    "SIGKILL under a limit": (pod(KILLED, phase="Failed"), Cause.CRASHED, "likely for passing its 300Mi memory limit"),
+    "SIGKILL with no limit": (pod(KILLED, phase="Failed", limits={}), Cause.CRASHED, "SIGKILL"),
+    "GKE removes a node": (
+        pod(deleting=True, conditions=disruption("DeletionByGCPControllerManager")),
+        Cause.NODE_LOST,
+        "node-1 is gone",
+    ),
     "a site's activeDeadlineSeconds": (
         pod(terminated(0, "Completed"), phase="Failed", reason="DeadlineExceeded", message="Past its deadline"),
         Cause.CRASHED,
@@ -134,6 +140,38 @@ def test_a_death(dead, cause, words):
 )
 def test_not_a_death(alive):
     assert diagnose(alive) is None
+
+
+LOW = "The node was low on resource: memory. Threshold quantity: 100Mi, available: 5Mi. "
+USED = "Container kernel was using 256000Ki, request is 100Mi, has larger consumption of memory. "
+
+
+@pytest.mark.parametrize(
+    ("message", "words", "remedy"),
+    [
+        (STORAGE, "its own files outside volumes passed their 1Gi cap", Remedy.WRITE_LESS),
+        ('Container kernel exceeded its local ephemeral storage limit "8Mi". ', "their 8Mi cap", Remedy.WRITE_LESS),
+        (
+            'Usage of EmptyDir volume "tmp" exceeds the limit "2Gi". ',
+            "in volume tmp passed their 2Gi",
+            Remedy.WRITE_LESS,
+        ),
+        (LOW + USED, "low on memory. It was using 250Mi, and 100Mi was reserved", Remedy.USE_LESS_MEMORY),
+        (PRESSURE + "Container kernel was using 5Gi, which exceeds its request of 0. ", "5120Mi", Remedy.WRITE_LESS),
+        (LOW + USED.replace("kernel", "mesh"), "ran low on memory.", Remedy.NONE),
+    ],
+)
+def test_an_eviction_by_the_kubelet_says_whose_doing_it_was(message, words, remedy):
+    ending = diagnose(by_kubelet("Evicted", message))
+    assert (words in ending.message, ending.remedy) == (True, remedy)
+
+
+@pytest.mark.parametrize("reason", ["OOMKilled", "Error"])
+@pytest.mark.parametrize(("idle_memory", "by_node"), [(None, False), (280 * MIB, False), (60 * MIB, True)])
+def test_an_idle_kernel_far_below_its_limit_was_not_killed_for_that(reason, idle_memory, by_node):
+    ending = diagnose(pod(terminated(137, reason), phase="Failed"), idle_memory)
+    assert ("node-1 most likely ran out" in ending.message) == by_node
+    assert ending.remedy is (Remedy.USE_LESS_MEMORY if by_node else Remedy.RAISE_LIMIT)
 
 
 def test_a_disruption_that_was_called_off_is_not_blamed():

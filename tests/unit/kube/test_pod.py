@@ -65,3 +65,10 @@ def test_only_required_volume_sources_are_needs():
 )
 def test_stopped_means_that_no_process_runs_or_will(seen, stopped):
     assert seen.stopped is stopped
+
+
+@pytest.mark.parametrize(
+    ("addresses", "ip"), [(["2001:db8::7", "192.0.2.7"], "192.0.2.7"), (["2001:db8::7"], "2001:db8::7")]
+)
+def test_the_ipv4_address_is_preferred(addresses, ip):
+    assert pod(podIP=addresses[0], podIPs=[{"ip": address} for address in addresses]).ip == ip

@@ -1,6 +1,6 @@
 import pytest
 
-from eg_proxies.launch.failures import fatal, over_ceiling, rejected, waiting_for
+from eg_proxies.launch.failures import fatal, over_ceiling, rejected, setback, waiting_for
 
 from ..builders import IMAGE, RUNNING, disruption, pod, policy, terminated, waiting
 
@@ -30,15 +30,35 @@ def pending(state, **keywords):
         (pod(INITIALIZING, init=terminated(2, message="no disk"), phase="Failed"), "exit", "setup exited with code 2"),
         (pod(terminated(3), native_sidecar=terminated(143), phase="Failed"), "exit", "Kernel exited with code 3"),
         (pod(INITIALIZING, native_sidecar=terminated(143), init=terminated(2), phase="Failed"), "exit", "setup"),
-        (pod(INITIALIZING, init=terminated(137), phase="Failed", reason="Evicted"), "evicted", "evicted"),
+        (pod(None, phase="Failed", reason="SysctlForbidden", message="Pod was rejected: sysctl"), "crashed", "sysctl"),
+        (
+            pending(waiting("CreateContainerConfigError", "container has runAsNonRoot and image will run as root")),
+            "missing_object",
+            "root",
+        ),
+        (pod(terminated(137), phase="Failed"), "exit", "exit code 137"),
         (pod(terminated(137, "OOMKilled"), phase="Failed"), "oom_killed", "300Mi"),
-        (pending(None, deleting=True, conditions=disruption("PreemptionByScheduler")), "preempted", "Preempted"),
+        (pending(None, deleting=True), "deleted", "someone deleted"),
     ],
 )
 def test_what_cannot_come_right_is_named_first(stuck, reason, value):
     refused = fatal(stuck, {})
-    assert refused.reason == reason
+    assert (refused.reason, setback(stuck)) == (reason, None)
     assert value in str(refused)[:DIALOG]
+
+
+@pytest.mark.parametrize(
+    ("lost", "words"),
+    [
+        (pod(None, phase="Failed", reason="OutOfcpu", message="Pod was rejected: no CPU"), "rejected the pod: no CPU."),
+        (pod(None, phase="Failed", reason="UnexpectedAdmissionError", message="Pod Allocate failed"), "Allocate"),
+        (pod(None, phase="Failed", reason="Evicted", message="Pod was rejected: [DiskPressure]. "), "DiskPressure"),
+        (pod(INITIALIZING, init=terminated(137), phase="Failed", reason="Evicted"), "evicted"),
+        (pending(None, deleting=True, conditions=disruption("PreemptionByScheduler")), "Preempted"),
+    ],
+)
+def test_what_a_node_did_to_one_pod_is_tried_again_with_another(lost, words):
+    assert words in setback(lost).message
 
 
 @pytest.mark.parametrize("log", ["starting\nKERNEL_TOKEN=hunter2222", "bad token hunter2222"])
@@ -64,10 +84,25 @@ NO_ROOM = {"type": "PodScheduled", "status": "False", "message": "0/1 nodes are 
         (pending(waiting("ErrImagePull", "429 Too Many Requests")), "pull_error", "429"),
         (pending(waiting("ImagePullBackOff", "dial tcp: i/o timeout")), "pull_error", "i/o timeout"),
         (pending(waiting("CreateContainerConfigError", "failed to sync secret cache: timed out")), "creating", "sync"),
+        (
+            pending(
+                waiting(
+                    "CreateContainerConfigError",
+                    "services have not yet been read at least once, cannot construct envvars",
+                )
+            ),
+            "creating",
+            "services",
+        ),
+        (
+            pending(waiting("ErrImagePull", "parent snapshot sha256:ab does not exist: not found")),
+            "pull_error",
+            "parent",
+        ),
     ],
 )
 def test_what_may_come_right_is_waited_for(slow, label, words):
-    assert fatal(slow, {}) is None
+    assert (fatal(slow, {}), setback(slow)) == (None, None)
     assert waiting_for(slow)[0] == label
     assert words in waiting_for(slow)[1]
 

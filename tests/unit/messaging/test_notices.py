@@ -6,7 +6,7 @@ from eg_proxies.messaging import notices
 from eg_proxies.messaging.notices import Notice, Outlook
 from eg_proxies.model.causes import Cause, Termination
 
-from ..builders import GIB, MIB, pod, terminated
+from ..builders import GIB, MIB, disruption, pod, terminated
 
 OUT_OF_MEMORY = diagnose(pod(terminated(137, "OOMKilled")))
 CULLED = notices.culled(3600, by_age=False, suspend=True)
@@ -31,6 +31,27 @@ def test_every_death_is_a_red_error(cause):
     notice = notices.pod_ended(Termination(cause, "The cause."), Outlook.RESTARTED, ResourceLimits())
     assert notice.error
     assert notice.text.startswith("The cause.")
+
+
+@pytest.mark.parametrize(
+    ("dead", "remedy"),
+    [
+        (pod(deleting=True, conditions=disruption("EvictionByEvictionAPI")), "Your code was not the cause"),
+        (
+            pod(
+                reason="Evicted",
+                message="Pod ephemeral local storage usage exceeds the total limit of containers 1Gi. ",
+            ),
+            "Running the same cells may do it again",
+        ),
+        (pod(reason="Evicted", message="The node was low on resource: memory. "), LOST),
+        (pod(terminated(137, "OOMKilled"), limits={}), "A higher limit would not help"),
+        (pod(terminated(137)), "For more, start a new kernel"),
+    ],
+)
+def test_the_remedy_follows_the_evidence(dead, remedy):
+    notice = notices.pod_ended(diagnose(dead), Outlook.RESTARTED, ResourceLimits())
+    assert notice.text.splitlines()[-1].startswith(remedy)
 
 
 def test_a_kernel_that_keeps_dying_is_not_said_to_be_restarted():

@@ -6,7 +6,7 @@ import pytest
 
 from eg_proxies.config.policy import Policy, ResourceLimits
 from eg_proxies.kube.lock import Holder
-from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.causes import Cause, Remedy, Termination
 from eg_proxies.sessions.record import (
     KEY,
     KernelRecord,
@@ -21,7 +21,7 @@ from eg_proxies.sessions.record import (
 
 from ..builders import GIB, MIB
 
-OUT_OF_MEMORY = Termination(Cause.OOM_KILLED, "Out of memory.")
+OUT_OF_MEMORY = Termination(Cause.OOM_KILLED, "Out of memory.", Remedy.RAISE_LIMIT)
 RECORD = KernelRecord(
     state=State.SUSPENDED,
     since=200.5,
@@ -72,7 +72,8 @@ def test_only_states_that_every_release_knows_are_stored():
 
 def test_what_is_stored_comes_back_beside_the_stock_keys_and_a_sites_own():
     shared = {"writer": "a", "presence": {"b": Presence(2, 9.5)}, "lock": Holder("t", "a:1", "", 7.0), "forget_at": 5}
-    stored = replace(STORED, record=replace(RECORD, state=State.FAILED, failure="No room."), **shared)
+    record = replace(RECORD, state=State.FAILED, failure="Stuck.", awaits_deletion=True)
+    stored = replace(STORED, record=record, untold=replace(OUT_OF_MEMORY, remedy=Remedy.USE_LESS_MEMORY), **shared)
     written = json.loads(json.dumps(write_session({"process_info": {"own": 1}}, stored)))
     assert read_session(written) == stored
     stock = {"own": 1, "assigned_host": RECORD.pod_name, "assigned_ip": "192.0.2.7", "kernel_ns": RECORD.namespace}
