@@ -12,6 +12,7 @@ from . import kube
 from .gateway import Gateway
 from .jupyterlab import JupyterLab
 from .registry import Registry, slow_registry
+from .second_node import SecondNode, reserved
 
 # asyncio's words, Tornado's, and those of each of our own handlers that catch everything.
 LOST_ERRORS = ("exception was never retrieved", "Exception in callback", "Uncaught exception", UNEXPECTED)
@@ -120,3 +121,9 @@ def namespace(make_namespace: Callable[..., str]) -> str:
 def registry() -> Iterator[Registry]:
     with slow_registry() as registry:
         yield registry
+
+
+@pytest.fixture
+def second_node(_cleanup: ExitStack) -> SecondNode:
+    """A second node that has not joined yet. It outlasts the test's gateways."""
+    return _cleanup.enter_context(reserved())

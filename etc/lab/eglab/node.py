@@ -18,21 +18,28 @@ from .waiting import until
 NAME = "node1"
 IP = "10.88.0.1"
 CGROUP_V2 = Path("/sys/fs/cgroup/cgroup.controllers").exists()
+CGROUP = Path("/sys/fs/cgroup" if CGROUP_V2 else "/sys/fs/cgroup/memory")
 
-_PODS = Path("/sys/fs/cgroup") / ("kubepods" if CGROUP_V2 else "memory/kubepods")
+_PODS = CGROUP / "kubepods"
 _TIERS = ("", "burstable", "besteffort")
 _RUN = Path("/run/lab")
 
 
 def live_pids(pod: Json) -> set[int]:
     """The processes in a pod's containers, whatever the API says. The sandbox's own do not count."""
+    return pids_on_node(pod, CGROUP, STATE)
+
+
+def pids_on_node(pod: Json, cgroup: Path, state: Path) -> set[int]:
+    """`live_pids` for the node that has this root cgroup and this folder of state."""
+    sandboxes = state / "var-lib/containerd/io.containerd.grpc.v1.cri/sandboxes"
     pids: set[int] = set()
     for tier in _TIERS:
         # A cgroup can vanish at any point of the walk.
         with suppress(OSError):
-            for container in (_PODS / tier / f"pod{pod['metadata']['uid']}").iterdir():
+            for container in (cgroup / "kubepods" / tier / f"pod{pod['metadata']['uid']}").iterdir():
                 with suppress(OSError):
-                    if not _is_sandbox(container.name):
+                    if not (sandboxes / container.name).exists():
                         pids.update(map(int, (container / "cgroup.procs").read_text().split()))
     return pids
 
@@ -41,10 +48,6 @@ def pod_uids() -> set[str]:
     """The pods that the kubelet has taken on and not yet cleared away, whatever the API says."""
     folders = (folder for tier in _TIERS for folder in (_PODS / tier).glob("pod*"))
     return {folder.name.removeprefix("pod") for folder in folders}
-
-
-def _is_sandbox(container_id: str) -> bool:
-    return Path("/run/containerd/io.containerd.grpc.v1.cri/sandboxes", container_id).exists()
 
 
 def pid(program: str) -> int:
