@@ -8,8 +8,6 @@ import pytest
 from eglab import kube, node
 from eglab.second_node import NAME, SELECTOR, TOLERATION
 
-KUBELET_PORT = 10250
-
 
 def network():
     """What the first node's network holds, apart from the links of its own pods."""
@@ -38,7 +36,8 @@ def test_a_kernel_on_the_second_node_outlives_a_cut_and_the_node_leaves_nothing(
         socket.create_connection((pod["status"]["podIP"], 1), timeout=10)
     assert notebook.run("x").text == "42"
 
-    with socket.create_connection((pod["status"]["hostIP"], KUBELET_PORT), timeout=1) as kubelet:
+    port = kube.get("nodes", NAME)["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+    with socket.create_connection((pod["status"]["hostIP"], port), timeout=1) as kubelet:
         second_node.kill()
         with pytest.raises(TimeoutError):  # a FIN would give no bytes, and an RST another error
             kubelet.recv(1)
