@@ -2,6 +2,8 @@
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/installed
 PREPARE := PYTHONPATH=etc/lab $(BIN)/python -m eglab.prepare
+# Inside the lab all is prepared already, and neither apt nor a download would work.
+PREPARE_UNLESS_INSIDE := $(if $(LAB_NODE),true,$(PREPARE))
 IN_LAB := etc/lab/cluster with
 # Two at a time, then those that disturb the whole cluster.
 EVERY_TEST := $(BIN)/pytest -n 2 --dist loadgroup -m "not alone"; first=$$?; $(BIN)/pytest -m alone && exit $$first
@@ -12,11 +14,11 @@ help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile
 
 demo: $(INSTALLED) ## restart a 1 GB kernel on stock and on ours, side by side
-	@$(PREPARE) cluster
+	@$(PREPARE_UNLESS_INSIDE) cluster
 	@$(IN_LAB) $(BIN)/python -m benchmarks.demo
 
 lab: $(INSTALLED) ## leave a JupyterLab open in front of the gateway (PORT=8888)
-	@$(PREPARE) cluster jupyterlab
+	@$(PREPARE_UNLESS_INSIDE) cluster jupyterlab
 	@PYTHONPATH=etc/lab $(BIN)/python -m eglab.doorway $(or $(PORT),8888) $(IN_LAB) $(BIN)/python -m eglab.playground
 
 test: check ## every check and test (ARGS go to pytest)
