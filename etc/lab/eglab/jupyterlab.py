@@ -12,7 +12,8 @@ import shutil
 import subprocess
 import tempfile
 import uuid
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -36,6 +37,27 @@ _SETTINGS = {
     "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
 }
 _NOTEBOOK = "jupyterapp.shell.currentWidget"
+
+
+@contextmanager
+def chromium() -> Iterator[Browser]:
+    """Playwright occupies this thread's event loop until it stops, so this must not outlive a test."""
+    program = shutil.which("chromium")
+    assert program, "Chromium is not installed. Run: make prepare"
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program, args=["--disable-gpu"]) as browser,
+    ):
+        yield browser
+
+
+def open_link(browser: Browser, link: str) -> "Tab":
+    """Open the link to a notebook in a new window."""
+    page = browser.new_page(viewport={"width": 1100, "height": 640})
+    page.set_default_timeout(PATIENCE * 1000)
+    page.on("dialog", lambda leave_this_page: leave_this_page.accept())
+    page.goto(link)
+    return Tab(page)
 
 
 class JupyterLab:
@@ -97,19 +119,11 @@ class JupyterLab:
 
     @cached_property
     def _browser(self) -> Browser:
-        chromium = shutil.which("chromium")
-        assert chromium, "Chromium is not installed. Run: make prepare"
-        # Playwright occupies this thread's event loop until it stops, so it must not outlive a test.
-        playwright = self._stack.enter_context(sync_playwright())
-        return self._stack.enter_context(playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"]))
+        return self._stack.enter_context(chromium())
 
     def open(self, spec: str = "python_managed", wait: bool = True) -> "Tab":
         """Open a new notebook in a new window and, unless told not to, wait until its kernel is idle."""
-        page = self._browser.new_page(viewport={"width": 1100, "height": 640})
-        page.set_default_timeout(PATIENCE * 1000)
-        page.on("dialog", lambda leave_this_page: leave_this_page.accept())
-        page.goto(self.write_notebook(f"notebook-{uuid.uuid4().hex[:4]}", spec, ""))
-        tab = Tab(page)
+        tab = open_link(self._browser, self.write_notebook(f"notebook-{uuid.uuid4().hex[:4]}", spec, ""))
         if wait:
             tab.wait_for_status("Idle")
         return tab
