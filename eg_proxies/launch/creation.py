@@ -72,7 +72,7 @@ class Creation:
         if kind in LASTING_KINDS and self._plan.is_first and made_now:
             self._footprint.claims.append((plural(kind), name, made["metadata"]["uid"]))
         if kind == "SparkApplication":
-            self.waiting_for = "The Spark operator has made no driver pod"
+            self.waiting_for = _no_driver(namespace)
 
     async def run_script(self, owner: OwnerMetadata) -> None:
         env = dict(self._plan.env)
@@ -88,6 +88,8 @@ class Creation:
 
         self.waiting_for = "The launch script has made no pod"
         await self._patiently(run)
+        if self._plan.kind.uses_operator:
+            self.waiting_for = _no_driver(self._pods.namespace)
 
     async def _write(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """A call whose reply a cleanup will wait for."""
@@ -135,3 +137,10 @@ class Creation:
 
         wait = wait_exponential(multiplier=0.02, max=0.5)
         return await AsyncRetrying(retry=retry_if_exception(lagging), wait=wait, before_sleep=note)(attempt)
+
+
+def _no_driver(namespace: str) -> str:
+    return (
+        f"The Spark operator has made no driver pod. Check that it runs and watches namespace {namespace}, "
+        "or set KERNEL_NAMESPACE to one that it watches"
+    )

@@ -152,7 +152,7 @@ def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, plac
     for name in VOLUME_LISTS:
         read(env, name, parse_objects)
 
-    name = env["KERNEL_POD_NAME"] = fresh_name(env)
+    name = env["KERNEL_POD_NAME"] = fresh_name(env, for_operator=kind.uses_operator)
     if placement is None:
         named = env.get("KERNEL_NAMESPACE") or rules.shared_namespace
         placement = Placement(check_name("KERNEL_NAMESPACE", named or name), not named, name)

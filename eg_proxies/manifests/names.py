@@ -13,6 +13,7 @@ LAUNCH_ANNOTATION = "eg-proxies/launch"  # the pod that a claim or a Secret was 
 
 # A name may have 63 characters. Ours add 13 to the stem, and Spark adds its own suffix, such as "-driver".
 LONGEST_STEM = 32
+_LONGEST_CHOSEN_STEM = 40
 LONGEST_LABEL = 63
 _HASH_LENGTH = 10
 
@@ -32,9 +33,15 @@ def installation_label(name: str) -> str:
     return f"{slug(name, LONGEST_LABEL - _HASH_LENGTH - 1)}-{digest}".lstrip("-")
 
 
-def fresh_name(env: Mapping[str, str]) -> str:
-    """A pod name never used before, beginning with KERNEL_POD_NAME or the username."""
-    stem = slug(_filled(env.get("KERNEL_POD_NAME", ""), env), 40) or slug(env["KERNEL_USERNAME"]) or "kernel"
+def fresh_name(env: Mapping[str, str], *, for_operator: bool = False) -> str:
+    """A pod name never used before, beginning with KERNEL_POD_NAME or the username.
+
+    The Spark operator names Services after an application, so it refuses one whose name begins with a digit.
+    """
+    chosen = slug(_filled(env.get("KERNEL_POD_NAME", ""), env), _LONGEST_CHOSEN_STEM)
+    stem = chosen or slug(env["KERNEL_USERNAME"]) or "kernel"
+    if for_operator and stem[0].isdigit():
+        stem = slug(f"spark-{stem}", _LONGEST_CHOSEN_STEM)
     return f"{stem}-{secrets.token_hex(6)}"
 
 

@@ -107,6 +107,12 @@ def test_a_failed_submission_is_quoted(gateway, operator, namespace, way):
     until(lambda: not applications(namespace), what="the application to go")
 
 
+def test_an_operator_that_does_not_watch_the_namespace_is_suspected(gateway, namespace):
+    spark_operator.install()  # with no controller
+    reply = gateway.launch(kernelspec(gateway, "in-process"), KERNEL_NAMESPACE=namespace, KERNEL_LAUNCH_TIMEOUT="3")
+    assert f"no driver pod. Check that it runs and watches namespace {namespace}" in reply.json["message"]
+
+
 def test_an_application_that_will_not_go_stops_the_restart(gateway, operator, namespace):
     kernel = gateway.start_kernel(kernelspec(gateway, "in-process", deletion_timeout=5), KERNEL_NAMESPACE=namespace)
     [held] = applications(namespace)
