@@ -18,7 +18,7 @@ from eg_proxies.launch.plan import Plan
 from eg_proxies.launch.script import Script
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION
 from eg_proxies.manifests.pod import OwnerMetadata
-from eg_proxies.manifests.spark import submit_options
+from eg_proxies.manifests.spark import submit_options, with_driver_protected
 from eg_proxies.manifests.templates import LASTING_KINDS, NAME, PER_POD_KINDS
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks
@@ -75,15 +75,16 @@ class Creation:
             self.waiting_for = _no_driver(namespace)
 
     async def run_script(self, owner: OwnerMetadata) -> None:
-        env = dict(self._plan.env)
+        env, spec = dict(self._plan.env), self._plan.kernelspec
         for name in ("SPARK_OPTS", "__TOREE_SPARK_OPTS__"):  # Scala's script reads the second if the first is empty
             if env.get(name):
-                env[name] += " " + submit_options(self._plan.name, owner)
+                options = await asyncio.to_thread(with_driver_protected, env[name], spec.settings.kernel, spec.template)
+                env[name] = f"{options} {submit_options(self._plan.name, owner)}"
 
         async def run() -> None:
             if self._footprint.script:
                 await self._footprint.script.kill()
-            self._footprint.script = Script(self._plan.kernelspec.command, env)
+            self._footprint.script = Script(spec.command, env)
             await self._footprint.script.run()
 
         self.waiting_for = "The launch script has made no pod"

@@ -14,6 +14,9 @@ from eg_proxies.manifests.templates import render
 from eg_proxies.model.types import Json
 
 _USERS_GROUP = 100  # owns the home directory in Jupyter's images
+# Each autoscaler has its own way to be told that a pod must not be moved to pack the nodes.
+NOT_SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def standard_pod(env: Mapping[str, str]) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}},
+        "metadata": {"annotations": NOT_SAFE_TO_EVICT},
         "spec": {
             "serviceAccountName": env["KERNEL_SERVICE_ACCOUNT_NAME"],
             "enableServiceLinks": False,
@@ -80,6 +83,7 @@ def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner
     """Our pod or a site's, with its name, labels, variables, limits and placement."""
     pod = copy.deepcopy(pod)
     metadata = OwnerMetadata(settings.labels or {}, settings.annotations or {}).on(pod.get("metadata") or {})
+    metadata["annotations"].setdefault(DO_NOT_DISRUPT, "true")
     metadata.pop("generateName", None)
     pod["metadata"] = owner.on(metadata) | {"name": env["KERNEL_POD_NAME"], "namespace": env["KERNEL_NAMESPACE"]}
 

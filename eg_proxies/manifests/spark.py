@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from string import Template
 
 from eg_proxies.config.parsing.quantities import MIB, cpu_quantity, memory_text
@@ -12,7 +13,8 @@ from eg_proxies.config.policy import Policy
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import read
 from eg_proxies.manifests.ownership import USER_ANNOTATION
-from eg_proxies.manifests.pod import OwnerMetadata, env_entries, placement
+from eg_proxies.manifests.pod import DO_NOT_DISRUPT, NOT_SAFE_TO_EVICT, OwnerMetadata, env_entries, placement
+from eg_proxies.manifests.templates import mentions
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 
@@ -65,6 +67,18 @@ def submit_options(name: str, owner: OwnerMetadata) -> str:
     return shlex.join(
         word for key, value in conf.items() for word in ("--conf", f"spark.kubernetes.driver.{key}={value}")
     )
+
+
+def with_driver_protected(options: str, settings: KernelSettings, template: Path | None) -> str:
+    """Ask Karpenter to leave the driver alone, unless the site says otherwise. It reads the template's file.
+
+    Of two equal options the later wins, so ours goes first. Any option beats the pod template that run.sh renders.
+    """
+    chosen = (settings.annotations or {}).get(DO_NOT_DISRUPT)
+    if chosen is None and template and mentions(template, DO_NOT_DISRUPT):
+        return options
+    conf = f"spark.kubernetes.driver.annotation.{DO_NOT_DISRUPT}={'true' if chosen is None else chosen}"
+    return f"--conf {shlex.quote(conf)} {options}"
 
 
 def check_ceiling(env: Mapping[str, str], policy: Policy) -> None:
@@ -139,7 +153,7 @@ def application(env: Mapping[str, str], settings: KernelSettings, policy: Policy
             "driver": pod
             | {
                 "serviceAccount": env["KERNEL_SERVICE_ACCOUNT_NAME"],
-                "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"} | pod["annotations"],
+                "annotations": NOT_SAFE_TO_EVICT | {DO_NOT_DISRUPT: "true"} | pod["annotations"],
             },
             "executor": pod
             | {

@@ -29,6 +29,15 @@ def find_template(folder: Path) -> Path | None:
     return next((path for path in (folder / NAME, folder / "scripts" / NAME) if path.is_file()), None)
 
 
+def mentions(template: Path, key: str) -> bool:
+    """Whether a template that only a launch script renders has `key` outside its comments."""
+    try:
+        lines = template.read_text("utf-8-sig", "replace").splitlines()
+    except OSError:  # the script fails on it too, and is then quoted
+        return False
+    return any(key in line.partition("#")[0] for line in lines)
+
+
 def render(template: Path, env: Mapping[str, str], first_name: str) -> list[Json]:
     """The objects that the template declares. A claim named after the pod keeps the name of the kernel's first."""
     keywords: dict[str, Any] = {name.lower(): value for name, value in env.items() if name.startswith("KERNEL_")}

@@ -42,6 +42,7 @@ def test_a_restart_waits_for_every_pod_and_the_ceiling_covers_them(gateway, tmp_
     ran_on = notebook.run(WHERE_TASKS_RUN, SLOW).text
     driver, executor = driver_and_executors(kernel)
     assert ran_on.endswith("-exec-1")
+    assert driver["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true"
     seen = notebook.run("import os; print(sc.getConf().get('spark.team'), os.environ['KERNEL_TAG'])")
     assert seen.text == "stats $(HOME) a: b"
     for pod in (driver, executor):
