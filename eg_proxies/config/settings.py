@@ -123,6 +123,14 @@ class KernelSettings:
         kinds.LABELS, None, "Added to the pod's labels. They cannot replace the labels by which a kernel is found."
     )
     annotations: dict[str, str] | None = _setting(kinds.ANNOTATIONS, None, "Added to the pod's annotations.")
+    seccomp_profile: bool = _setting(
+        SWITCH, True, "Whether our pod names the `RuntimeDefault` seccomp profile, which OpenShift's `anyuid` refuses."
+    )
+    cluster_assigns_ids: bool = _setting(
+        SWITCH,
+        False,
+        "Whether to leave the UID, the GID and `fsGroup` to the cluster, as OpenShift's `restricted-v2` requires.",
+    )
 
 
 @dataclass(frozen=True, slots=True)

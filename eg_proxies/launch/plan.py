@@ -16,7 +16,7 @@ from eg_proxies.config.variables import LAUNCH_SCRIPTS, VOLUME_LISTS, checked, l
 from eg_proxies.launch.shell import check_evaluated
 from eg_proxies.manifests import spark
 from eg_proxies.manifests.names import fresh_name
-from eg_proxies.manifests.pod import OwnerMetadata, kernel_objects
+from eg_proxies.manifests.pod import ID_FIELDS, OwnerMetadata, kernel_objects
 from eg_proxies.model.types import Json
 
 
@@ -145,7 +145,10 @@ def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, plac
     """`placement` is None at a kernel's first start. Raises a Refusal."""
     settings, kind, request = spec.settings.checked(), spec.kind, checked(start.sent)
     blank = start.sent.keys() - request.keys()
-    env = rules.apply(checked({**start.env, **{name: spec.env[name] for name in blank if name in spec.env}}))
+    given = checked({**start.env, **{name: spec.env[name] for name in blank if name in spec.env}})
+    # Without the ids that EG fills in, its own pod template leaves them to the cluster too.
+    left_out = ID_FIELDS.keys() - given.keys() if settings.kernel.cluster_assigns_ids else set()
+    env = {name: value for name, value in rules.apply(given).items() if name not in left_out}
     env.setdefault("KERNEL_LANGUAGE", spec.language.lower() or "unknown-kernel-language")
     env["KERNEL_ID"] = start.kernel_id
     check_evaluated(request, spec.env, spec.language)

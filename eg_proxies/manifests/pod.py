@@ -9,10 +9,11 @@ from eg_proxies.config.parsing.scalars import parse_count
 from eg_proxies.config.parsing.structures import parse_objects
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import literal, read
-from eg_proxies.manifests.names import LAUNCH_ANNOTATION
+from eg_proxies.manifests.names import LAUNCH_ANNOTATION, slug
 from eg_proxies.manifests.templates import render
 from eg_proxies.model.types import Json
 
+ID_FIELDS = {"KERNEL_UID": "runAsUser", "KERNEL_GID": "runAsGroup"}
 _USERS_GROUP = 100  # owns the home directory in Jupyter's images
 # Each autoscaler has its own way to be told that a pod must not be moved to pack the nodes.
 NOT_SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
@@ -38,7 +39,7 @@ def kernel_objects(
 ) -> list[Json]:
     """What to create, in order: the pod is last."""
     if template is None:
-        return [completed(standard_pod(env), env, settings, owner)]
+        return [completed(standard_pod(env, settings), env, settings, owner)]
     objects = render(template, env, first_name)
     pod = next(item for item in objects if item["kind"] == "Pod")
     signed = OwnerMetadata(owner.labels, owner.annotations | {LAUNCH_ANNOTATION: env["KERNEL_POD_NAME"]})
@@ -46,9 +47,8 @@ def kernel_objects(
     return [*others, completed(pod, env, settings, owner)]
 
 
-def standard_pod(env: Mapping[str, str]) -> Json:
+def standard_pod(env: Mapping[str, str], settings: KernelSettings) -> Json:
     """What EG's template makes of the same variables, within Pod Security's "restricted" level."""
-    uid = int(env["KERNEL_UID"])
     container: Json = {
         "name": "kernel",
         "image": env["KERNEL_IMAGE"],
@@ -57,6 +57,9 @@ def standard_pod(env: Mapping[str, str]) -> Json:
     }
     if "KERNEL_WORKING_DIR" in env:
         container["workingDir"] = env["KERNEL_WORKING_DIR"]
+    if settings.cluster_assigns_ids:
+        # An assigned UID may have no entry in /etc/passwd. Python's `getpass.getuser` then needs this, or it raises.
+        container["env"] = env_entries({"USER": slug(env["KERNEL_USERNAME"]) or "kernel"})
     return {
         "apiVersion": "v1",
         "kind": "Pod",
@@ -66,17 +69,22 @@ def standard_pod(env: Mapping[str, str]) -> Json:
             "enableServiceLinks": False,
             # The sandbox becomes PID 1, so SIGTERM ends even an image that has no init.
             "shareProcessNamespace": True,
-            "securityContext": {
-                "runAsUser": uid,
-                "runAsGroup": int(env["KERNEL_GID"]),
-                "runAsNonRoot": uid != 0,
-                "fsGroup": _USERS_GROUP,
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
+            "securityContext": _security_context(env, settings),
             "containers": [container],
             "volumes": read(env, "KERNEL_VOLUMES", parse_objects) or [],
         },
     }
+
+
+def _security_context(env: Mapping[str, str], settings: KernelSettings) -> Json:
+    context: Json = {field: int(env[name]) for name, field in ID_FIELDS.items() if name in env}
+    # With no UID, this keeps an image from running as root on a cluster that assigns none.
+    context["runAsNonRoot"] = context.get("runAsUser") != 0
+    # OpenShift's restricted-v2 chooses the fsGroup, but allows any supplemental group.
+    context |= {"supplementalGroups": [_USERS_GROUP]} if settings.cluster_assigns_ids else {"fsGroup": _USERS_GROUP}
+    if settings.seccomp_profile:
+        context["seccompProfile"] = {"type": "RuntimeDefault"}
+    return context
 
 
 def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner: OwnerMetadata) -> Json:

@@ -17,3 +17,8 @@ priority: -10
 # Match the kernelspecs', so that the room is where kernels can use it.
 nodeSelector: {}
 tolerations: []
+
+# As the settings seccomp_profile and cluster_assigns_ids. OpenShift's anyuid needs the first off, and its
+# restricted-v2 needs the second on.
+seccompProfile: true
+clusterAssignsIds: false

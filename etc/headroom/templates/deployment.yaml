@@ -24,8 +24,13 @@ spec:
       tolerations: {{ toJson .Values.tolerations }}
       securityContext:
         runAsNonRoot: true
+        {{- if not .Values.clusterAssignsIds }}
         runAsUser: 65535
+        {{- end }}
+        {{- /* After an upgrade with --reuse-values, the value may be missing. */}}
+        {{- if ne (toString .Values.seccompProfile) "false" }}
         seccompProfile: {type: RuntimeDefault}
+        {{- end }}
       initContainers:
         {{- range $index, $image := rest .Values.images }}
         - name: pull-{{ $index }}

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from eg_proxies.manifests.pod import OwnerMetadata
+
 from ..plans import plan
 
 DNS_1035_LABEL = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -26,3 +28,54 @@ def test_an_application_and_its_services_get_names_that_begin_with_a_letter(comm
 
 def test_a_plain_pods_name_may_begin_with_a_digit():
     assert plan({"KERNEL_USERNAME": "42"}).name.startswith("42-")
+
+
+def pod_spec(sent=None, **options):
+    [pod] = plan(sent, **options).manifests(OwnerMetadata({}, {}))
+    return pod["spec"]
+
+
+FIXED_IDS = {"runAsUser": 1000, "runAsGroup": 100, "runAsNonRoot": True, "fsGroup": 100}
+NO_IDS = {"runAsNonRoot": True, "supplementalGroups": [100]}
+SECCOMP = {"seccompProfile": {"type": "RuntimeDefault"}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "context"),
+    [
+        ({}, FIXED_IDS | SECCOMP),
+        ({"seccomp_profile": "off"}, FIXED_IDS),
+        ({"cluster_assigns_ids": "on"}, NO_IDS | SECCOMP),
+        ({"seccomp_profile": False, "cluster_assigns_ids": True}, NO_IDS),
+    ],
+)
+def test_each_setting_leaves_out_its_own_part_of_the_security_context(settings, context):
+    assert pod_spec(**settings)["securityContext"] == context
+
+
+@pytest.mark.parametrize(
+    ("sent", "env", "ids"),
+    [
+        ({"KERNEL_UID": "1000"}, {}, {"runAsUser": 1000}),
+        ({}, {"KERNEL_GID": "7"}, {"runAsGroup": 7}),
+        ({"KERNEL_UID": " "}, {}, {}),
+    ],
+)
+def test_an_id_that_someone_asks_for_is_still_put_to_the_cluster(sent, env, ids):
+    assert pod_spec(sent, env=env, cluster_assigns_ids=True)["securityContext"] == NO_IDS | SECCOMP | ids
+
+
+def test_a_launch_script_gets_no_ids_that_are_left_to_the_cluster():
+    ids = {"KERNEL_UID", "KERNEL_GID"}
+    assert ids <= plan(command=["launch_kubernetes.py"]).env.keys()
+    assert not ids & plan(command=["launch_kubernetes.py"], cluster_assigns_ids=True).env.keys()
+
+
+def test_an_assigned_uid_gets_a_user_name_unless_the_kernelspec_gives_one():
+    def names(**options):
+        env = pod_spec({"KERNEL_USERNAME": "Jo/Smith"}, **options)["containers"][0]["env"]
+        return [entry["value"] for entry in env if entry["name"] == "USER"]
+
+    assert names() == []
+    assert names(cluster_assigns_ids=True) == ["jo-smith"]
+    assert names(cluster_assigns_ids=True, env={"USER": "jovyan"}) == ["jovyan"]

@@ -13,7 +13,8 @@ STAMP = MAKER.owner_metadata("site", "k1", "Дарья", "python")
 
 
 def manifest(settings=None, **env):
-    return completed(standard_pod(LAUNCH | env), LAUNCH | env, settings_of(**settings or {}), STAMP)
+    settings = settings_of(**settings or {})
+    return completed(standard_pod(LAUNCH | env, settings), LAUNCH | env, settings, STAMP)
 
 
 def at(item, path):
