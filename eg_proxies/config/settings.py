@@ -27,6 +27,12 @@ class MessageLimits:
     max_offline_output: int = _setting(
         SIZE, 64 * MIB, "How much output is kept for a kernel's last websocket after it has closed."
     )
+    max_message_size: int | None = _setting(
+        SIZE,
+        None,
+        """The largest single message that a client may send, such as a widget's upload.
+        Unset, it is Tornado's `websocket_max_message_size`, which is 10Mi unless your gateway changes it.""",
+    )
     max_waiting_messages: int = _setting(
         COUNT, 10_000, "How many of the notebooks' messages may wait for one kernel, or for its replies."
     )

@@ -28,6 +28,8 @@ _PARTS = {
         ContainerProcessProxy._determine_kernel_images""",
     f"{_SERVICES}.sessions.kernelsessionmanager": "KERNEL_SESSIONS_DIR_NAME KernelSessionManager.delete_sessions",
     "jupyter_server.base.zmqhandlers": "AuthenticatedZMQStreamHandler",
+    "tornado.websocket": """WebSocketProtocol13._receive_frame WebSocketProtocol13._write_frame
+        WebSocketProtocol13._abort""",
 }
 
 

@@ -6,6 +6,7 @@ outlives any pod.
 """
 
 import asyncio
+import sys
 import time
 from functools import cache
 from itertools import groupby
@@ -15,8 +16,11 @@ from enterprise_gateway.services.kernels.handlers import ZMQChannelsHandler
 from jupyter_server.base.zmqhandlers import AuthenticatedZMQStreamHandler
 from tornado.iostream import StreamClosedError
 
+from eg_proxies.config.precedence import variable
+from eg_proxies.config.settings import MessageLimits
 from eg_proxies.gateway.errors import Refused
 from eg_proxies.gateway.manager_adapter import adapter_of
+from eg_proxies.gateway.size_limit import SizeLimitedProtocol
 from eg_proxies.messaging import wire
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.router import MessageRouter
@@ -26,6 +30,7 @@ from eg_proxies.model.tasks import log_unexpected
 
 class _KernelWebsocket(ZMQChannelsHandler):
     router: MessageRouter
+    limits: MessageLimits
     _joined = False
     _warned = False
 
@@ -42,8 +47,18 @@ class _KernelWebsocket(ZMQChannelsHandler):
     def get_compression_options(self) -> None:
         """Frames are written as they are, so that all websockets can share them."""
 
+    @property
+    def max_message_size(self) -> int:
+        ours = self.limits.max_message_size
+        return int(super().max_message_size) if ours is None else ours or sys.maxsize
+
+    def get_websocket_protocol(self) -> SizeLimitedProtocol | None:
+        stock = super().get_websocket_protocol()
+        return SizeLimitedProtocol(stock, self._refused) if stock else None
+
     def open(self, kernel_id: str) -> None:
         AuthenticatedZMQStreamHandler.open(self)
+        self.ws_connection.make_room()
         self.set_nodelay(True)  # or each cell's last messages wait 40 ms for an acknowledgement
         self._protocol, self._joined = self.selected_subprotocol, True
         # JupyterLab connects twice under one session id. The stock handler may wait for ever for the first.
@@ -75,6 +90,15 @@ class _KernelWebsocket(ZMQChannelsHandler):
             self.ping_callback.stop()
         if not self._close_future.done():
             self._close_future.set_result(None)
+
+    def _refused(self, limit: str) -> None:
+        self.log.warning(
+            "eg-proxies closes a websocket of kernel %s, whose client sent a message above %s. %s raises that.",
+            self.kernel_id,
+            limit,
+            variable("max_message_size"),
+        )
+        self.on_close()  # at once, so that the kernel's output is kept for the client's return
 
     # What the router's outbox calls
 
@@ -130,7 +154,7 @@ def take_over_channels() -> None:
         if adapter is None:
             return stock(handler)
         handler.__class__ = _KernelWebsocket
-        handler.router = adapter.kernel.router
+        handler.router, handler.limits = adapter.kernel.router, adapter.kernel.settings.limits
         return handler.pre_get()
 
     ZMQChannelsHandler.pre_get = pre_get

@@ -3,10 +3,12 @@
 import json
 import socket
 import struct
+import sys
 from contextlib import closing
 
 import pytest
 import websocket
+from eglab.gateway import MANAGER
 from eglab.scenes import await_state, row
 from eglab.waiting import until
 
@@ -21,6 +23,19 @@ get_ipython().kernel.iopub_thread.socket.linger = -1
 ECHO = """
 from comm import get_comm_manager
 get_comm_manager().register_target("echo", lambda comm, opened: comm.send(buffers=opened["buffers"]))
+"""
+MEASURE = """
+from comm import get_comm_manager
+get_comm_manager().register_target("measure", lambda comm, opened: comm.send({"size": len(opened["buffers"][0])}))
+"""
+# Enterprise Gateway has no option for Tornado's settings, so a site that changes one subclasses it.
+SITES_GATEWAY = """
+from enterprise_gateway.enterprisegatewayapp import EnterpriseGatewayApp
+class Site(EnterpriseGatewayApp):
+    def init_webapp(self):
+        super().init_webapp()
+        self.web_app.settings["websocket_max_message_size"] = 13 * 2**20
+Site.launch_instance()
 """
 
 
@@ -52,6 +67,46 @@ def test_a_large_cell_arrives_whole_and_the_next_does_not_overtake_it(gateway, v
     piece, times = '"}]\\é\n' + "x" * 20, 200_000
     notebook.execute(f"text = {piece * times!r}")
     assert notebook.run(f"text == {piece!r} * {times}").text == "True"
+
+
+def upload(notebook, size):
+    """How many bytes the kernel gets of a widget's upload."""
+    notebook.run(MEASURE)
+    opened = notebook.send("comm_open", {"comm_id": "c", "target_name": "measure", "data": {}}, buffers=[bytes(size)])
+    return notebook.wait_for("comm_msg", opened)["content"]["data"]["size"]
+
+
+def refusal_of(gateway, kernel, size):
+    """The close frame's code and reason, for a client that reads nothing until it has sent the whole message."""
+    with closing(raw_socket(gateway, kernel)) as raw:
+        raw.send(raw_cell("#" * size))
+        while (frame := raw.recv_frame()).opcode != websocket.ABNF.OPCODE_CLOSE:
+            pass
+    return int.from_bytes(frame.data[:2], "big"), frame.data[2:].decode()
+
+
+def test_a_message_that_is_too_large_closes_its_websocket_with_the_reason(gateway):
+    kernel = gateway.start_kernel()
+    notebook = gateway.notebook(kernel)
+    notebook.run("x = 42")
+    code, reason = refusal_of(gateway, kernel, 12 * MIB)
+    assert (code, reason.split(". ")[0]) == (1009, "Message above max_message_size=10Mi")
+    assert f"kernel {kernel}, whose client sent a message above max_message_size=10Mi" in gateway.log
+    assert row(gateway, kernel)["connections"] == 1
+    assert notebook.run("x").text == "42"
+
+
+def test_the_limit_can_be_raised_past_that_of_tornados_stream(make_gateway):
+    gateway = make_gateway({"EG_PROXIES_MAX_MESSAGE_SIZE": "102Mi"})
+    assert upload(gateway.notebook(gateway.start_kernel(), v1=True), 101 * MIB) == 101 * MIB
+
+
+def test_a_site_that_raised_tornados_limit_keeps_it(make_gateway):
+    gateway = make_gateway(options=[MANAGER], start=False)
+    gateway.command = [sys.executable, "-c", SITES_GATEWAY]
+    kernel = gateway.start().start_kernel()
+    assert upload(gateway.notebook(kernel), 12 * MIB) == 12 * MIB
+    assert "max_message_size=13Mi" in refusal_of(gateway, kernel, 13 * MIB)[1]
 
 
 def test_a_large_output_just_before_exit_arrives(gateway):
