@@ -71,6 +71,38 @@ def dashboard_queries(namespace):
     }
 
 
+def test_the_memory_panels_fall_back_on_kube_state_metrics(tmp_path):
+    """Pod `both` has its limit from both sources, and `dropped` only from kube-state-metrics, which runs twice."""
+    samples = {}
+    for pod in ("both", "dropped", "unlimited"):
+        labels = f'namespace="n", pod="{pod}", container="kernel"'
+        samples[f'container_memory_working_set_bytes{{job="cadvisor", {labels}}}'] = 100
+        if pod != "dropped":
+            samples[f'container_spec_memory_limit_bytes{{job="cadvisor", {labels}}}'] = 400 * (pod == "both")
+        for copy in ("a", "b"):
+            limits = {"cpu": 1000} | ({} if pod == "unlimited" else {"memory": 400})
+            for name, limit in limits.items():
+                samples[f'kube_pod_container_resource_limits{{instance="{copy}", resource="{name}", {labels}}}'] = limit
+    queries = dashboard_queries("n")
+    expected = {("Memory against limit, per pod", "{{pod}}"): 0.25, ("Memory and limit, per pod", "{{pod}} limit"): 400}
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": series, "values": str(value)} for series, value in samples.items()],
+        "promql_expr_test": [
+            {
+                "expr": queries[key],
+                "exp_samples": [
+                    {"labels": f'{{namespace="n", pod="{pod}"}}', "value": value} for pod in ("both", "dropped")
+                ],
+            }
+            for key, value in expected.items()
+        ],
+    }
+    file = tmp_path / "memory.test.yaml"
+    file.write_text(yaml.safe_dump({"tests": [test]}))
+    subprocess.run([PROMTOOL / "usr/bin/promtool", "test", "rules", file], check=True)
+
+
 def test_every_dashboard_query_shows_what_happened(kernelspec_image, release):
     release.follow("Upgrade the release", IMAGE=kernelspec_image)
     routes = re.findall(r"^\| `(/\S+)` \|", (REPO / PAGE).read_text(), re.M)
