@@ -18,6 +18,8 @@ from eg_proxies.cli.terminal import AsJson, print_json, print_table, say
 from eg_proxies.config.parsing.scalars import is_blank
 from eg_proxies.config.precedence import GATEWAY_KEYS, Origin, variable
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS, GatewaySettings
+from eg_proxies.launch.plan import LaunchKind, Plan
+from eg_proxies.manifests.pod import DO_NOT_DISRUPT
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 
@@ -72,7 +74,7 @@ def judge(folder: Path, gateway: GatewayConfig) -> Verdict:
         document = kernel_json.read(folder)
         verdict.warnings += [*_repeated(folder), *_ignored(document)]
         if found := dry_run_of(folder, document, gateway):
-            verdict.proxy, verdict.launch, verdict.image = found.proxy, found.launch, found.image
+            verdict.proxy, verdict.launch, verdict.image = found.proxy, found.launch, found.plan.image
             verdict.settings = _effective(found)
             verdict.warnings += _surprises(document, found)
         elif idle := [key for key in proxy_stanza(document).get("config", {}) if key in KERNELSPEC_SETTINGS]:
@@ -97,17 +99,17 @@ def _print(verdict: Verdict) -> None:
 
 def _effective(found: DryRun) -> dict[str, Effective]:
     """The policy may differ from a setting, by a variable in the kernelspec's env or by a stronger setting."""
-    memory, cpu = found.policy.memory, found.policy.cpu
+    memory, cpu = found.plan.policy.memory, found.plan.policy.cpu
     decided = {
         "memory_request": (memory.request, "KERNEL_MEMORY"),
         "memory_limit": (memory.limit, "KERNEL_MEMORY_LIMIT"),
         "cpu_request": (cpu.request and cpu.request / 1000, "KERNEL_CPUS"),
         "cpu_limit": (cpu.limit and cpu.limit / 1000, "KERNEL_CPUS_LIMIT"),
-        "cull_idle_timeout": (found.policy.idle_timeout, "KERNEL_CULL_IDLE_TIMEOUT"),
+        "cull_idle_timeout": (found.plan.policy.idle_timeout, "KERNEL_CULL_IDLE_TIMEOUT"),
     }
     settings = {}
     for name, setting in SETTINGS.items():
-        origin, given = found.settings.origin(name), found.settings.value(name)
+        origin, given = found.plan.settings.origin(name), found.plan.settings.value(name)
         source = {Origin.CONFIG: "traitlets config", Origin.ENVIRONMENT: variable(name)}.get(
             origin, origin.name.lower()
         )
@@ -117,7 +119,7 @@ def _effective(found: DryRun) -> dict[str, Effective]:
         elif value != given:
             bound = name.replace("request", "limit")
             if bound == name:
-                capped = value == found.settings.value(f"max_{name}")
+                capped = value == found.plan.settings.value(f"max_{name}")
                 bound = f"max_{name}" if capped else name.replace("limit", "request")
             source = f"{bound} ({source}: {setting.describe(given)})"
         settings[name] = Effective(value, setting.describe(value), source)
@@ -125,14 +127,14 @@ def _effective(found: DryRun) -> dict[str, Effective]:
 
 
 def _surprises(document: Json, found: DryRun) -> Iterator[str]:
-    for name in found.settings.shadowed:
+    for name in found.plan.settings.shadowed:
         yield f"The kernelspec's {name} overrides the operator's."
-    for name, origin in found.settings.origins.items():
+    for name, origin in found.plan.settings.origins.items():
         if origin is Origin.KERNELSPEC and SETTINGS[name].group is GatewaySettings:
             yield f"{name} is a setting of the whole gateway. It works here too, but belongs in {variable(name)}."
     for name in found.unchecked:
         yield f"{name} depends on a variable that the client sends, so it is checked only at a start."
-    if found.kind.runs_script and (idle := list(filter(found.settings.value, _IN_PROCESS_ONLY))):
+    if idle := _not_applied(found.plan):
         yield f"A launch script's pod does not get {', '.join(idle)}. See eg-proxies adopt --in-process."
     language = str(found.env.get("KERNEL_LANGUAGE", document.get("language", "")))
     if language.lower() not in LANGUAGES:
@@ -140,8 +142,16 @@ def _surprises(document: Json, found: DryRun) -> Iterator[str]:
     shown = document.get("display_name", "")
     if not shown.strip():
         yield "There is no display_name, so users see no name for this kernel."
-    if states_rule(shown) and (true := with_rule(shown, found.settings.kernel, found.policy)) != shown:
+    if states_rule(shown) and (true := with_rule(shown, found.plan.settings.kernel, found.plan.policy)) != shown:
         yield f"The display name is {quoted(shown)}, but the policy is {quoted(true)}."
+
+
+def _not_applied(plan: Plan) -> list[str]:
+    """The settings given that do not reach a launch script's pod. Spark's driver does get Karpenter's annotation."""
+    values = {name: plan.settings.value(name) for name in _IN_PROCESS_ONLY if plan.kind.runs_script}
+    if plan.kind is LaunchKind.SPARK_SUBMIT:
+        values["annotations"] = (values["annotations"] or {}).keys() - {DO_NOT_DISRUPT}
+    return [name for name, value in values.items() if value]
 
 
 def _ignored(document: Json) -> Iterator[str]:

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict
 from importlib import import_module, metadata
 from pathlib import Path
@@ -15,13 +16,17 @@ from jupyter_client.kernelspec import KernelSpecManager
 from packaging.requirements import Requirement
 
 import eg_proxies
+from eg_proxies.cli import kernel_json
 from eg_proxies.cli.check import Verdict, judge
+from eg_proxies.cli.dry_run import dry_run_of
 from eg_proxies.cli.findings import Finding
 from eg_proxies.cli.gateway_config import ConfigFile, GatewayConfig, read_gateway_config
 from eg_proxies.cli.permissions import examine_cluster
 from eg_proxies.cli.terminal import AsJson, print_json, print_table
+from eg_proxies.cli.trials import Trials
 from eg_proxies.config.parsing.names import check_name
 from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR
+from eg_proxies.kube.access import Access
 from eg_proxies.telemetry.history import history_file
 
 _GATEWAY = "jupyter-enterprise-gateway"
@@ -30,14 +35,12 @@ _GATEWAY = "jupyter-enterprise-gateway"
 def doctor(
     namespaces: Annotated[
         list[str] | None,
-        typer.Option(
-            "--namespace", metavar="NAME", help="Check rights only where KERNEL_NAMESPACE points. Repeatable."
-        ),
+        typer.Option("--namespace", metavar="NAME", help="Check only where KERNEL_NAMESPACE points. Repeatable."),
     ] = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check versions, settings, kernelspecs and permissions.
+    """Check versions, settings, kernelspecs, permissions and admission.
 
     Run it where the gateway runs. It changes nothing and says what to fix. The exit status is 1 for any problem.
     """
@@ -46,9 +49,10 @@ def doctor(
     found = KernelSpecManager(ensure_native_kernel=False).find_kernel_specs()
     verdicts = {name: judge(Path(folder), gateway) for name, folder in sorted(found.items())}
     operator = any(verdict.proxy == SPARK_OPERATOR for verdict in verdicts.values())
-    cluster = asyncio.run(examine_cluster(gateway.environ, named, operator))
+    cluster = asyncio.run(examine_cluster(gateway, named, operator))
     findings = [*_versions(), *_settings(gateway), *_kernelspecs(verdicts, gateway), *cluster]
     if cluster[0].status == "ok":  # Enterprise Gateway's classes load inside a cluster only
+        findings += asyncio.run(_try_pods(verdicts, gateway, named, cluster))
         findings.append(_classes())
     if as_json:
         print_json([asdict(finding) for finding in findings])
@@ -116,6 +120,17 @@ def _kernelspecs(verdicts: dict[str, Verdict], gateway: GatewayConfig) -> Iterat
         yield from (Finding("warning", name, warning) for warning in verdict.warnings)
     if not any(verdict.proxy or verdict.error for verdict in verdicts.values()):
         yield Finding("problem", "kernelspecs", "None is managed. Run eg-proxies install or eg-proxies adopt.")
+
+
+async def _try_pods(
+    verdicts: dict[str, Verdict], gateway: GatewayConfig, namespaces: list[str], cluster: list[Finding]
+) -> list[Finding]:
+    folders = {name: Path(verdict.path) for name, verdict in verdicts.items() if verdict.proxy and not verdict.error}
+    planned = {name: dry_run_of(folder, kernel_json.read(folder), gateway) for name, folder in folders.items()}
+    lacking = {finding.subject for finding in cluster if finding.status == "problem"}
+    with closing(Access()) as access:
+        trials = Trials(access, gateway.namespace, lacking)
+        return await trials.findings({name: found for name, found in planned.items() if found}, namespaces)
 
 
 def _classes() -> Finding:

@@ -12,10 +12,9 @@ from string import Template
 from eg_proxies.cli.gateway_config import GatewayConfig
 from eg_proxies.config.parsing.names import check_image
 from eg_proxies.config.parsing.structures import parse_structure
-from eg_proxies.config.policy import Policy
-from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR, Settings
+from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR
 from eg_proxies.config.variables import LAUNCH_VARIABLES, VOLUME_LISTS
-from eg_proxies.launch.plan import GatewayRules, Kernelspec, LaunchKind, StartRequest, plan_launch
+from eg_proxies.launch.plan import GatewayRules, Kernelspec, LaunchKind, Plan, StartRequest, plan_launch
 from eg_proxies.manifests.names import slug
 from eg_proxies.manifests.templates import find_template
 from eg_proxies.model.errors import Refusal, quoted
@@ -30,6 +29,8 @@ LANGUAGES = ("python", "r", "scala")  # those that Enterprise Gateway's images s
 _REQUEST = {"KERNEL_USERNAME": "user"}
 _KERNEL_ID = "00000000-0000-4000-8000-000000000000"
 _CALLBACK = {"RESPONSE_ADDRESS": "127.0.0.1:8877", "PORT_RANGE": "0..0", "PUBLIC_KEY": "key"}
+# The settings that Enterprise Gateway passes on to every kernel, with their defaults.
+_PASSED_ON = {"EG_MIN_PORT_RANGE_SIZE": "1000", "EG_MAX_PORT_RANGE_RETRIES": "5", "EG_IMPERSONATION_ENABLED": "False"}
 _SAMPLE = "sample"
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$(\w+)")
 
@@ -37,13 +38,15 @@ _PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$(\w+)")
 @dataclass(frozen=True)
 class DryRun:
     proxy: str
-    kind: LaunchKind
     launch: str  # in words
-    image: str
     env: dict[str, str]  # the kernelspec's, filled in
     unchecked: list[str]  # those of its variables that only a client's can complete
-    settings: Settings
-    policy: Policy
+    plan: Plan
+
+    def varies(self, name: str) -> bool:
+        """Whether the kernelspec makes this variable from what a client sends, its username included."""
+        named = _placeholders(self.plan.kernelspec.env.get(name, ""))
+        return name in self.unchecked or bool(named & _REQUEST.keys())
 
 
 def proxy_stanza(document: Json) -> Json:
@@ -73,7 +76,13 @@ def dry_run_of(folder: Path, document: Json, gateway: GatewayConfig) -> DryRun |
     language, uses_operator = document.get("language", ""), proxy == SPARK_OPERATOR
     spec = Kernelspec(folder.name, language, document.get("env", {}), argv, template, uses_operator, settings)
     rules = GatewayRules(
-        partial(_apply_stock_rules, config, gateway), "", "default", gateway.gateway_timeout, 60, _CALLBACK, {}
+        apply=partial(_apply_stock_rules, config, gateway),
+        shared_namespace=gateway.shared_namespace,
+        service_account=gateway.environ.get("EG_DEFAULT_KERNEL_SERVICE_ACCOUNT_NAME", "default"),
+        cull_idle_timeout=gateway.gateway_timeout,
+        launch_timeout=60,
+        callback_env=_CALLBACK,
+        script_env={},
     )
     plan = plan_launch(spec, StartRequest(_KERNEL_ID, _REQUEST, env), rules, None).checked()
     _check_language(plan.env["KERNEL_LANGUAGE"])
@@ -82,7 +91,7 @@ def dry_run_of(folder: Path, document: Json, gateway: GatewayConfig) -> DryRun |
         launch = "in-process, as a SparkApplication"
     elif spec.kind is LaunchKind.POD:
         launch = f"in-process, from {template.relative_to(folder)}" if template else "in-process"
-    return DryRun(proxy, spec.kind, launch, plan.image, env, unchecked, settings, plan.policy)
+    return DryRun(proxy, launch, env, unchecked, plan)
 
 
 def _environment(document: Json, gateway: GatewayConfig) -> tuple[dict[str, str], list[str]]:
@@ -91,7 +100,7 @@ def _environment(document: Json, gateway: GatewayConfig) -> tuple[dict[str, str]
     for name, value in document.get("env", {}).items():
         if not isinstance(value, str):
             raise Refusal(f"{quoted(name)} in env must be a string, or Jupyter fails on it. Put its value in quotes.")
-        named = {braced or bare for braced, bare in _PLACEHOLDER.findall(value)} - given.keys()
+        named = _placeholders(value) - given.keys()
         samples = dict.fromkeys(filter(gateway.client_may_send, named if name in LAUNCH_VARIABLES else ()), _SAMPLE)
         if samples:
             unchecked.append(name)
@@ -100,6 +109,10 @@ def _environment(document: Json, gateway: GatewayConfig) -> tuple[dict[str, str]
             text = Template(value).safe_substitute(given | samples)
             env[name] = _checkable_part(name, text) if samples else text
     return given | env | _REQUEST, unchecked
+
+
+def _placeholders(value: str) -> set[str]:
+    return {braced or bare for braced, bare in _PLACEHOLDER.findall(value)}
 
 
 def _checkable_part(name: str, text: str) -> str:
@@ -126,7 +139,7 @@ def _our_class(name: str, argv: list[str]) -> str | None:
 
 def _check_ports(port_range: str | None, gateway: GatewayConfig) -> None:
     """Enterprise Gateway's own rule, whose code cannot be imported here."""
-    size = gateway.environ.get("EG_MIN_PORT_RANGE_SIZE", "1000")
+    size = gateway.environ.get("EG_MIN_PORT_RANGE_SIZE", _PASSED_ON["EG_MIN_PORT_RANGE_SIZE"])
     if not size.strip().isdecimal():
         raise Refusal(f"EG_MIN_PORT_RANGE_SIZE={quoted(size)} is not a whole number, so the gateway cannot start.")
     least = int(size)
@@ -143,7 +156,7 @@ def _check_ports(port_range: str | None, gateway: GatewayConfig) -> None:
 
 
 def _apply_stock_rules(config: Json, gateway: GatewayConfig, env: dict[str, str]) -> dict[str, str]:
-    """Enterprise Gateway's own rules for ids and images, whose code cannot be imported here."""
+    """Enterprise Gateway's own rules for ids, images and variables, whose code cannot be imported here."""
     env = {"KERNEL_UID": "1000", "KERNEL_GID": "100"} | env
     for kind in ("UID", "GID"):
         value, prohibited = env[f"KERNEL_{kind}"], gateway.environ.get(f"EG_PROHIBITED_{kind}S", "0")
@@ -155,7 +168,11 @@ def _apply_stock_rules(config: Json, gateway: GatewayConfig, env: dict[str, str]
     if not image:
         raise Refusal("No image is named. Set image_name in metadata.process_proxy.config.")
     image = check_image("The image", image)
-    return {"KERNEL_EXECUTOR_IMAGE": image} | env | {"KERNEL_IMAGE": image}
+    executor = config.get("executor_image_name") or gateway.environ.get("EG_KERNEL_EXECUTOR_IMAGE") or image
+    if gateway.environ.get("EG_MIRROR_WORKING_DIRS", "").lower() != "true":
+        env.pop("KERNEL_WORKING_DIR", None)
+    added = {name: gateway.environ.get(name, default) for name, default in _PASSED_ON.items()}
+    return {"KERNEL_EXECUTOR_IMAGE": executor.strip()} | env | added | {"KERNEL_IMAGE": image, "KERNEL_GATEWAY": "1"}
 
 
 def _check_language(language: str) -> None:

@@ -45,6 +45,15 @@ class GatewayConfig:
         return resolve(kernelspec, traitlets_values(self.config, [proxy]), self.environ)
 
     @property
+    def namespace(self) -> str:
+        return self.environ.get("EG_NAMESPACE", "default")
+
+    @property
+    def shared_namespace(self) -> str:
+        """Where kernels run whose start names no namespace. It is empty if each gets one of its own."""
+        return self.namespace if self.environ.get("EG_SHARED_NAMESPACE", "").lower() == "true" else ""
+
+    @property
     def inherited(self) -> dict[str, str]:
         """The gateway's own variables that every start gets."""
         names = self._names("inherited_envs", "EG_INHERITED_ENVS", "EG_ENV_PROCESS_WHITELIST")

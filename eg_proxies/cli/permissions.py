@@ -1,9 +1,10 @@
 """Which rights the gateway needs for where its kernels run, and which of them it lacks."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from contextlib import closing
 
 from eg_proxies.cli.findings import Finding, Status
+from eg_proxies.cli.gateway_config import GatewayConfig
 from eg_proxies.kube.access import Access, Right
 from eg_proxies.kube.api import ApiError
 
@@ -11,19 +12,17 @@ _MANAGE = ("get", "list", "create", "delete")
 _TEMPLATES = "A kernel-pod.yaml.j2 cannot declare them"
 
 
-async def examine_cluster(environ: Mapping[str, str], namespaces: list[str], operator: bool) -> list[Finding]:
+async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], operator: bool) -> list[Finding]:
     """With no `namespaces`, kernels run where the gateway puts those whose user names none."""
-    home = environ.get("EG_NAMESPACE", "default")
-    if not namespaces and environ.get("EG_SHARED_NAMESPACE", "").lower() == "true":
-        namespaces = [home]
+    if not namespaces and gateway.shared_namespace:
+        namespaces = [gateway.shared_namespace]
     try:
         with closing(Access()) as access:
             findings = [Finding("ok", "API server", f"Kubernetes {await access.server_version()}")]
             findings += [finding async for finding in _rights(access, namespaces, operator)]
             if not namespaces:
-                findings.append(
-                    await _kernel_role(access, environ.get("EG_KERNEL_CLUSTER_ROLE", "cluster-admin"), home)
-                )
+                role = gateway.environ.get("EG_KERNEL_CLUSTER_ROLE", "cluster-admin")
+                findings.append(await _kernel_role(access, role, gateway.namespace))
     except ApiError as error:
         remedy = "Run this in the gateway's pod, which needs its service account's token and a route to the API server."
         return [Finding("problem", "API server", f"{str(error).rstrip('.')}. {remedy}")]

@@ -4,7 +4,8 @@ import asyncio
 from dataclasses import dataclass
 
 from eg_proxies.kube.api import Api, ApiError
-from eg_proxies.kube.paths import path
+from eg_proxies.kube.paths import path, plural
+from eg_proxies.model.types import Json
 
 _GROUPS = {"rolebindings": "rbac.authorization.k8s.io", "sparkapplications": "sparkoperator.k8s.io"}
 
@@ -34,6 +35,17 @@ class Access(Api):
 
         answers = await asyncio.gather(*map(allowed, right.verbs))
         return [verb for verb, answer in zip(right.verbs, answers, strict=True) if not answer]
+
+    async def dry_run(self, namespace: str, manifest: Json) -> Json:
+        """The object as admission would leave it. As at a launch, one that has that name already is taken as it is."""
+        resource = plural(manifest["kind"])
+        try:
+            return await self._call("POST", path(resource, namespace), {"dryRun": "All"}, manifest)
+        except ApiError as error:
+            may_exist = error.status == 409 or "exceeded quota" in str(error)
+            if may_exist and (existing := await self.get(path(resource, namespace, manifest["metadata"]["name"]))):
+                return existing
+            raise
 
     async def binding_refusal(self, cluster_role: str, namespace: str) -> str | None:
         """Why the role cannot be bound. That takes `bind` or all of the role's own rights, so only a dry run tells."""

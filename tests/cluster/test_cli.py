@@ -9,14 +9,18 @@ from pathlib import Path
 
 import pytest
 import yaml
-from eglab import kube, manual
+from eglab import kube, manual, openshift, spark_operator
 from eglab.gateway import MANAGER
 from eglab.kernelspecs import MANAGED, PYTHON_IMAGE
 from eglab.paths import UPSTREAM
 from eglab.waiting import until
+from traitlets.config import Config
 from typer.testing import CliRunner
 
+from eg_proxies.cli.dry_run import dry_run_of
+from eg_proxies.cli.gateway_config import GatewayConfig
 from eg_proxies.cli.main import app
+from eg_proxies.manifests.pod import OwnerMetadata
 
 BIN = Path(sys.prefix) / "bin"
 PAGE = "docs/commands.md"
@@ -200,3 +204,68 @@ def test_doctor_with_a_token_that_is_refused(account):
     gateway = account()
     (gateway.account.folder / "token").write_text("expired")
     assert "Unauthorized" in doctor(gateway)["problem", "API server"]
+
+
+def test_doctor_names_the_setting_that_each_policy_needs(account, make_namespace):
+    gateway, anyuid, restricted = account(), make_namespace(), make_namespace()
+    with openshift.constrained(anyuid, "anyuid"), openshift.constrained(restricted, "restricted-v2"):
+        # Each kernel would get a namespace of its own, so the gateway's stands in.
+        [(key, detail)] = doctor(gateway, EG_NAMESPACE=anyuid).items()
+        assert key == ("problem", "python_managed")
+        assert f"refused in namespace {anyuid}, which stands in for the one that each kernel gets: seccomp" in detail
+        assert re.findall(r"EG_PROXIES_\S+", detail) == ["EG_PROXIES_SECCOMP_PROFILE=false"]
+        assert doctor(gateway, EG_NAMESPACE=anyuid, EG_PROXIES_SECCOMP_PROFILE="false") == {}
+
+        detail = doctor(gateway, "--namespace", restricted)["problem", "python_managed"]
+        assert re.findall(r"EG_PROXIES_\S+", detail) == ["EG_PROXIES_CLUSTER_ASSIGNS_IDS=true"]
+    assert kube.items("pods", anyuid) + kube.items("pods", restricted) == []
+    assert kube.items("namespaces", labels="eg-proxies/gateway=doctor") == []
+
+
+def test_doctor_tries_each_kind_of_kernelspec_and_explains_each_refusal(account, make_namespace):
+    gateway, small = account(), make_namespace()
+    home = make_namespace({"pod-security.kubernetes.io/enforce": "restricted"})
+    quota = {"metadata": {"name": "q", "namespace": small}, "spec": {"hard": {"limits.memory": "1Gi"}}}
+    kube.create({"apiVersion": "v1", "kind": "ResourceQuota"} | quota)
+    until(lambda: kube.get("resourcequotas", "q", small)["status"].get("used"), what="the quota to be counted")
+    gateway.spec("too_large", env={"KERNEL_NAMESPACE": small})
+    gateway.spec("nowhere", env={"KERNEL_NAMESPACE": f"{small}-not"})
+    gateway.spec("no_account", env={"KERNEL_SERVICE_ACCOUNT_NAME": "robot"})
+    gateway.stock_spec("script", MANAGED)
+    gateway.stock_spec("template", MANAGED)  # Enterprise Gateway's own, which Pod Security refuses
+    gateway.stock_spec("operator", "eg_proxies.ManagedSparkOperatorProcessProxy", "spark_python_operator")
+    for name in ("template", "operator"):
+        assert CliRunner().invoke(app, ["adopt", "--in-process", str(gateway.kernels_dir / name)]).exit_code == 0
+    spark_operator.install()
+
+    done = beside(gateway, "doctor", "--json", EG_NAMESPACE=home, EG_SHARED_NAMESPACE="True")
+
+    last = {item["subject"]: f"{item['status']}: {item['detail']}" for item in json.loads(done.stdout)}
+    for name, pattern in {
+        "python_managed": f"ok: Its pod is admitted in namespace {home}$",
+        "too_large": "problem: .*Exceeded quota: q, .*Change the quota",
+        "nowhere": f"problem: .*Namespace {small}-not does not exist",
+        "no_account": f"problem: .*Service account robot does not exist in namespace {home}",
+        "script": "ok: .*a launch script cannot be dry-run",
+        "template": "problem: .*violates PodSecurity .*Change the kernelspec",
+        "operator": "ok: Its SparkApplication is admitted",
+    }.items():
+        assert re.match(pattern, last[name]), last[name]
+    assert done.returncode == 1
+    assert kube.items("pods", home) + kube.items("sparkapplications", home) == []
+
+
+def test_the_pod_that_doctor_tries_is_the_one_that_a_launch_creates(gateway, namespace):
+    folder = gateway.kernels_dir / gateway.spec("compared", env={"KERNEL_NAMESPACE": namespace}, cpu_limit=1)
+    found = dry_run_of(folder, json.loads((folder / "kernel.json").read_text()), GatewayConfig(Config(), gateway.env))
+    [manifest] = found.plan.manifests(OwnerMetadata({}, {}))
+    tried = kube.request("POST", kube.path("pods", None, namespace), json=manifest, params={"dryRun": "All"}).json()
+    real = kube.pod(gateway.start_kernel("compared", KERNEL_USERNAME="user"))
+
+    def comparable(spec):
+        """Without what differs from one launch to the next."""
+        env = {entry["name"]: entry.get("value") for entry in spec["containers"][0].pop("env")}
+        env |= dict.fromkeys(env.keys() & {"KERNEL_ID", "KERNEL_POD_NAME", "PUBLIC_KEY", "RESPONSE_ADDRESS"})
+        return env, json.loads(re.sub(r"kube-api-access-\w+", "token", json.dumps(spec | {"nodeName": None})))
+
+    assert comparable(tried["spec"]) == comparable(real["spec"])

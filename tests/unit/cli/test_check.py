@@ -241,3 +241,12 @@ def test_a_setting_of_the_whole_gateway_still_works_in_a_kernelspec(tmp_path):
     verdict = verdict_of(kernelspec(tmp_path, config={"orphan_grace": "1h"}))
     assert (verdict["error"], verdict["settings"]["orphan_grace"]["value"]) == (None, 3600)
     assert "belongs in EG_PROXIES_ORPHAN_GRACE" in verdict["warnings"][0]
+
+
+def test_karpenters_annotation_is_the_one_that_reaches_the_driver_of_spark_submit(tmp_path):
+    def warnings(key):
+        spark = {"argv": ["run.sh"], "env": {"SPARK_OPTS": "--name x"}, "display_name": "Spark"}
+        return cli("check", kernelspec(tmp_path, config={"annotations": {key: "false"}}, **spark)).stderr
+
+    assert warnings("karpenter.sh/do-not-disrupt") == ""
+    assert "does not get annotations" in warnings("team")

@@ -6,6 +6,7 @@ import pytest
 
 from eg_proxies.manifests.pod import OwnerMetadata
 
+from ..builders import refusal
 from ..plans import plan
 
 DNS_1035_LABEL = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -79,3 +80,10 @@ def test_an_assigned_uid_gets_a_user_name_unless_the_kernelspec_gives_one():
     assert names() == []
     assert names(cluster_assigns_ids=True) == ["jo-smith"]
     assert names(cluster_assigns_ids=True, env={"USER": "jovyan"}) == ["jovyan"]
+
+
+def test_a_template_that_needs_a_uid_is_refused_and_does_not_run_as_root(tmp_path):
+    template = tmp_path / "kernel-pod.yaml.j2"
+    template.write_text("kind: Pod\nspec: {securityContext: {runAsUser: {{ kernel_uid | int }} }, containers: [{}]}")
+    assert pod_spec(template=template)["securityContext"] == {"runAsUser": 1000}
+    assert "'kernel_uid' is undefined" in str(refusal(pod_spec, template=template, cluster_assigns_ids=True))
