@@ -64,7 +64,7 @@ def test_the_oldest_environment_is_what_the_package_declares():
     assert run(OLDEST / "bin/python", "-c", versions) == f"3 10 {OLDEST_CLIENT}"
     declared = (REPO / "pyproject.toml").read_text()
     assert 'requires-python = ">=3.10"' in declared
-    assert f'"kubernetes>={OLDEST_CLIENT}"' in declared
+    assert f'"kubernetes>={OLDEST_CLIENT},!=36.0.0"' in declared
 
 
 def test_unit_tests_pass_on_the_oldest_versions():
