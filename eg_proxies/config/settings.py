@@ -29,6 +29,12 @@ class MessageLimits:
     max_offline_output: int = _setting(
         SIZE, 64 * MIB, "How much output is kept for a kernel's last websocket after it has closed."
     )
+    max_message_size: int | None = _setting(
+        SIZE,
+        None,
+        """The largest single message that a client may send, such as a widget's upload.
+        Unset, it is Tornado's `websocket_max_message_size`, which is 10Mi unless your gateway changes it.""",
+    )
     max_waiting_messages: int = _setting(
         COUNT, 10_000, "How many of the notebooks' messages may wait for one kernel, or for its replies."
     )
@@ -131,6 +137,14 @@ class KernelSettings:
         kinds.LABELS, None, "Added to the pod's labels. They cannot replace the labels by which a kernel is found."
     )
     annotations: dict[str, str] | None = _setting(kinds.ANNOTATIONS, None, "Added to the pod's annotations.")
+    seccomp_profile: bool = _setting(
+        SWITCH, True, "Whether our pod names the `RuntimeDefault` seccomp profile, which OpenShift's `anyuid` refuses."
+    )
+    cluster_assigns_ids: bool = _setting(
+        SWITCH,
+        False,
+        "Whether to leave the UID, the GID and `fsGroup` to the cluster, as OpenShift's `restricted-v2` requires.",
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from eg_proxies.launch.plan import Plan
 from eg_proxies.launch.script import Script
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION
 from eg_proxies.manifests.pod import OwnerMetadata
-from eg_proxies.manifests.spark import submit_options
+from eg_proxies.manifests.spark import submit_options, with_driver_protected
 from eg_proxies.manifests.templates import LASTING_KINDS, NAME, PER_POD_KINDS
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, unless
@@ -90,22 +90,25 @@ class Creation:
         if kind in LASTING_KINDS and self._plan.is_first and made_now:
             self._footprint.claims.append((plural(kind), name, made["metadata"]["uid"]))
         if kind == "SparkApplication":
-            self.waiting_for = "The Spark operator has made no driver pod"
+            self.waiting_for = _no_driver(namespace)
 
     async def run_script(self, owner: OwnerMetadata) -> None:
-        env = dict(self._plan.env)
+        env, spec = dict(self._plan.env), self._plan.kernelspec
         for name in ("SPARK_OPTS", "__TOREE_SPARK_OPTS__"):  # Scala's script reads the second if the first is empty
             if env.get(name):
-                env[name] += " " + submit_options(self._plan.name, owner)
+                options = await asyncio.to_thread(with_driver_protected, env[name], spec.settings.kernel, spec.template)
+                env[name] = f"{options} {submit_options(self._plan.name, owner)}"
 
         async def run() -> None:
             if self._footprint.script:
                 await self._footprint.script.kill()
-            self._footprint.script = Script(self._plan.kernelspec.command, env)
+            self._footprint.script = Script(spec.command, env)
             await self._footprint.script.run()
 
         self.waiting_for = "The launch script has made no pod"
         await self._patiently(run)
+        if self._plan.kind.uses_operator:
+            self.waiting_for = _no_driver(self._pods.namespace)
 
     async def _write(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """A call whose reply a cleanup will wait for."""
@@ -153,3 +156,10 @@ class Creation:
 
         wait = wait_exponential(multiplier=0.02, max=0.5)
         return await AsyncRetrying(retry=retry_if_exception(lagging), wait=wait, before_sleep=note)(attempt)
+
+
+def _no_driver(namespace: str) -> str:
+    return (
+        f"The Spark operator has made no driver pod. Check that it runs and watches namespace {namespace}, "
+        "or set KERNEL_NAMESPACE to one that it watches"
+    )
