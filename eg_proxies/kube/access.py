@@ -2,9 +2,11 @@
 
 import asyncio
 from dataclasses import dataclass
+from functools import cached_property
 
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.paths import path, plural
+from eg_proxies.kube.timeouts import LONGEST, Timeouts
 from eg_proxies.model.types import Json
 
 _GROUPS = {"rolebindings": "rbac.authorization.k8s.io", "sparkapplications": "sparkoperator.k8s.io"}
@@ -22,6 +24,11 @@ class Right:
 
 
 class Access(Api):
+    @cached_property
+    def timeouts(self) -> Timeouts:
+        """None of its calls is tried again, so each gets a long time at once."""
+        return Timeouts(asyncio.get_running_loop().time, first=LONGEST / 2)
+
     async def server_version(self) -> str:
         return str((await self._call("GET", "/version")).get("gitVersion", "of an unknown version"))
 

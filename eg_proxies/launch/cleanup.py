@@ -44,7 +44,7 @@ class Cleanup:
         self._deletion = PodDeletion(pods, self._is_doomed)
         self._trouble = ""
         self.requested = asyncio.Event()  # the API server has taken the first deletions
-        self.overdue = False
+        self.overdue = self._was_stuck = False
 
     def remaining(self) -> list[Pod]:
         return self._deletion.remaining()
@@ -57,7 +57,7 @@ class Cleanup:
 
     async def run(self, metrics: Metrics) -> None:
         footprint, loop = self._footprint, asyncio.get_running_loop()
-        timer = loop.call_later(self._patience, self._report_overdue)
+        timer = asyncio.ensure_future(self._await_overdue())
         try:
             if footprint.script:
                 footprint.create_unconfirmed |= footprint.script.running
@@ -72,7 +72,7 @@ class Cleanup:
             timer.cancel()
             self.requested.set()
             footprint.leave_admission()
-        if self.overdue:
+        if self._was_stuck:
             self._log.info("eg-proxies: the stuck pod of kernel %s has gone.", self._pods.kernel_id)
         if footprint.has_companions:
             api, namespace, kernel_id = self._pods.api, self._pods.namespace, self._pods.kernel_id
@@ -120,9 +120,14 @@ class Cleanup:
         made_for = item["metadata"].get("annotations", {}).get(LAUNCH_ANNOTATION)
         return made_for == self._footprint.pod_name or self._is_exclusive()
 
+    async def _await_overdue(self) -> None:
+        await asyncio.sleep(self._patience)
+        await asyncio.sleep(self._pods.api.slack())
+        self._report_overdue()
+
     def _report_overdue(self) -> None:
-        self.overdue = True
-        if self.remaining():
+        self.overdue, self._was_stuck = True, bool(self.remaining())
+        if self._was_stuck:
             where = f"kernel {self._pods.kernel_id} in namespace {self._pods.namespace}"
             self._log.warning("eg-proxies: %s. It is stuck, and belongs to %s.", self.describe(), where)
 

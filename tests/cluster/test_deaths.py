@@ -1,6 +1,8 @@
 """Each way that a kernel can die, made to happen, and what its notebook and its operator then learn."""
 
 import json
+import os
+import signal
 import uuid
 
 import pytest
@@ -19,6 +21,16 @@ spec:
   - name: kernel
     image: {{ kernel_image }}
     %s
+"""
+# It writes to the container's log directly, since any output would count as activity.
+WATCH_USAGE_REQUESTS = """
+import asyncio, os, pathlib
+log = pathlib.Path(f'/proc/{os.getppid()}/fd/1')
+handlers = get_ipython().kernel.control_handlers
+async def logged(*arguments, answer=handlers['usage_request']):
+    await answer(*arguments)
+    asyncio.get_running_loop().call_later(0.2, log.write_text, 'measured\\n')
+handlers['usage_request'] = logged
 """
 SIDECAR = "- {name: sidecar, image: {{ kernel_image }}, command: [tini, --, sleep, '600']}"
 
@@ -85,12 +97,30 @@ def test_a_crash_gives_its_exit_code(gateway):
     assert history(gateway, kernel) == [("end", "crashed")]
 
 
-def test_eviction_by_the_kubelet_names_the_resource(gateway):
+def test_an_eviction_for_its_own_files_names_the_cap(gateway):
     spec = with_template(gateway, "cramped", "resources: {limits: {ephemeral-storage: 8Mi}}")
     fill = "open('/tmp/big', 'wb').write(bytes(2**25))\n" + SLEEP
     message = dies(gateway, gateway.start_kernel(spec), fill)
-    assert "evicted" in message
-    assert "ephemeral" in message
+    assert "evicted because its own files outside volumes passed their 8Mi cap on ephemeral storage" in message
+    assert "not the cause" not in message
+
+
+def test_a_kill_is_put_down_to_the_limit_unless_the_kernel_was_idle_and_far_below_it(gateway):
+    """A SIGKILL from outside is how the node's own shortage shows on cgroup v1, and a missed event on v2."""
+
+    def kill(pod):
+        os.kill(min(node.live_pids(pod)), signal.SIGKILL)
+
+    kernel = gateway.start_kernel()
+    assert "exit code 137: it was killed, most likely for passing its 2Gi" in dies(gateway, kernel, blow=kill)
+    notebook = gateway.notebook(kernel)
+    notebook.run(WATCH_USAGE_REQUESTS)
+    until(lambda: "measured" in kube.logs(kube.pod(kernel)), what="the gateway to measure the idle kernel")
+    kill(kube.pod(kernel))
+    notebook.wait_for("status", where=lambda content: content["execution_state"] == "restarting")
+    [error] = notebook.run("1").errors
+    assert f"node {node.NAME} most likely ran out of memory" in error["evalue"]
+    assert "KERNEL_MEMORY_LIMIT" not in error["evalue"]
 
 
 def test_a_deleted_namespace_is_made_again(gateway):
@@ -153,7 +183,7 @@ def test_a_kernel_that_keeps_dying_is_stopped(gateway):
     assert notebook.run("1").text == "1"
 
 
-def test_the_memory_warning_comes_once_under_the_running_cell(gateway):
+def test_the_memory_warning_comes_once_and_again_only_after_the_use_has_fallen(gateway):
     kernel = gateway.start_kernel(gateway.spec("watched", memory_warning="50%"), KERNEL_MEMORY_LIMIT="400Mi")
     notebook = gateway.notebook(kernel)
     cell = notebook.execute("hoard = b'x' * 220 * 2**20\n" + SLEEP)
@@ -161,6 +191,8 @@ def test_the_memory_warning_comes_once_under_the_running_cell(gateway):
     gateway.interrupt(kernel)
     notebook.result(cell)
     assert notebook.run("time.sleep(2.5)").stderr == ""
+    cell = notebook.execute("del hoard; time.sleep(3); hoard = b'x' * 220 * 2**20\n" + SLEEP)
+    notebook.wait_for("stream", cell, lambda content: "of its 400Mi limit" in content["text"])
     assert not [each for each in notebook.messages if each["parent_header"].get("msg_type") == "usage_request"]
 
 

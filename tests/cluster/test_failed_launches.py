@@ -1,11 +1,12 @@
 """A launch that cannot work says why and leaves nothing. One that still may keeps waiting, and then says for what."""
 
 import json
+import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from eglab import kube
+from eglab import kube, node
 from eglab.kernelspecs import MANAGED
 from eglab.scenes import await_nothing_left, history, name_of, never_two_pods, quota
 from eglab.waiting import until
@@ -84,6 +85,45 @@ def test_an_exit_quotes_the_last_log_line_but_never_a_variable(gateway):
     message = fails(gateway, running(gateway, "leaky", "env | grep KERNEL_TAG; exit 3"), KERNEL_TAG="hunter2")
     assert "code 3" in message
     assert "hunter2" not in message + gateway.get("/api/eg-proxies/history").text
+
+
+def test_a_launcher_that_cannot_call_back_names_the_address_and_the_mesh(gateway):
+    spec = running(gateway, "early", "RESPONSE_ADDRESS=127.0.0.1:1 exec bash /usr/local/bin/bootstrap-kernel.sh")
+    template = gateway.kernels_dir / spec / "kernel-pod.yaml.j2"
+    sidecar = "}, {name: mesh, image: {{ kernel_image }}, command: [tini, --, sleep, '600']}]}}"
+    template.write_text(template.read_text().removesuffix("}]}}") + sidecar)
+    message = fails(gateway, spec)
+    assert f"It had not called back to {node.IP}:{gateway.env['EG_RESPONSE_PORT']}" in message
+    assert "holdApplicationUntilProxyStarts" in message
+
+
+def test_a_pod_that_the_kubelet_rejects_is_tried_again(gateway):
+    label, kernel = f"lab.test/{uuid.uuid4().hex[:8]}", str(uuid.uuid4())
+    spec = gateway.spec("bound", node_selector={label: "yes"})
+    # With a nodeName the pod skips the scheduler, so it is the kubelet that finds the label missing.
+    pod = (POD % "null").replace("spec: {", f"spec: {{nodeName: {node.NAME}, ")
+    (gateway.kernels_dir / spec / "kernel-pod.yaml.j2").write_text(pod)
+    with ThreadPoolExecutor() as pool, never_two_pods(kernel):
+        start = pool.submit(gateway.start_kernel, spec, KERNEL_ID=kernel)
+        until(lambda: f"Node {node.NAME} rejected the pod: Predicate NodeAffinity failed" in gateway.log)
+        with node.labelled(label, "yes"):
+            start.result()
+    assert set(history(gateway, kernel)) == {("end", "launch_failed")}
+    assert gateway.notebook(kernel).run("6 * 7").text == "42"
+
+
+def test_a_full_home_still_gives_a_kernel_to_delete_files_with(gateway, tmp_path):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k,nr_inodes=2,mode=777", "tmpfs", tmp_path], check=True)
+    try:
+        (tmp_path / "big").write_bytes(bytes(4096))
+        home = volume({"hostPath": {"path": str(tmp_path)}})
+        kernel = gateway.start_kernel(**home | {"KERNEL_VOLUME_MOUNTS": "[{name: data, mountPath: /home/jovyan}]"})
+        cell = gateway.notebook(kernel).run("import os; os.remove('big'); os.listdir()")
+        assert (cell.text, cell.errors) == ("[]", [])
+        assert cell.stderr.startswith("The disk that holds your home folder is full (No space left on device)")
+        assert gateway.delete(kernel).status == 204
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def test_a_timeout_says_what_it_waited_for(gateway, registry):

@@ -73,6 +73,7 @@ class ApiProxy(ThreadingHTTPServer):
         self.flowing.set()
         self.watches: set[_Handler] = set()
         self.deaf = False
+        self.latency = 0.0  # how long each request is held before it is passed on
         self._rules: list[_Rule] = []
         self._lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -135,6 +136,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not self.server.flowing.is_set():
             self.server.held.append(call.method)
         self.server.flowing.wait()
+        time.sleep(self.server.latency)
         self.server.judge(call)
         self.close_connection = call.is_watch or call.fault in (Fault.DROP, Fault.LOSE_REPLY)
         if call.fault in _STATUSES:

@@ -8,6 +8,7 @@ import requests
 
 from . import kube, node
 from .kube import Json
+from .second_node import SecondNode
 
 
 class Ledger:
@@ -55,7 +56,7 @@ class Ledger:
         known = self._pods.setdefault(kernel_id, {})
         if uid not in known:
             for other in known.values():
-                if other["metadata"]["uid"] in self._live or node.live_pids(other):
+                if other["metadata"]["uid"] in self._live or node.live_pids(other) or SecondNode().live_pids(other):
                     words = f"{pod['metadata']['name']} was made while {other['metadata']['name']} lived"
                     self._overlaps.append((kernel_id, words))
         known[uid] = pod

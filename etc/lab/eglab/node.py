@@ -65,6 +65,16 @@ def _paused(program: str) -> Iterator[None]:
 
 
 @contextmanager
+def labelled(name: str, value: str) -> Iterator[None]:
+    """The first node has that label meanwhile."""
+    kube.patch("nodes", NAME, None, {"metadata": {"labels": {name: value}}})
+    try:
+        yield
+    finally:
+        kube.patch("nodes", NAME, None, {"metadata": {"labels": {name: None}}})
+
+
+@contextmanager
 def kubelet_paused() -> Iterator[None]:
     """A node that does not answer. Past about 50 s, Kubernetes marks it as not ready."""
     with _paused("kubelet"):

@@ -25,10 +25,13 @@ class Cell:
 
     @property
     def text(self) -> str:
-        """What it printed, then the value of its last expression, stripped."""
+        """What it printed, then its displays as last updated and the value of its last expression, stripped."""
         printed = [each["text"] for each in self._contents("stream") if each["name"] == "stdout"]
-        shown = [each["data"].get("text/plain", "") for each in self._contents("execute_result", "display_data")]
-        return "".join(printed + shown).strip()
+        shown = {
+            each.get("transient", {}).get("display_id", number): each["data"].get("text/plain", "")
+            for number, each in enumerate(self._contents("execute_result", "display_data", "update_display_data"))
+        }
+        return "".join([*printed, *shown.values()]).strip()
 
     @property
     def stderr(self) -> str:
