@@ -73,7 +73,8 @@ class Culler:
         """Bring the timer and the notebooks' banner in line with the deadline."""
         deadline, now, banner = self.deadline(), self._clock(), self._router.banner
         warning = deadline is not None and deadline.warn_at is not None and deadline.warn_at <= now
-        lost = "" if self._router.wants_pod or self._router.sent.cells else self._unreachable()  # or a cell shows it
+        if (lost := self._unreachable()) and self._router.has_visible_cell:
+            lost = ""  # the line under that cell says it
         banner.set_text(lost or (self._warn(deadline) if deadline and warning else self._podless_banner()))
         if lost or warning:
             banner.show()

@@ -36,7 +36,9 @@ class PodWait:
 
     def update(self) -> None:
         """Cancel it once its cells have been interrupted, or when an event waits that would undo it anyway."""
-        if self._task and self._record().state is not State.RUNNING:
+        if self._record().state is State.RUNNING:
+            self._had_cell = False  # its cells have gone to the pod
+        elif self._task:
             self._had_cell |= self._router.wants_pod
             if (self._had_cell and not self._router.wants_pod) or self._events.holds(Restart, StopPod, HandOver):
                 self._task.cancel()

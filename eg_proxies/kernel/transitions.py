@@ -1,6 +1,7 @@
 """The steps that move a kernel from one state to the next. Nothing else does, and only `Lifecycle` takes them."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from logging import Logger
@@ -20,7 +21,7 @@ from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import is_set_within, log_unexpected, unless
+from eg_proxies.model.tasks import is_set_within, log_unexpected, unless, within
 from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, State
 from eg_proxies.sessions.sync import SessionSync
@@ -110,7 +111,7 @@ class Transitions:
         if self.record.state in (State.QUEUED, State.STARTING):
             self.machine.move(State.STOPPING)
         await self._begin_cleanup()
-        if self.record.state is State.STOPPING or self.record.awaits_deletion:
+        if self.record.state is State.STOPPING:
             self.machine.move(State.SUSPENDED, since=before.since if before.state in PODLESS else self.clock())
         return False
 
@@ -124,7 +125,10 @@ class Transitions:
                 break
             except ReplacePodError as error:
                 self.machine.move(State.STOPPING)
-                await self._await_deletion(attempts.time_left)
+                try:
+                    await within(attempts.time_left, self._await_deletion(math.inf))
+                except asyncio.TimeoutError:
+                    raise attempts.timed_out(f"{error} That pod is not confirmed gone", reason=Failure.STUCK) from None
                 await asyncio.sleep(attempts.plan_next(error.termination, launch.pod))
                 await self.turns.extend(MARGIN)
                 self.machine.move(State.QUEUED)

@@ -20,7 +20,6 @@ class _Circuit:
     failures: int = 0
     users: set[str] = field(default_factory=set)
     open: bool = False
-    on_trial: bool = False
 
 
 class Breaker:
@@ -59,15 +58,16 @@ class Breaker:
         ]
         for circuit in trials:
             wait = circuit.next_trial - self._clock()
-            if wait > 0 or circuit.on_trial:
+            if wait > 0:
                 raise Refusal(
                     f"{circuit.refusal}\nThat happened {circuit.failures} times in a row, so this launch was not "
                     f"tried. Try again in {max(1, math.ceil(wait))} s.",
                     503,
                     Failure.BREAKER,
                 )
-        for circuit in trials:
-            circuit.on_trial = True
+        for circuit in trials:  # a wake may wait minutes for a node, and must not keep all others out meanwhile
+            circuit.next_trial = self._clock() + settings.breaker_cooldown
+        counted = [(circuit, circuit.failures) for circuit in trials]
         try:
             yield
         except Refusal as refusal:
@@ -79,8 +79,9 @@ class Breaker:
             for key in keys.values():
                 self._circuits.pop(key, None)
         finally:
-            for circuit in trials:
-                circuit.on_trial = False
+            for circuit, failures in counted:
+                if circuit.failures == failures:  # the trial has shown nothing, so another may follow at once
+                    circuit.next_trial = self._clock()
 
     def _count(self, key: Hashable, refusal: Refusal, user: str, settings: KernelSettings) -> None:
         circuit = self._circuits.setdefault(key, _Circuit(refusal))

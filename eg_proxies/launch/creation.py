@@ -37,6 +37,7 @@ class Creation:
         self._plan = plan
         self._footprint = footprint
         self.waiting_for = ""  # words for a timeout's message
+        self.api_trouble = ""  # why a call is being tried again
 
     async def call(self, make: Callable[[], Awaitable[T]]) -> T:
         """A call that goes on until the API server answers it."""
@@ -46,13 +47,15 @@ class Creation:
 
         def trouble(error: ApiError) -> None:
             unreachable = "The Kubernetes API server cannot be reached" if not error.status else "Kubernetes says"
-            self.waiting_for = f"{unreachable}: {error}"
+            self.waiting_for, self.api_trouble = f"{unreachable}: {error}", str(error)
 
         self.waiting_for = "The Kubernetes API server cannot be reached, or is slow to answer"
         try:
             return await persistently(trouble)(attempt)
         except ApiError as error:
             raise rejected(str(error), error.status) from None
+        finally:
+            self.api_trouble = ""
 
     async def create_all(self, manifests: list[Json], owner: OwnerMetadata, cluster_role: str) -> None:
         """The role binding is made beside the rest, since each call in a row counts with a slow API server."""

@@ -94,9 +94,8 @@ class Launch:
         admission = self._launcher.admission
         if self._ticket in admission.queue:
             return notices.queued(admission.ahead_of(self._ticket))
-        return (
-            f"Waiting for the Kubernetes API server: {self._monitor.api_trouble}" if self._monitor.api_trouble else ""
-        )
+        trouble = self._creation.api_trouble or self._monitor.api_trouble
+        return f"Waiting for the Kubernetes API server: {trouble}" if trouble else ""
 
     async def run(self, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
         """Nothing is created until `on_admitted` has returned. Raises a Refusal, or a ReplacePodError."""

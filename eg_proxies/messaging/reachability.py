@@ -19,7 +19,7 @@ class Reachability:
         self._clock = clock
         self._connection = connection
         self._on_change = on_change
-        self._time = asyncio.get_running_loop().time
+        self._time = asyncio.get_event_loop().time  # which is not running yet when a standalone gateway revives kernels
         self._probed_at = self._time()  # when a probe last worked
         self._lost_at = self._since = 0.0
 

@@ -31,7 +31,7 @@ class HeldRequests:
 
     def __init__(self) -> None:
         self._queue: deque[Request] = deque()
-        self.size = self.cells = self.needing_pod = 0
+        self.size = self.cells = self.visible_cells = self.needing_pod = 0
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -63,6 +63,7 @@ class HeldRequests:
     def _count(self, message: Message, change: int) -> None:
         self.size += change * message.size
         self.cells += change * message.is_cell
+        self.visible_cells += change * message.is_visible_cell
         self.needing_pod += change * needs_pod(message)
 
 

@@ -105,7 +105,12 @@ class MessageRouter:
 
     @property
     def holds_visible_cell(self) -> bool:
-        return self._held.first_visible_cell() is not None
+        return bool(self._held.visible_cells)
+
+    @property
+    def has_visible_cell(self) -> bool:
+        """Held, or sent to the pod."""
+        return self.holds_visible_cell or self.sent.first_visible_cell() is not None
 
     def waiting_cells(self, *, with_sent: bool) -> list[Message]:
         """The first of each page. With `with_sent`, the cell that the pod is running counts too."""

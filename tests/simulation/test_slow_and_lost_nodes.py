@@ -53,6 +53,15 @@ async def test_one_line_follows_a_wake_from_the_queue_to_its_pod(world):
 
 
 @scenario()
+async def test_the_line_names_an_api_server_that_does_not_answer(world):
+    _, notebook = await asleep(world)
+    world.gateways[0].network.cut_until = now() + 100
+    cell = notebook.run()
+    await sleep(200)
+    assert (cell.replies, progress(notebook)[1][:37]) == (["ok"], "Waiting for the Kubernetes API server")
+
+
+@scenario()
 async def test_a_quick_wake_shows_no_line(world):
     _, notebook = await asleep(world)
     cell = notebook.run()
@@ -195,6 +204,19 @@ async def test_a_wake_outlasts_the_loss_of_the_node_that_was_starting_its_pod(wo
     assert (cell.replies, [record.cause for record in world.history]) == (["ok"], ["culled", "node_lost", "woken"])
 
 
+@scenario()
+async def test_a_restart_keeps_to_its_timeout_while_a_lost_starting_pod_is_removed(world):
+    kernel, _, _ = await opened(world)
+    world.cluster.quick_start = 100
+    restart, began = ensure_future(world.restart(kernel)), now()
+    await sleep(8)
+    pods_of(world, kernel)[-1].stalled_until = now() + 300
+    world.cluster.evict(pods_of(world, kernel)[-1])
+    with pytest.raises(Refusal, match="That pod is not confirmed gone"):
+        await restart
+    assert now() - began < 42
+
+
 @pytest.mark.parametrize(("pull", "ran", "blames"), [(38, "only 2.1 s", False), (1, "39 s", True)])
 @scenario()
 async def test_a_timeout_blames_the_network_only_if_the_container_has_run_for_long(world, pull, ran, blames):
@@ -225,6 +247,17 @@ async def test_a_kernel_that_is_cut_off_says_so_within_a_minute_and_carries_on(w
     await sleep(150)
     assert (first.replies, second.replies, second.pods, second.notices) == (["ok"], ["ok"], [pod.name], [])
     assert (banners(notebook)[-1], kernel.reason, world.history) == ("", "", [])
+
+
+@scenario()
+async def test_what_no_person_can_see_does_not_hide_that_a_kernel_is_cut_off(world):
+    _, notebook, pod = await opened(world)
+    world.cluster.cut_off(pod, 100)
+    notebook.run(silent=True)
+    await sleep(60)
+    notebook.send("complete_request")
+    await sleep(5)
+    assert [text[:29] for text in banners(notebook)] == ["This kernel cannot be reached"]
 
 
 @scenario()
@@ -272,6 +305,10 @@ def test_a_kernel_recovers_when_its_pod_is_given_up_though_a_restart_had_timed_o
         cell = notebook.run()
         await sleep(40)
         assert "starts by itself once that pod has gone" in cell.notices[0]
+        notebook.run()
+        await sleep(5)
+        await kernel.interrupt(2)
+        await sleep(5)
         if site:
             notebook = world.open(world.replace(world.gateways[0]), kernel.options.kernel_id)
         if not watched:

@@ -70,6 +70,14 @@ def test_a_single_trial_closes_it(launches):
     assert launches.tried(user="sam")
 
 
+def test_a_trial_that_waits_for_long_does_not_keep_the_next_out(launches):
+    launches.fail(PULL)
+    launches.now = 30
+    with launches.guard():
+        launches.now = 60
+        assert launches.tried(user="sam")
+
+
 def test_a_failed_trial_starts_another_cooldown(launches):
     launches.fail(PULL)
     launches.now = 30
