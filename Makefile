@@ -6,10 +6,10 @@ IN_LAB := etc/lab/cluster with
 # Two at a time, then those that disturb the whole cluster.
 EVERY_TEST := $(BIN)/pytest -n 2 --dist loadgroup -m "not alone"; first=$$?; $(BIN)/pytest -m alone && exit $$first
 
-.PHONY: help demo lab test check unit simulate bench soak prepare
+.PHONY: help demo lab test test-cgroup2 check unit simulate bench soak prepare
 
 help:
-	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile
+	@sed -n 's/^\([a-z0-9-]*\):.*## /make \1\t/p' Makefile
 
 demo: $(INSTALLED) ## restart a 1 GB kernel on stock and on ours, side by side
 	@$(PREPARE) cluster
@@ -26,6 +26,10 @@ ifeq ($(shell id -u),0)
 else
 	$(BIN)/pytest $(ARGS)
 endif
+
+test-cgroup2: $(INSTALLED) ## one scenario on cgroup v2, in a slow emulated machine (EMULATOR_TIMEOUT)
+	@$(PREPARE) cluster
+	@PYTHONPATH=etc/lab $(BIN)/python -m eglab.emulator $(BIN)/pytest -s --timeout=0 tests/cgroup2 $(ARGS)
 
 check: $(INSTALLED) ## lint, format, types and layers
 	$(BIN)/ruff check

@@ -7,6 +7,7 @@ import pytest
 from eglab.paths import INSIDE
 
 pytest_plugins = ["eglab.fixtures"]
+collect_ignore = ["cgroup2"]  # pytest still collects it when it is named, as by `make test-cgroup2`
 
 NEED_NO_LAB = {Path(__file__).parent / name for name in ("unit", "simulation")}
 
