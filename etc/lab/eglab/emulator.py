@@ -48,6 +48,11 @@ _IMPORT = """
     kill $!
     wait
 """
+# First on the guest's PATH. It links to the disk from containerd's usual root, which the harness reads too.
+_CONTAINERD = """#!/bin/sh
+    ln -sfn /scratch/disk /var/lib/containerd
+    exec {} "$@"
+"""
 
 
 def install() -> None:
@@ -86,18 +91,12 @@ def _make_disk() -> None:
 
 
 def _script(command: list[str], timeout: int) -> str:
-    """What the guest runs once it has booted. The lab needs no stopping, since the machine is then switched off.
-
-    A wrapper on the PATH points the lab's containerd at the disk, so that only the small pause image is left to import.
-    """
+    """What the guest runs once it has booted. The lab needs no stopping, since the machine is then switched off."""
     cluster = shlex.quote(str(REPO / "etc/lab/cluster"))
     return f"""
         export PATH=/scratch/bin:/usr/local/bin:/usr/bin:/bin HOME=/root LANG=C.UTF-8 TERM=dumb
         export LAB_TOOLS={shlex.quote(str(TOOLS))} LAB_DIR={LAB_DIR} LAB_START_TIMEOUT={timeout}
-        export LAB_IMAGES=pause
-        mkdir /scratch/bin
-        printf '#!/bin/sh\\nexec %s --root /scratch/disk "$@"\\n' "$(command -v containerd)" >/scratch/bin/containerd
-        chmod +x /scratch/bin/containerd
+        export LAB_IMAGES=pause  # the disk has the kernel's image
         cd {shlex.quote(str(Path.cwd()))} || exit
         echo "Linux $(uname -r) has booted. Starting the lab, which takes some minutes."
         tail -F {LAB_DIR}/init.log 2>/dev/null &
@@ -114,6 +113,8 @@ def _write_initramfs(target: Path, script: str) -> None:
     copy(REPO / "etc/lab/emulator-init", root / "init")
     (root / "modules").write_text(" ".join(MODULES))
     (root / "command").write_text(script)
+    (root / "containerd").write_text(_CONTAINERD.format(shutil.which("containerd")))
+    (root / "containerd").chmod(0o755)
     names = "\n".join(str(path.relative_to(root)) for path in sorted(root.rglob("*")))
     pack = ["busybox", "cpio", "-o", "-H", "newc", "-F", str(target)]
     subprocess.run(pack, input=names, text=True, cwd=root, capture_output=True, check=True)
