@@ -11,6 +11,7 @@ import platform
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -176,6 +177,7 @@ def main(command: list[str]) -> None:
         sys.exit("The lab needs root.")
     if (platform.freedesktop_os_release()["ID"], platform.machine()) != ("debian", "x86_64"):
         sys.exit("The emulated machine needs Debian on x86-64, since it runs the host's programs on Debian's kernel.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # it cleans up as Ctrl-C does
     try:
         install()
         sys.exit(run(command, int(timeout)))
