@@ -105,8 +105,11 @@ def progress_of(pod: Pod) -> str:
         return f"Waiting for {f'node {pod.node}' if pod.node else 'Kubernetes'} to remove the kernel's last pod"
     if pod.running:
         return f"Starting the kernel on node {pod.node}"
-    if pod.unschedulable:  # the scheduler goes on to say why evicting other pods would not help
-        why = pod.unschedulable.message.partition(" preemption:")[0] or pod.unschedulable.reason
+    if pod.unschedulable:  # the scheduler goes on to say why it cannot make room
+        why = (
+            re.split(" no new claims to deallocate| preemption:", pod.unschedulable.message)[0]
+            or pod.unschedulable.reason
+        )
         return f"Waiting for a node: {why}"
     if label == "pulling":
         return f"Pulling the image {pod.main.image}, or attaching volumes, on node {pod.node}"

@@ -53,7 +53,7 @@ def test_a_node_joins_while_a_wake_waits(second_node, make_gateway, make_jupyter
     assert not kube.pods(kernel)
 
     cell = tab.execute("import os; os.environ['KERNEL_LAUNCH_TIMEOUT']")
-    tab.wait_for_output(cell, "didn't match Pod's node affinity/selector")
+    tab.wait_for_output(cell, "didn't match Pod's node affinity/selector. Interrupt")
     waiting = kube.pod(kernel)["metadata"]["name"]
     time.sleep(launch_timeout)  # which the wake must outlast
     assert tab.output(cell).count("Interrupt the kernel to stop waiting") == 1
@@ -62,6 +62,20 @@ def test_a_node_joins_while_a_wake_waits(second_node, make_gateway, make_jupyter
     assert (f"'{launch_timeout}" in output, "Interrupt" in output) == (True, False)
     woken = [each for each in gateway.get("/api/eg-proxies/history?cause=woken").json if each["kernel"] == kernel]
     assert [(each["pod"], each["node"]) for each in woken] == [(waiting, NAME)]
+
+
+def test_a_wake_says_that_it_is_pulling_the_image(gateway, registry, pool):
+    spec = gateway.spec("pulled", image_name=(image := registry.image(0, pool)), cull_idle_timeout=1)
+    container = "{name: kernel, image: {{ kernel_image }}, imagePullPolicy: Always}"
+    pod = f"{{kind: Pod, apiVersion: v1, spec: {{containers: [{container}]}}}}"
+    (gateway.kernels_dir / spec / "kernel-pod.yaml.j2").write_text(pod)
+    await_state(gateway, kernel := gateway.start_kernel(spec), "suspended")
+    registry.image(600, pool)
+    notebook = gateway.notebook(kernel)
+    cell = notebook.execute("6 * 7")
+    until(lambda: notebook.cell(cell).text.startswith(f"Pulling the image {image}"), what="the progress line")
+    registry.hurry.set()
+    assert notebook.result(cell).text == "42"
 
 
 def test_a_node_is_cut_off_and_returns(second_node, make_gateway, make_jupyterlab, pool):
