@@ -77,9 +77,8 @@ class CurrentPod:
             return notices.ASKED_TO_EXIT
         if pod is None:
             return None if self._reading else VANISHED
-        if (
-            termination := diagnose(pod, self._control.idle_memory if self._control else None)
-        ) or record.policy is None:
+        idle_memory = self._control.idle_memory if self._control else None
+        if (termination := diagnose(pod, idle_memory)) or record.policy is None:
             return termination
         # Spark may add executors at any time.
         live = [each for each in self._pods.present() if not (each.deleting or each.stopped)]

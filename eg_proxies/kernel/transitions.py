@@ -187,9 +187,8 @@ class Transitions:
         ends = self.clock() + patience
         while not await self.cleaner.wait(self.deletion_wait):
             left = self.cleaner.pods_left
-            if self.cleaner.timeout and not (
-                left and all(pod.phase == "Pending" for pod in left) and self.clock() < ends
-            ):
+            never_ran = left and all(pod.phase == "Pending" for pod in left)
+            if self.cleaner.timeout and not (never_ran and self.clock() < ends):
                 raise self.cleaner.not_confirmed()
             await self.turns.extend(self.deletion_wait)
         if self.cleaner.pods_left:  # the lock ran out meanwhile, so they may be another replica's

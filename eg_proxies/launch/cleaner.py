@@ -119,11 +119,7 @@ class PodCleaner:
 
     def not_confirmed(self) -> Refusal:
         what = self._cleanup.describe() if self._cleanup else "The old pod is not confirmed gone"
-        return Refusal(
-            f"{what}, so no second pod is started.",
-            504,
-            Failure.STUCK,
-        )
+        return Refusal(f"{what}, so no second pod is started.", 504, Failure.STUCK)
 
     async def delete_all(self, *, owns_namespace: bool, with_claims: bool, again: bool) -> None:
         """The kernel is over. `with_claims` lets volume claims go with a namespace that was made for it."""
