@@ -40,6 +40,12 @@ class Network(Api):
         self.replies_to_lose = 0
         self.latency = 0.002  # of each reply
         self.webhook = 0  # how long it holds a pod's DELETE, which a caller who hangs up cancels
+        self.slack_until = 0  # a deadline has been extended to then, after a slow reply
+
+    def slack(self):
+        if (seconds := super().slack()) > 1:
+            self.slack_until = max(self.slack_until, now() + seconds)
+        return seconds
 
     def close(self):
         self._piled.clear()

@@ -7,7 +7,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from eg_proxies.config.precedence import resolve
-from eg_proxies.kube.api import CALLS_IN_A_STEP, SLOWEST_ALLOWED_FOR
 from eg_proxies.kube.paths import path
 from eg_proxies.messaging.message import Message
 from eg_proxies.model.errors import Refusal
@@ -218,9 +217,9 @@ class World:
     def _check_stuck(self, pod):
         gateway, when = pod.deleted or (None, 0)
         timeout = self.specs[pod.kernel_id][0].kernel.deletion_timeout
-        # Following another replica begins the count again, and a recent slow reply lengthens it.
-        allowed = 3 * timeout + 5 + CALLS_IN_A_STEP * SLOWEST_ALLOWED_FOR
-        if gateway and gateway.alive and now() - max(when, gateway.calm_since) > allowed and timeout:
+        began = max(when, gateway.calm_since, gateway.network.slack_until) if gateway else now()
+        # Following another replica begins the count again, so that gets time too.
+        if gateway and gateway.alive and now() - began > 3 * timeout + 5 and timeout:
             self.counts["stuck"] += 1
             stuck = sum(each.gauge("eg_proxies_stuck_pods") for each in self.gateways)
             self.expect(
