@@ -215,6 +215,8 @@ class World:
             self.expect(state in (State.FAILED, State.STOPPING), f"nothing is being done for a {state.value} kernel")
 
     def _check_stuck(self, pod):
+        if "orphaned" in pod.endings:  # the sweep asks for a deletion, and does not follow it
+            return
         gateway, when = pod.deleted or (None, 0)
         timeout = self.specs[pod.kernel_id][0].kernel.deletion_timeout
         began = max(when, gateway.calm_since, gateway.network.slack_until) if gateway else now()
