@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from eglab import kube, node
+from eglab.kernel_images import NO_PORT_CLASH
 from eglab.kernelspecs import MANAGED
 from eglab.scenes import await_nothing_left, history, name_of, never_two_pods, quota
 from eglab.waiting import until
@@ -193,9 +194,10 @@ def test_a_failed_start_removes_only_a_claim_that_it_made_and_nobody_uses(gatewa
     assert kept()
 
 
-def clashing(gateway, name, port, when):
-    """The real launcher. If the shell test `when` passes, it picks the kernel's nth port as its own."""
-    edit = rf"s/^( +)comm_socket = return_conn/\1_get_candidate_port = lambda *_: ports[{port}]\n&/"
+def clashing(gateway, name, port, when, *, stock=True):
+    """If the shell test `when` passes, the launcher's first pick for its own port is the kernel's nth."""
+    pick = f"_get_candidate_port = lambda *_, picks=iter([ports[{port}]]): next(picks, 0)"
+    edit = rf"s/^( +)comm_socket = return_conn/\1{pick}\n&/" + (f"; /{NO_PORT_CLASH}/d" if stock else "")
     script = f"""
         cp -r /usr/local/bin/kernel-launchers /tmp/ && export KERNEL_LAUNCHERS_DIR=/tmp/kernel-launchers
         {when} && sed -Ei '{edit}' $KERNEL_LAUNCHERS_DIR/python/scripts/launch_ipykernel.py
@@ -210,9 +212,15 @@ def test_a_pod_whose_launcher_took_a_kernel_port_is_replaced(gateway, port):
     with never_two_pods(kernel):
         gateway.start_kernel(spec, KERNEL_ID=kernel)
     assert gateway.notebook(kernel).run("print(6 * 7)").text == "42"
-    assert history(gateway, kernel, with_clashes=True) == [("end", "port_clash")]
+    assert history(gateway, kernel) == [("end", "port_clash")]
     assert gateway.delete(kernel).status == 204
     await_nothing_left(kernel)
+
+
+def test_the_labs_own_launcher_picks_again_so_that_no_other_test_meets_a_clash(gateway):
+    kernel = gateway.start_kernel(clashing(gateway, "no-clash", 0, "true", stock=False))
+    assert gateway.notebook(kernel).run("print(6 * 7)").text == "42"
+    assert history(gateway, kernel) == []
 
 
 def test_a_launch_replaces_only_one_pod_for_its_ports(gateway):
@@ -221,5 +229,5 @@ def test_a_launch_replaces_only_one_pod_for_its_ports(gateway):
     with never_two_pods(kernel):
         assert gateway.restart(kernel).status == 500
     assert gateway.model(kernel)["reason"].startswith("Kernel exited with code 0 at start")
-    causes = [cause for _, cause in history(gateway, kernel, with_clashes=True)]
+    causes = [cause for _, cause in history(gateway, kernel)]
     assert causes == ["restarted", "port_clash", "launch_failed"]

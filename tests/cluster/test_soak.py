@@ -166,7 +166,7 @@ def test_no_kernel_ever_has_two_pods_and_nothing_is_left(make_gateway, namespace
         assert len(pods) > len(kernels)
         assert pauses
         clashes = sum(each.metrics()['eg_proxies_kernel_ends_total{cause="port_clash"}'] for each in gateways)
-        assert clashes <= 1 + len(pods) / 200  # by chance, about one launch in 2,700 has one
+        assert clashes == 0  # the lab's launcher makes none
 
         def left():
             objects = kube.items("pods", labels="kernel_id") + kube.items("namespaces", labels="kernel_id")

@@ -2,14 +2,24 @@
 
 import shutil
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
+from . import images
 from .fetch import install_conda, pip
 from .images import Config, add_busybox, add_host_libraries, copy
 from .paths import UPSTREAM
 
 TINI = ["tini", "-g", "--"]
 PYTHON_KERNEL = ["ipykernel<7", "pycryptodomex"]
+NO_PORT_CLASH = "# no port clash"  # ends the one line that the lab adds to a launcher
+
+_SIGNAL_PORT_PICKED_IN = {"python": "launch_ipykernel.py", "R": "server_listener.py"}
+
+
+def build(name: str, fill: Callable[[Path], Config], *sources: Path) -> None:
+    """For an image of another module that is made with this one's functions, and so must follow their changes."""
+    images.build(name, fill, Path(__file__), *sources)
 
 
 def add_conda(root: Path, conda: list[str], pypi: list[str]) -> None:
@@ -33,7 +43,9 @@ def add_launcher(root: Path, language: str) -> Config:
     add_host_libraries(root)
     add_busybox(root)
     launchers = UPSTREAM / "etc/kernel-launchers"
-    shutil.copytree(launchers / language, root / "usr/local/bin/kernel-launchers" / language)
+    launcher = root / "usr/local/bin/kernel-launchers" / language
+    shutil.copytree(launchers / language, launcher)
+    _prevent_port_clash(launcher / "scripts" / _SIGNAL_PORT_PICKED_IN[language])
     copy(launchers / "bootstrap/bootstrap-kernel.sh", root / "usr/local/bin/bootstrap-kernel.sh")
     for folder in ("tmp", "home/jovyan", "etc"):
         (root / folder).mkdir(parents=True, exist_ok=True)
@@ -45,6 +57,18 @@ def add_launcher(root: Path, language: str) -> Config:
         "User": "1000:100",
         "WorkingDir": "/home/jovyan",
     }
+
+
+def _prevent_port_clash(script: Path) -> None:
+    """Have the launcher pick its signal port again if that is one of the kernel's.
+
+    The gateway would replace the pod, so any test that counts pods or launches would fail now and then.
+    """
+    lines = script.read_text().splitlines(keepends=True)
+    [number] = [number for number, line in enumerate(lines) if line.startswith("    comm_sock = ")]
+    again = f"    while comm_sock.getsockname()[1] in cf_json.values(): {lines[number].strip()}  {NO_PORT_CLASH}\n"
+    lines.insert(number + 1, again)
+    script.write_text("".join(lines))
 
 
 def pause(root: Path) -> Config:

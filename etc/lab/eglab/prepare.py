@@ -36,8 +36,8 @@ def jupyterlab() -> None:
 
 
 def widgets() -> None:
-    images.build("kernel-ipykernel6", widget_images.ipykernel_6)
-    images.build("kernel-ipykernel7", widget_images.ipykernel_7)
+    kernel_images.build("kernel-ipykernel6", widget_images.ipykernel_6)
+    kernel_images.build("kernel-ipykernel7", widget_images.ipykernel_7)
 
 
 def python_310() -> None:
@@ -74,13 +74,13 @@ def browser() -> None:
 
 def r() -> None:
     fetch.apt(*r_image.DEBIAN_PACKAGES)
-    images.build("kernel-r", r_image.fill)
+    kernel_images.build("kernel-r", r_image.fill)
 
 
 def spark() -> None:
     """The gateway needs a Spark too, for spark-submit."""
     fetch.environment(SPARK, spark_image.CONDA, spark_image.PYPI)
-    images.build("kernel-spark", spark_image.fill, spark_image.ENTRYPOINT)
+    kernel_images.build("kernel-spark", spark_image.fill, spark_image.ENTRYPOINT)
 
 
 STEPS: list[Callable[[], None]] = [

@@ -30,10 +30,8 @@ def await_state(gateway: Gateway, kernel_id: str, state: str) -> None:
     until(lambda: row(gateway, kernel_id).get("state") == state, what=f"the kernel to be {state}", every=0.1)
 
 
-def history(gateway: Gateway, kernel_id: str, *, with_clashes: bool = False) -> list[tuple[str, str]]:
-    """Any launch may replace a pod for its ports, by chance. Those records are left out unless they are asked for."""
+def history(gateway: Gateway, kernel_id: str) -> list[tuple[str, str]]:
     records = gateway.get("/api/eg-proxies/history").json
-    records = [each for each in records if with_clashes or each["cause"] != "port_clash"]
     return [(each["event"], each["cause"]) for each in records if each["kernel"] == kernel_id]
 
 

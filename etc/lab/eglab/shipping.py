@@ -2,7 +2,7 @@
 
 import subprocess
 
-from . import fetch, gateway_images, images
+from . import fetch, gateway_images, images, kernel_images
 from .paths import PYTHON_310, REPO, TOOLS
 
 PROMETHEUS = TOOLS / "prometheus"
@@ -18,7 +18,7 @@ def shipping() -> None:
     fetch.once(PROMTOOL, "from apt", _promtool)
     fetch.environment(PROMETHEUS, ["prometheus"])
     images.build("busybox", gateway_images.busybox)
-    images.build("enterprise-gateway", gateway_images.gateway)
+    kernel_images.build("enterprise-gateway", gateway_images.gateway)
     recipe = REPO, (REPO / "pyproject.toml").read_text()
     fetch.once(WHEELS, recipe, _wheels)
     fetch.once(OLDEST, recipe, _oldest)
