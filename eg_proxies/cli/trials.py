@@ -9,6 +9,7 @@ from eg_proxies.cli.findings import Finding
 from eg_proxies.cli.trial_findings import Rejection, Trial, admitted, refused
 from eg_proxies.kube.access import Access
 from eg_proxies.kube.api import ApiError
+from eg_proxies.kube.objects import create_once
 from eg_proxies.kube.paths import plural
 from eg_proxies.launch.plan import LaunchKind, Plan, plan_launch
 from eg_proxies.manifests.names import installation_label
@@ -77,7 +78,7 @@ class Trials:
         """The pod or the application as it was admitted, or else the first refusal."""
         for manifest in plan.manifests(self._owner(plan)):
             try:
-                made = await self._access.dry_run(plan.placement.namespace, manifest)
+                made = await create_once(self._access, plan.placement.namespace, manifest)
             except ApiError as error:
                 return Rejection(manifest["kind"], error)
         return made
@@ -98,7 +99,7 @@ class Trials:
         plan, findings = found.plan, []
         metadata = self._owner(plan).on({"name": plan.placement.namespace})
         try:
-            await self._access.dry_run("", {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+            await create_once(self._access, "", {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         except ApiError as error:
             if not self._is_reported(rejection := Rejection("Namespace", error)):
                 remedy = "Set EG_SHARED_NAMESPACE, or KERNEL_NAMESPACE in the kernelspec's env."
@@ -113,7 +114,7 @@ class Trials:
         return rejection.lacks_right and plural(rejection.kind) in self._lacking
 
     def _owner(self, plan: Plan) -> OwnerMetadata:
-        installation = installation_label(plan.settings.gateway.installation or self._home or "default")
+        installation = installation_label(plan.settings.gateway.installation, self._home)
         return _GATEWAY.owner_metadata(installation, plan.start.kernel_id, plan.user, plan.kernelspec.name)
 
 

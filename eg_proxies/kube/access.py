@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from eg_proxies.kube.api import Api, ApiError
-from eg_proxies.kube.paths import path, plural
+from eg_proxies.kube.paths import path
 from eg_proxies.kube.timeouts import LONGEST, Timeouts
 from eg_proxies.model.types import Json
 
@@ -29,6 +29,10 @@ class Access(Api):
         """None of its calls is tried again, so each gets a long time at once."""
         return Timeouts(asyncio.get_running_loop().time, first=LONGEST / 2)
 
+    async def create(self, path: str, body: Json) -> Json:
+        """Always a dry run. Returns the object as admission would leave it."""
+        return await self._call("POST", path, {"dryRun": "All"}, body)
+
     async def server_version(self) -> str:
         return str((await self._call("GET", "/version")).get("gitVersion", "of an unknown version"))
 
@@ -43,17 +47,6 @@ class Access(Api):
         answers = await asyncio.gather(*map(allowed, right.verbs))
         return [verb for verb, answer in zip(right.verbs, answers, strict=True) if not answer]
 
-    async def dry_run(self, namespace: str, manifest: Json) -> Json:
-        """The object as admission would leave it. As at a launch, one that has that name already is taken as it is."""
-        resource = plural(manifest["kind"])
-        try:
-            return await self._call("POST", path(resource, namespace), {"dryRun": "All"}, manifest)
-        except ApiError as error:
-            may_exist = error.status == 409 or "exceeded quota" in str(error)
-            if may_exist and (existing := await self.get(path(resource, namespace, manifest["metadata"]["name"]))):
-                return existing
-            raise
-
     async def binding_refusal(self, cluster_role: str, namespace: str) -> str | None:
         """Why the role cannot be bound. That takes `bind` or all of the role's own rights, so only a dry run tells."""
         binding = {
@@ -61,7 +54,7 @@ class Access(Api):
             "roleRef": {"apiGroup": _GROUPS["rolebindings"], "kind": "ClusterRole", "name": cluster_role},
         }
         try:
-            await self._call("POST", path("rolebindings", namespace), {"dryRun": "All"}, binding)
+            await self.create(path("rolebindings", namespace), binding)
         except ApiError as error:
             if error.retryable:
                 raise

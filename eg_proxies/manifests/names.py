@@ -25,8 +25,9 @@ def slug(text: str, longest: int = LONGEST_STEM) -> str:
     return re.sub(r"[^a-z0-9]+", "-", letters).strip("-")[:longest].rstrip("-")
 
 
-def installation_label(name: str) -> str:
+def installation_label(name: str | None, gateway_namespace: str = "") -> str:
     """The label value for an installation. Different names get different values, even if their slugs are equal."""
+    name = name or gateway_namespace or "default"
     if name == slug(name, LONGEST_LABEL):
         return name
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]

@@ -118,7 +118,7 @@ class KernelRegistry:
         self._on_finished(kernel_id)
 
     def _installation(self, settings: Settings) -> str:
-        return installation_label(settings.gateway.installation or self._namespace or "default")
+        return installation_label(settings.gateway.installation, self._namespace)
 
     def _recorder(self, settings: Settings, kernel_id: str, user: str, kernelspec: str) -> Recorder:
         kept, launcher = retention(settings, kernelspec), self._launcher

@@ -85,6 +85,11 @@ def test_installations_with_one_slug_get_different_labels():
     assert len(set(map(installation_label, names))) == len(names)
 
 
+def test_an_installation_with_no_name_goes_by_the_gateways_namespace():
+    labels = [installation_label(*given) for given in (("mine", "eg"), (None, "eg"), (None, ""))]
+    assert labels == ["mine", "eg", "default"]
+
+
 def test_an_installations_label_is_the_same_in_every_release():
     assert installation_label("Team_A") == "team-a-e61a548267"
 
