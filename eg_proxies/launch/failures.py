@@ -1,8 +1,9 @@
-"""Why a pod is not running yet: what can never come right, and what still may."""
+"""Why a pod's kernel is not running yet: what can never come right, and what still may."""
 
 import re
 from collections.abc import Mapping, Sequence
 
+from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text
 from eg_proxies.config.policy import Policy
 from eg_proxies.config.variables import quotable
@@ -10,6 +11,8 @@ from eg_proxies.kube.diagnosis import KILLED, diagnose, kubelet_words
 from eg_proxies.kube.pod import Container, Pod
 from eg_proxies.model.causes import Cause, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
+
+LONG_RUNNING = 20.0  # a kernel that has not answered by then is hardly just slow
 
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff")
 # What registries and runtimes say when asking again is pointless.
@@ -78,6 +81,28 @@ def _exited(what: str, container: Container, env: Mapping[str, str]) -> Refusal:
     return Refusal(
         f"{what} exited with code {container.exit_code} at start{detail} (image {container.image})", 500, Failure.EXIT
     )
+
+
+def exited_before_callback(exited: Refusal, pod: Pod, address: str) -> Refusal:
+    """EG's Python and R images exit with 0 whatever happened, and their launchers try the call only once."""
+    mesh = (
+        " If a service mesh carries that call, have its proxy start first, "
+        "as Istio's holdApplicationUntilProxyStarts does."
+    )
+    never = f"{exited}. It had not called back to {address}."
+    return Refusal(never + (mesh if pod.sidecars else ""), exited.status, exited.reason)
+
+
+def why_silent(pod: Pod, ran: float, address: str, *, called_back: bool) -> str:
+    """Words that begin a timeout's message, for a container that has run for `ran` seconds."""
+    if called_back:
+        what, cause = f"but its kernel at {pod.ip} has not answered", "A network policy may block it"
+    else:
+        what = f"but never called back to {address}"
+        cause = "A service mesh or a network policy may block that response address"
+    if ran < LONG_RUNNING:
+        return f"The container has run for only {duration_label(ran)}, {what}. It may just need longer"
+    return f"The container has run for {duration_label(ran)}, {what}. {cause}, unless node {pod.node} is overloaded"
 
 
 def waiting_for(pod: Pod) -> tuple[str, str]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.variables import redacted
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.pod import Pod
@@ -16,7 +15,7 @@ from eg_proxies.launch.admission import Admission, Ticket
 from eg_proxies.launch.attempts import PORT_CLASH, PORTS_UNOPENED, Attempts, ReplacePodError
 from eg_proxies.launch.breaker import Breaker
 from eg_proxies.launch.creation import Creation
-from eg_proxies.launch.failures import waiting_for
+from eg_proxies.launch.failures import exited_before_callback, waiting_for, why_silent
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.monitor import StartupMonitor
 from eg_proxies.manifests.templates import PER_POD_KINDS
@@ -27,7 +26,6 @@ from eg_proxies.model.tasks import Tasks, unless, within
 from eg_proxies.model.types import Clock, Json
 from eg_proxies.telemetry.metrics import Metrics
 
-LONG_RUNNING = 20.0  # a kernel that has not answered by then is hardly just slow
 # A kernel gets this long to open its ports, or several times as long as its launcher took if the node is that slow.
 OPENING_WAIT, OPENING_FACTOR = 10.0, 5
 
@@ -149,13 +147,7 @@ class Launch:
             pod = self.pod
             if self._called_back or refusal.reason is not Failure.EXIT or not pod or pod.main.exit_code != 0:
                 raise
-            # EG's Python and R images exit with 0 whatever happened, and their launchers try the call only once.
-            mesh = (
-                " If a service mesh carries that call, have its proxy start first, "
-                "as Istio's holdApplicationUntilProxyStarts does."
-            )
-            never = f"{refusal}. It had not called back to {self._launcher.callbacks.address}."
-            raise Refusal(never + (mesh if pod.sidecars else ""), refusal.status, refusal.reason) from None
+            raise exited_before_callback(refusal, pod, self._launcher.callbacks.address) from None
 
     async def _watch_launcher(self, report: Report) -> None:
         address, reported = await report(), self._launcher.clock()
@@ -183,17 +175,7 @@ class Launch:
         elif not pod.running:
             words = waiting_for(pod)[1]
         else:
-            words = self._why_silent(pod)
+            now = self._launcher.clock()
+            ran = now - (self._running_since or now)
+            words = why_silent(pod, ran, self._launcher.callbacks.address, called_back=self._called_back)
         return self._attempts.timed_out(words)
-
-    def _why_silent(self, pod: Pod) -> str:
-        now = self._launcher.clock()
-        ran = now - (self._running_since or now)
-        if self._called_back:
-            what, cause = f"but its kernel at {pod.ip} has not answered", "A network policy may block it"
-        else:
-            what = f"but never called back to {self._launcher.callbacks.address}"
-            cause = "A service mesh or a network policy may block that response address"
-        if ran < LONG_RUNNING:
-            return f"The container has run for only {duration_label(ran)}, {what}. It may just need longer"
-        return f"The container has run for {duration_label(ran)}, {what}. {cause}, unless node {pod.node} is overloaded"
