@@ -1,7 +1,7 @@
 """A control plane that answers, but slowly."""
 
 from eglab import kube, node
-from eglab.scenes import history, never_two_pods
+from eglab.scenes import await_state, history, never_two_pods
 from eglab.together import side_by_side
 from eglab.webhook import holding_deletes
 
@@ -9,7 +9,9 @@ from eglab.webhook import holding_deletes
 def test_each_reply_takes_ten_seconds(proxy, make_gateway):
     proxy.latency = 10
     gateway = make_gateway(api_port=proxy.port)
-    restarted, dying, deleted = side_by_side(*[gateway.start_kernel] * 3)
+    restarted, dying, deleted, sleeping = side_by_side(
+        *[gateway.start_kernel] * 3, lambda: gateway.start_kernel(KERNEL_CULL_IDLE_TIMEOUT="3s")
+    )
     pod = kube.pod(deleted)
 
     def restart():
@@ -25,7 +27,13 @@ def test_each_reply_takes_ten_seconds(proxy, make_gateway):
     def delete():
         assert gateway.delete(deleted).status == 204
 
-    side_by_side(restart, die, delete)
+    def sleep_and_wake():
+        await_state(gateway, sleeping, "suspended")
+        assert kube.pods(sleeping) == []
+        assert gateway.notebook(sleeping).run("6 * 7", 120).text == "42"
+        assert history(gateway, sleeping)[:2] == [("suspend", "culled"), ("wake", "woken")]
+
+    side_by_side(restart, die, delete, sleep_and_wake)
     assert (kube.pods(deleted), node.live_pids(pod)) == ([], set())
     assert (history(gateway, restarted), history(gateway, dying)) == ([("end", "restarted")], [("end", "exited")])
     assert "stuck" not in gateway.log

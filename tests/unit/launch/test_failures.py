@@ -1,6 +1,6 @@
 import pytest
 
-from eg_proxies.launch.failures import fatal, over_ceiling, rejected, setback, waiting_for
+from eg_proxies.launch.failures import fatal, over_ceiling, progress_of, rejected, setback, waiting_for
 
 from ..builders import IMAGE, RUNNING, disruption, pod, policy, terminated, waiting
 
@@ -105,6 +105,28 @@ def test_what_may_come_right_is_waited_for(slow, label, words):
     assert (fatal(slow, {}), setback(slow)) == (None, None)
     assert waiting_for(slow)[0] == label
     assert words in waiting_for(slow)[1]
+
+
+def unschedulable(message):
+    condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
+    return pending(None, node=None, conditions=[condition])
+
+
+@pytest.mark.parametrize(
+    ("awaited", "line"),
+    [
+        (pod(deleting=True), "Waiting for node node-1 to remove the kernel's last pod"),
+        (pending(None, node=None, deleting=True), "Waiting for Kubernetes to remove the kernel's last pod"),
+        (pending(None, node=None), "Waiting for a node"),
+        (unschedulable("1 Insufficient cpu. preemption: none helps"), "Waiting for a node: 1 Insufficient cpu."),
+        (unschedulable(""), "Waiting for a node: Unschedulable"),
+        (pending(waiting("ContainerCreating")), f"Pulling the image {IMAGE}, or attaching volumes, on node node-1"),
+        (pending(INITIALIZING, init=RUNNING), "Init container setup is still running"),
+        (pod(), "Starting the kernel on node node-1"),
+    ],
+)
+def test_a_waiting_cell_is_told_each_stage(awaited, line):
+    assert progress_of(awaited) == line
 
 
 def limited(memory, cpu="1", component="kernel"):
