@@ -21,6 +21,7 @@ from jupyter_client.session import DELIM, Session
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from eg_proxies.messaging.message import Frame, Message
+from eg_proxies.messaging.shell_nudge import ShellNudge
 from eg_proxies.messaging.wire import MAX_PARTS
 from eg_proxies.model.tasks import log_unexpected, within
 from eg_proxies.model.types import Json
@@ -75,6 +76,8 @@ class ZmqTransport:
         self._stdin_wait: asyncio.TimerHandle | None = None
         self._takes_cells = False
         self._warned = False
+        # A kernel would send our replies to the newer of two sockets with one identity.
+        self._nudge = ShellNudge(lambda: self._connect("shell", uuid.uuid4().hex.encode()))
         self.unsent_count = self.unsent_size = 0
         self._channel("iopub")
 
@@ -125,6 +128,7 @@ class ZmqTransport:
     def close(self) -> None:
         if self._stdin_wait:
             self._stdin_wait.cancel()
+        self._nudge.close()
         while self._channels:
             _, channel = self._channels.popitem()
             if channel.checking:
@@ -134,14 +138,14 @@ class ZmqTransport:
 
     def _channel(self, name: str) -> _Channel:
         if name not in self._channels:
-            channel = self._channels[name] = _Channel(name, self._connect(name))
+            channel = self._channels[name] = _Channel(name, self._connect(name, self._identity))
             self._loop.add_reader(channel.socket.fileno(), self._signalled, channel)
             self._schedule(channel)
         return self._channels[name]
 
-    def _connect(self, name: str) -> "zmq.Socket[bytes]":
+    def _connect(self, name: str, identity: bytes) -> "zmq.Socket[bytes]":
         socket = _context().socket(zmq.SUB if name == "iopub" else zmq.DEALER)
-        socket.identity = self._identity
+        socket.identity = identity
         socket.immediate = name == "stdin"  # so that it is writable only once it is connected
         socket.reconnect_ivl = 20  # a launcher reports its ports before the kernel binds them
         socket.sndhwm, socket.rcvhwm = SEND_QUEUE, RECEIVE_QUEUE
@@ -233,6 +237,7 @@ class ZmqTransport:
             self._warned = True
             return
         try:
+            self._nudge.from_kernel(message)
             self._on_message(message)
         except Exception as error:  # it would stall the socket, for every notebook
             log_unexpected(self._log, "routing a kernel's message", error)

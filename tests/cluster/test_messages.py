@@ -4,11 +4,13 @@ import json
 import socket
 import struct
 import sys
+import time
 from contextlib import closing
 
 import pytest
 import websocket
 from eglab.gateway import MANAGER
+from eglab.kernelspecs import IPYKERNEL_7_IMAGE
 from eglab.scenes import await_state, row
 from eglab.waiting import until
 
@@ -191,3 +193,13 @@ def test_the_gateways_own_filters_still_apply(make_gateway):
     forbidden = notebook.send("history_request", {"hist_access_type": "tail", "n": 1, "output": False, "raw": True})
     assert [error["ename"] for error in notebook.run("1 / 0").errors] == ["ExecutionError"]
     assert notebook.cell(forbidden).messages == []
+
+
+def test_ipykernel_7_answers_a_request_that_arrives_as_it_replies_to_another(gateway):
+    """Left to itself, it stops reading its shell socket after about a hundred such pairs."""
+    notebook = gateway.notebook(gateway.start_kernel(gateway.spec("seven", image_name=IPYKERNEL_7_IMAGE)))
+    for step in range(400):
+        notebook.send("kernel_info_request")
+        time.sleep(step % 40 / 10_000)
+        notebook.wait_for("kernel_info_reply", notebook.send("kernel_info_request"))
+    assert notebook.run("6 * 7").text == "42"
