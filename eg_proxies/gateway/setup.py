@@ -15,6 +15,7 @@ from eg_proxies.gateway.library import library_runtime
 from eg_proxies.gateway.routes import Sources, add_routes
 from eg_proxies.gateway.runtime import Runtime
 from eg_proxies.gateway.session_store import GatewaySessionStore
+from eg_proxies.gateway.sigterm import handle_sigterm_on_loop
 from eg_proxies.gateway.websocket import take_over_channels
 from eg_proxies.runtime.status import kernel_rows
 from eg_proxies.telemetry.recorder import retention
@@ -47,7 +48,8 @@ def join_gateway(app: Any) -> Runtime:
         lambda: kernel_rows(runtime.registry, runtime.clock()),
         runtime.history,
     )
-    # In standalone mode, EG revives its sessions before it builds its web application.
+    # In standalone mode, EG revives its sessions before it builds its web application and sets its signal handler.
     asyncio.get_event_loop().call_soon(add_routes, app, sources)
+    asyncio.get_event_loop().call_soon(handle_sigterm_on_loop, app)
     local_ips()  # jupyter_client runs a program to find them, and would do so on the event loop at the first launch
     return runtime

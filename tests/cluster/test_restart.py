@@ -1,6 +1,7 @@
 """Restarts and deletions: a fresh pod, and only once the old one is confirmed gone."""
 
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -245,3 +246,11 @@ def test_a_stopping_gateway_takes_its_pods_along_even_those_still_starting(make_
     for kernel in (running, starting[0]["id"]):
         assert not kube.pods(kernel)
         await_nothing_left(kernel)
+
+
+def test_a_gateway_stops_even_if_sigterm_interrupts_its_log(make_gateway):
+    gateway = make_gateway(start=False)
+    gateway.command = [sys.executable, str(Path(__file__).with_name("sigterm_in_log.py"))]
+    kernel = gateway.start().start_kernel()
+    gateway.get("/api?sigterm-now")
+    assert (gateway.wait(), kube.pods(kernel), "Logging error" in gateway.log) == (0, [], False)

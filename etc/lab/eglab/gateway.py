@@ -74,6 +74,8 @@ class Gateway:
             "EG_RESPONSE_PORT": str(free_port()),
             **(env or {}),
         }
+        if venv == LAST_RELEASE:  # which ignores a SIGTERM that interrupts a write to a buffered log
+            self.env["PYTHONUNBUFFERED"] = "1"
         self._checkout = last_release.SOURCE if venv == LAST_RELEASE else REPO
         self._process: subprocess.Popen[bytes] | None = None
         self._notebooks: list[Notebook] = []
@@ -147,6 +149,11 @@ class Gateway:
         """Send SIGTERM, and return the exit code."""
         assert self._process
         self._process.terminate()
+        return self.wait(timeout)
+
+    def wait(self, timeout: float = 60) -> int:
+        """Wait for the gateway to exit, and return the exit code."""
+        assert self._process
         return self._process.wait(timeout)
 
     def kill(self) -> None:
