@@ -9,14 +9,14 @@ from typing import Annotated
 import typer
 
 from eg_proxies.cli import kernel_json
-from eg_proxies.cli.dry_run import dry_run_of, proxy_stanza
-from eg_proxies.cli.gateway_config import ConfigFile, read_gateway_config
-from eg_proxies.cli.terminal import say
+from eg_proxies.cli.terminal import ConfigFile, say
 from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR
 from eg_proxies.config.variables import LAUNCH_SCRIPTS
 from eg_proxies.manifests import templates
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
+from eg_proxies.specs.dry_run import dry_run_of, proxy_stanza
+from eg_proxies.specs.gateway_config import read_gateway_config
 
 _STOCK = "enterprise_gateway.services.processproxies"
 _SUCCESSORS = {

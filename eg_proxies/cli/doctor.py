@@ -3,7 +3,6 @@
 import asyncio
 import os
 import platform
-import re
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
@@ -12,21 +11,22 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from jupyter_client.kernelspec import KernelSpecManager
 from packaging.requirements import Requirement
 
 import eg_proxies
-from eg_proxies.cli import kernel_json
+from eg_proxies.cli import sources
 from eg_proxies.cli.check import Verdict, judge
-from eg_proxies.cli.dry_run import dry_run_of
 from eg_proxies.cli.findings import Finding
-from eg_proxies.cli.gateway_config import ConfigFile, GatewayConfig, read_gateway_config
+from eg_proxies.cli.open_doors import open_doors
 from eg_proxies.cli.permissions import examine_cluster
-from eg_proxies.cli.terminal import AsJson, print_json, print_table
+from eg_proxies.cli.stored_objects import examine_stored
+from eg_proxies.cli.terminal import AsJson, ConfigFile, print_json, print_table
 from eg_proxies.cli.trials import Trials
 from eg_proxies.config.parsing.names import check_name
-from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR
+from eg_proxies.config.precedence import FLAVOURS, KUBERNETES
 from eg_proxies.kube.access import Access
+from eg_proxies.specs.dry_run import DryRun
+from eg_proxies.specs.gateway_config import GatewayConfig, read_gateway_config
 from eg_proxies.telemetry.history import history_file
 
 _GATEWAY = "jupyter-enterprise-gateway"
@@ -40,20 +40,25 @@ def doctor(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check versions, settings, kernelspecs, permissions and admission.
+    """Check versions, settings, kernelspecs, permissions, admission and guardrails.
 
     Run it where the gateway runs. It changes nothing and says what to fix. The exit status is 1 for any problem.
     """
     named = [check_name("--namespace", name) for name in namespaces or []]
     gateway = read_gateway_config(config)
-    found = KernelSpecManager(ensure_native_kernel=False).find_kernel_specs()
-    verdicts = {name: judge(Path(folder), gateway) for name, folder in sorted(found.items())}
-    operator = any(verdict.proxy == SPARK_OPERATOR for verdict in verdicts.values())
-    cluster = asyncio.run(examine_cluster(gateway, named, operator))
+    folders = sources.installed()
+    names = sorted({*folders, *gateway.flavours.entries, *gateway.flavours.problems} - {FLAVOURS})
+    judged = {name: judge(name, folders.get(name), gateway) for name in names}
+    verdicts = {name: verdict for name, (verdict, _) in judged.items()}
+    planned = {name: found for name, (_, found) in judged.items() if found and _can_start(name, gateway)}
+    unmanaged = [name for name, verdict in verdicts.items() if not (verdict.proxy or verdict.error)]
+    plans = {name: found.plan for name, found in planned.items()}
+    cluster = asyncio.run(examine_cluster(gateway, named, list(plans.values())))
     findings = [*_versions(), *_settings(gateway), *_kernelspecs(verdicts, gateway), *cluster]
     if cluster[0].status == "ok":  # Enterprise Gateway's classes load inside a cluster only
-        findings += asyncio.run(_try_pods(verdicts, gateway, named, cluster))
+        findings += asyncio.run(_try_pods(planned, gateway, named, cluster))
         findings.append(_classes())
+    findings += open_doors(gateway, plans, unmanaged)
     if as_json:
         print_json([asdict(finding) for finding in findings])
     else:
@@ -104,33 +109,43 @@ def _history(file: Path) -> Finding:
     return Finding("warning", "history", f"{file} cannot be written, so no history is kept. Set history_path.")
 
 
+def _can_start(name: str, gateway: GatewayConfig) -> bool:
+    return gateway.allows(name) or not gateway.settings_for(KUBERNETES, {}).access.managed_only
+
+
 def _kernelspecs(verdicts: dict[str, Verdict], gateway: GatewayConfig) -> Iterator[Finding]:
-    # The image's start script turns the variable into the option.
-    listed = gateway.environ.get("EG_ALLOWED_KERNELS") or str(
-        gateway.config["KernelSpecManager"].get("whitelist") or ""
-    )
-    allowed = set(re.findall(r"[\w.-]+", listed)) - {"null"}
+    if problem := gateway.flavours.problems.get(FLAVOURS):
+        yield Finding("problem", "kernelspecs", problem)
+    shown: dict[str | None, str] = {}
     for name, verdict in verdicts.items():
+        has_entry = name in gateway.flavours.entries or name in gateway.flavours.problems
+        if not (has_entry or _can_start(name, gateway)):
+            continue
         if verdict.error:
             yield Finding("problem", name, f"{verdict.path}: {verdict.error}")
-        elif verdict.proxy and allowed and name not in allowed:
+        elif verdict.proxy and not gateway.allows(name):
             yield Finding("warning", name, "The gateway does not list it. Add it to kernel.allowedKernels in helm.")
         elif verdict.proxy:
             yield Finding("ok", name, f"{verdict.image} is launched {verdict.launch}")
+            other = shown.setdefault(verdict.display_name, name)
+            if other != name and (has_entry or other in gateway.flavours.entries):
+                yield Finding(
+                    "warning", name, f"Users see the same name for it as for {other}. Give it a display_name."
+                )
         yield from (Finding("warning", name, warning) for warning in verdict.warnings)
     if not any(verdict.proxy or verdict.error for verdict in verdicts.values()):
         yield Finding("problem", "kernelspecs", "None is managed. Run eg-proxies install or eg-proxies adopt.")
 
 
 async def _try_pods(
-    verdicts: dict[str, Verdict], gateway: GatewayConfig, namespaces: list[str], cluster: list[Finding]
+    planned: dict[str, DryRun], gateway: GatewayConfig, namespaces: list[str], cluster: list[Finding]
 ) -> list[Finding]:
-    folders = {name: Path(verdict.path) for name, verdict in verdicts.items() if verdict.proxy and not verdict.error}
-    planned = {name: dry_run_of(folder, kernel_json.read(folder), gateway) for name, folder in folders.items()}
     lacking = {finding.subject for finding in cluster if finding.status == "problem"}
     with closing(Access()) as access:
-        trials = Trials(access, gateway.namespace, lacking)
-        return await trials.findings({name: found for name, found in planned.items() if found}, namespaces)
+        tried = await Trials(access, gateway.namespace, lacking).findings(planned, namespaces)
+        return tried + await examine_stored(
+            access, planned, namespaces or list(filter(None, [gateway.shared_namespace]))
+        )
 
 
 def _classes() -> Finding:

@@ -1,7 +1,6 @@
 """`eg-proxies install`: a packaged kernelspec, with an option for every setting."""
 
 import inspect
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,19 +10,17 @@ import typer
 from jupyter_core.paths import SYSTEM_JUPYTER_PATH, jupyter_data_dir
 
 from eg_proxies.cli import kernel_json
-from eg_proxies.cli.display_names import with_rule
 from eg_proxies.cli.terminal import say
 from eg_proxies.config.parsing.names import check_image
-from eg_proxies.config.parsing.quantities import memory_text, parse_memory
-from eg_proxies.config.parsing.scalars import is_blank
 from eg_proxies.config.policy import decide
 from eg_proxies.config.precedence import resolve
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
+from eg_proxies.specs.display_names import with_rule
+from eg_proxies.specs.edits import edited, parse_kernelspec_name, stored_form
 
 DEFAULT = "python_managed"
-_ASCENDING = ("memory_request", "memory_limit", "max_memory_limit")
 
 
 def _option(setting: str) -> str:
@@ -95,41 +92,26 @@ def _packaged() -> dict[str, Path]:
 
 
 def _folder_name(name: str) -> str:
-    folder = name.strip().lower()  # as Jupyter lists it
-    if not re.fullmatch(r"[a-z0-9_][a-z0-9._-]{0,254}", folder):
-        raise Refusal(f"--name {quoted(name)} is not a kernelspec name. Write it like python_large or r-4.3.")
-    return folder
+    try:
+        return parse_kernelspec_name(name)
+    except ValueError as error:
+        raise Refusal(f"--name {quoted(name)} {error}.") from None
 
 
 def _stored(setting: str, typed: str) -> object:
-    """What kernel.json is to hold: JSON's own form where it has one, or else the text as typed."""
-    if is_blank(typed):
-        return None
     try:
-        value = KERNELSPEC_SETTINGS[setting].kind.parse(typed)
+        return stored_form(setting, typed)
     except ValueError as error:
         raise Refusal(f"{_option(setting)} {quoted(typed)} {error}.") from None
-    return value if isinstance(value, bool | dict | list) else typed.strip()
 
 
 def _filled(source: Path, given: Json, display_name: str | None) -> Json:
     document = kernel_json.read(source)
     proxy = document["metadata"]["process_proxy"]
-    merged = _giving_way(proxy["config"], given) | given
-    proxy["config"] = {key: value for key, value in merged.items() if value is not None}
+    proxy["config"] = edited(proxy["config"], given)
     settings = resolve(proxy["config"], {}, {}).checked()
     policy = decide(settings, document["env"])
     document["display_name"] = (display_name or "").strip() or with_rule(
         document["display_name"], settings.kernel, policy
     )
     return document
-
-
-def _giving_way(packaged: Json, given: Json) -> Json:
-    """Request, limit and ceiling must ascend, so the packaged ones move to make room for those given."""
-    config = dict(packaged)
-    for position, name in enumerate(_ASCENDING):
-        below = [parse_memory(given[other]) for other in _ASCENDING[:position] if given.get(other)]
-        above = [parse_memory(given[other]) for other in _ASCENDING[position:] if given.get(other)]
-        config[name] = memory_text(min([max([parse_memory(packaged[name]), *below]), *above]))
-    return config

@@ -4,22 +4,23 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import closing
 
 from eg_proxies.cli.findings import Finding, Status
-from eg_proxies.cli.gateway_config import GatewayConfig
 from eg_proxies.kube.access import Access, Right
 from eg_proxies.kube.api import ApiError
+from eg_proxies.launch.plan import Plan
+from eg_proxies.specs.gateway_config import GatewayConfig
 
 _MANAGE = ("get", "list", "create", "delete")
 _TEMPLATES = "A kernel-pod.yaml.j2 cannot declare them"
 
 
-async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], operator: bool) -> list[Finding]:
+async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], plans: list[Plan]) -> list[Finding]:
     """With no `namespaces`, kernels run where the gateway puts those whose user names none."""
     if not namespaces and gateway.shared_namespace:
         namespaces = [gateway.shared_namespace]
     try:
         with closing(Access()) as access:
             findings = [Finding("ok", "API server", f"Kubernetes {await access.server_version()}")]
-            findings += [finding async for finding in _rights(access, namespaces, operator)]
+            findings += [finding async for finding in _rights(access, namespaces, plans)]
             if not namespaces:
                 role = gateway.environ.get("EG_KERNEL_CLUSTER_ROLE", "cluster-admin")
                 findings.append(await _kernel_role(access, role, gateway.namespace))
@@ -29,7 +30,12 @@ async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], operato
     return findings
 
 
-def _needs(namespaces: list[str], operator: bool) -> Iterator[tuple[Right, Status, str]]:
+def _needs(namespaces: list[str], plans: list[Plan]) -> Iterator[tuple[Right, Status, str]]:
+    has_homes, locks, secrets = any(plan.home for plan in plans), "Session persistence cannot lock a kernel", _TEMPLATES
+    if any(plan.settings.kernel.max_memory_per_user for plan in plans):
+        locks += ", and simultaneous starts on two replicas can pass max_memory_per_user"
+    if any(plan.settings.kernel.image_pull_secrets for plan in plans):
+        secrets += ", and pull secrets cannot be copied"
     if not namespaces:
         alone = "Kernels cannot have namespaces of their own (see --namespace and EG_SHARED_NAMESPACE)"
         yield Right("namespaces", _MANAGE), "problem", alone
@@ -37,16 +43,17 @@ def _needs(namespaces: list[str], operator: bool) -> Iterator[tuple[Right, Statu
         yield Right("persistentvolumeclaims", ("list",)), "problem", "Namespaces cannot be removed safely"
     for namespace in namespaces or [""]:
         yield Right("pods", (*_MANAGE, "watch"), namespace), "problem", "Kernels cannot be managed"
-        if operator:
+        if any(plan.kind.uses_operator for plan in plans):
             yield Right("sparkapplications", ("get", "create", "delete"), namespace), "problem", "Spark cannot start"
-        yield Right("configmaps", _MANAGE, namespace), "warning", "Session persistence cannot lock a kernel"
-        yield Right("secrets", _MANAGE, namespace), "warning", _TEMPLATES
+        yield Right("configmaps", _MANAGE, namespace), "warning", locks
+        yield Right("secrets", _MANAGE, namespace), "warning", secrets
         yield Right("services", _MANAGE, namespace), "warning", _TEMPLATES
-        yield Right("persistentvolumeclaims", ("get", "create"), namespace), "warning", _TEMPLATES
+        claims = Right("persistentvolumeclaims", ("get", "create"), namespace)
+        yield (claims, "problem", "Homes cannot be made") if has_homes else (claims, "warning", _TEMPLATES)
 
 
-async def _rights(access: Access, namespaces: list[str], operator: bool) -> AsyncIterator[Finding]:
-    for right, status, loss in _needs(namespaces, operator):
+async def _rights(access: Access, namespaces: list[str], plans: list[Plan]) -> AsyncIterator[Finding]:
+    for right, status, loss in _needs(namespaces, plans):
         where = f"in namespace {right.namespace}" if right.namespace else "across the cluster"
         if denied := await access.denied(right):
             role = "Role" if right.namespace else "ClusterRole"

@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from eg_proxies.cli.dry_run import DryRun
 from eg_proxies.cli.findings import Finding
 from eg_proxies.cli.trial_findings import Rejection, Trial, admitted, refused
 from eg_proxies.kube.access import Access
 from eg_proxies.kube.api import ApiError
 from eg_proxies.kube.objects import create_once
-from eg_proxies.kube.paths import plural
+from eg_proxies.kube.paths import path, plural
 from eg_proxies.launch.plan import LaunchKind, Plan, plan_launch
 from eg_proxies.manifests.names import installation_label
 from eg_proxies.manifests.ownership import GatewayIdentity
 from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
+from eg_proxies.specs.dry_run import DryRun
 
 _GATEWAY = GatewayIdentity("doctor", "doctor", "", persists=False)
 _ACCOUNT = "KERNEL_SERVICE_ACCOUNT_NAME"
@@ -29,11 +29,11 @@ _CURES = (
 
 
 class Trials:
-    """`home` is the gateway's own namespace. `lacking` are the resources whose missing rights are reported already."""
+    """`own_namespace` is the gateway's. `lacking` are the resources whose missing rights are reported already."""
 
-    def __init__(self, access: Access, home: str, lacking: Collection[str]) -> None:
+    def __init__(self, access: Access, own_namespace: str, lacking: Collection[str]) -> None:
         self._access = access
-        self._home = home
+        self._gateway_namespace = own_namespace
         self._lacking = lacking
 
     async def findings(self, kernelspecs: Mapping[str, DryRun], namespaces: list[str]) -> list[Finding]:
@@ -44,26 +44,37 @@ class Trials:
     async def _examine(self, name: str, found: DryRun, namespaces: list[str]) -> list[Finding]:
         if found.plan.kind.runs_script:
             return [Finding("ok", name, "Its pod is not tried, because a launch script cannot be dry-run")]
-        findings = []
+        findings, is_missing = [], False
         try:
-            for trial in self._trials(name, found, namespaces):
+            is_missing = not namespaces and await self._is_yet_to_be_made(found)
+            for trial in self._trials(name, found, namespaces, is_missing):
                 findings += await self._try(trial)
         except Refusal as refusal:  # a template may fail for one namespace only
             findings.append(Finding("problem", name, str(refusal)))
-        if not namespaces and _gets_namespace(found):
+        if is_missing:
             findings += await self._own_namespace(name, found)
         return findings
 
-    def _trials(self, name: str, found: DryRun, namespaces: list[str]) -> Iterator[Trial]:
+    async def _is_yet_to_be_made(self, found: DryRun) -> bool:
+        """Whether a start would have to make its namespace, in which nothing can then be tried."""
+        plan = found.plan
+        if found.varies("KERNEL_NAMESPACE") or not plan.namespace_to_keep:
+            return plan.placement.owns_namespace and not found.varies("KERNEL_NAMESPACE")
+        try:
+            return await self._access.get(path("namespaces", name=plan.placement.namespace)) is None
+        except ApiError:  # the gateway's rights end at the namespace
+            return False
+
+    def _trials(self, name: str, found: DryRun, namespaces: list[str], is_missing: bool) -> Iterator[Trial]:
         stand_in = ""
         if not namespaces and found.varies("KERNEL_NAMESPACE"):
             stand_in = "the one that a client's variables choose"
-        elif not namespaces and _gets_namespace(found):
-            stand_in = "the one that each kernel gets"
+        elif is_missing:
+            stand_in = "the one that each kernel gets" if found.plan.placement.owns_namespace else "one yet to be made"
         # Every namespace has this account, and a pod whose account is missing never reaches the policies.
         account = {_ACCOUNT: "default"} if stand_in or found.varies(_ACCOUNT) else {}
         guessed = [variable for variable in found.unchecked if variable not in ("KERNEL_NAMESPACE", _ACCOUNT)]
-        for namespace in namespaces or [self._home if stand_in else found.plan.placement.namespace]:
+        for namespace in namespaces or [self._gateway_namespace if stand_in else found.plan.placement.namespace]:
             yield Trial(name, _changed(found.plan, {"KERNEL_NAMESPACE": namespace} | account, {}), stand_in, guessed)
 
     async def _try(self, trial: Trial) -> list[Finding]:
@@ -76,9 +87,9 @@ class Trials:
 
     async def _send(self, plan: Plan) -> Json | Rejection:
         """The pod or the application as it was admitted, or else the first refusal."""
-        for manifest in plan.manifests(self._owner(plan)):
+        for manifest in [*([plan.home.claim()] if plan.home else []), *plan.manifests(self._owner(plan))]:
             try:
-                made = await create_once(self._access, plan.placement.namespace, manifest)
+                made = await create_once(self._access, plan.placement.namespace, manifest, strict=plan.is_strict)
             except ApiError as error:
                 return Rejection(manifest["kind"], error)
         return made
@@ -98,8 +109,9 @@ class Trials:
     async def _own_namespace(self, name: str, found: DryRun) -> list[Finding]:
         plan, findings = found.plan, []
         metadata = self._owner(plan).on({"name": plan.placement.namespace})
+        manifest = plan.namespace_to_keep or {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
         try:
-            await create_once(self._access, "", {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+            await create_once(self._access, "", manifest)
         except ApiError as error:
             if not self._is_reported(rejection := Rejection("Namespace", error)):
                 remedy = "Set EG_SHARED_NAMESPACE, or KERNEL_NAMESPACE in the kernelspec's env."
@@ -114,12 +126,8 @@ class Trials:
         return rejection.lacks_right and plural(rejection.kind) in self._lacking
 
     def _owner(self, plan: Plan) -> OwnerMetadata:
-        installation = installation_label(plan.settings.gateway.installation, self._home)
+        installation = installation_label(plan.settings.gateway.installation, self._gateway_namespace)
         return _GATEWAY.owner_metadata(installation, plan.start.kernel_id, plan.user, plan.kernelspec.name)
-
-
-def _gets_namespace(found: DryRun) -> bool:
-    return found.plan.placement.owns_namespace and not found.varies("KERNEL_NAMESPACE")
 
 
 def _changed(plan: Plan, variables: Mapping[str, str], values: Mapping[str, bool]) -> Plan:

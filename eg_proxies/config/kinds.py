@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from eg_proxies.config.choices import parse_choices
+from eg_proxies.config.parsing import pod_parts
 from eg_proxies.config.parsing.durations import duration_label, parse_duration
 from eg_proxies.config.parsing.names import parse_annotations, parse_labels, parse_name
 from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text, parse_cpu, parse_memory, parse_size
 from eg_proxies.config.parsing.scalars import parse_count, parse_share, parse_switch, parse_text, tidy
 from eg_proxies.config.parsing.structures import parse_objects
+from eg_proxies.config.parsing.user_patterns import parse_namespace
+from eg_proxies.config.signatures import parse_key
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,16 @@ NAME = Kind("text", parse_name, str)
 LABELS = Kind("mapping", parse_labels, json.dumps)
 ANNOTATIONS = Kind("mapping", parse_annotations, json.dumps)
 OBJECTS = Kind("list", parse_objects, json.dumps)
+NAMESPACE = Kind("text", parse_namespace, str)
+FOLDER = Kind("text", pod_parts.parse_folder, str)
+ACCESS_MODE = Kind("ReadWriteOnce or ReadWriteMany", pod_parts.parse_access_mode, str)
+VOLUMES = Kind("list", pod_parts.parse_volumes, json.dumps)
+MOUNTS = Kind("list", pod_parts.parse_mounts, json.dumps)
+ENV_SOURCES = Kind("list", pod_parts.parse_env_sources, json.dumps)
+POD_OVERRIDES = Kind("mapping", pod_parts.parse_pod_overrides, json.dumps)
+SECRET_NAMES = Kind("words", pod_parts.parse_secret_names, json.dumps)
+CHOICES = Kind("words", parse_choices, json.dumps)
+KEY = Kind("text", parse_key, lambda _: "set, and not shown")
 
 
 def one_of(*choices: str) -> Kind:

@@ -13,6 +13,7 @@ from eg_proxies.config.parsing.quantities import (
     parse_cpu,
     parse_memory,
 )
+from eg_proxies.config.parsing.scalars import parse_count
 from eg_proxies.config.precedence import Origin, Settings
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import read
@@ -26,6 +27,7 @@ class ResourceLimits:
     request: int | None = None
     limit: int | None = None
     ceiling: int | None = None
+    ceiling_is_per_user: bool = False  # max_memory_per_user is lower than any ceiling for one kernel
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Policy:
     memory: ResourceLimits
     cpu: ResourceLimits
     idle_timeout: float | None  # None follows the gateway's culler, and 0 is never
+    max_gpus: int | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class _Resource:
     show: Callable[[int], str]  # for a person
     scale: int  # from the setting's unit to bytes or millicores
     least: int
+    ceilings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,17 @@ class _Given:
     origin: Origin
 
 
-_MEMORY = _Resource("memory", "KERNEL_MEMORY", parse_memory, memory_quantity, memory_text, 1, LEAST_MEMORY)
-_CPU = _Resource("cpu", "KERNEL_CPUS", parse_cpu, cpu_quantity, cpu_quantity, 1000, 1)
+_MEMORY = _Resource(
+    "memory",
+    "KERNEL_MEMORY",
+    parse_memory,
+    memory_quantity,
+    memory_text,
+    1,
+    LEAST_MEMORY,
+    ("max_memory_limit", "max_memory_per_user"),
+)
+_CPU = _Resource("cpu", "KERNEL_CPUS", parse_cpu, cpu_quantity, cpu_quantity, 1000, 1, ("max_cpu_limit",))
 
 
 def decide(settings: Settings, env: Mapping[str, str], gateway_timeout: float = 0, *, spark: bool = False) -> Policy:
@@ -63,7 +76,13 @@ def decide(settings: Settings, env: Mapping[str, str], gateway_timeout: float = 
         memory=_limits(_MEMORY, settings, env, ceiling_is_default=not spark),
         cpu=_limits(_CPU, settings, env, ceiling_is_default=True),
         idle_timeout=_idle_timeout(settings.kernel, env, gateway_timeout),
+        max_gpus=_gpu_ceiling(settings.kernel, env),
     )
+
+
+def memory_ceiling_name(memory: ResourceLimits) -> str:
+    """The setting that an operator would have to raise."""
+    return "max_memory_per_user" if memory.ceiling_is_per_user else "max_memory_limit"
 
 
 def policy_variables(policy: Policy) -> dict[str, str]:
@@ -100,7 +119,8 @@ def _limits(
 
     request = chosen(resource.variable) or setting(f"{resource.name}_request")
     limit = chosen(f"{resource.variable}_LIMIT") or setting(f"{resource.name}_limit")
-    ceiling = setting(f"max_{resource.name}_limit")
+    ceiling = min(filter(None, map(setting, resource.ceilings)), key=lambda given: given.amount, default=None)
+    per_user = ceiling is not None and ceiling.name == "max_memory_per_user"
 
     for given in (limit, request):
         if given and ceiling and given.amount > ceiling.amount and given.origin in (Origin.REQUEST, ceiling.origin):
@@ -115,8 +135,16 @@ def _limits(
 
     if ceiling and not limit and ceiling_is_default:
         # Kubernetes takes a missing request to equal the limit, which would reserve the whole ceiling.
-        return ResourceLimits(capped(request) or resource.least, ceiling.amount, ceiling.amount)
-    return ResourceLimits(capped(request), capped(limit), capped(ceiling))
+        return ResourceLimits(capped(request) or resource.least, ceiling.amount, ceiling.amount, per_user)
+    return ResourceLimits(capped(request), capped(limit), capped(ceiling), per_user)
+
+
+def _gpu_ceiling(settings: KernelSettings, env: Mapping[str, str]) -> int | None:
+    most = settings.max_gpus
+    for name in ("KERNEL_GPUS", "KERNEL_GPUS_LIMIT"):
+        if most is not None and (asked := read(env, name, parse_count) or 0) > most:
+            raise Refusal(f"{name}={asked} is above max_gpus={most}. Ask for {f'{most} or fewer' if most else 'none'}.")
+    return most
 
 
 def _idle_timeout(settings: KernelSettings, env: Mapping[str, str], gateway_timeout: float) -> float | None:

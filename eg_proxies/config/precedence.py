@@ -6,14 +6,23 @@ from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from typing import Any, TypeVar
 
+from eg_proxies.config import kinds
 from eg_proxies.config.parsing.scalars import is_blank
-from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS, GatewaySettings, KernelSettings, MessageLimits
+from eg_proxies.config.settings import (
+    KERNELSPEC_SETTINGS,
+    SETTINGS,
+    AccessSettings,
+    GatewaySettings,
+    KernelSettings,
+    MessageLimits,
+)
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 
-Group = TypeVar("Group", KernelSettings, GatewaySettings, MessageLimits)
+Group = TypeVar("Group", KernelSettings, GatewaySettings, AccessSettings, MessageLimits)
 
 PREFIX = "EG_PROXIES_"
+FLAVOURS = "EG_PROXIES_KERNELSPECS"
 GATEWAY_KEYS = ("image_name", "executor_image_name", "authorized_users", "unauthorized_users", "port_range")
 KUBERNETES = "ManagedKubernetesProcessProxy"
 SPARK_OPERATOR = "ManagedSparkOperatorProcessProxy"
@@ -38,9 +47,10 @@ class Settings:
 
     kernel: KernelSettings
     gateway: GatewaySettings
+    access: AccessSettings
     limits: MessageLimits
     origins: Mapping[str, Origin]
-    shadowed: tuple[str, ...]  # the operator's settings that the kernelspec overrides
+    shadowed: Mapping[str, Any]  # the operator's values that the kernelspec overrides
     problem: str  # the first key or value that could not be read. All the others still apply.
 
     def checked(self) -> "Settings":
@@ -61,7 +71,12 @@ class Settings:
         return replace(self, **{part: replace(getattr(self, part), **{name: value})})
 
 
-_PARTS: dict[type, str] = {KernelSettings: "kernel", GatewaySettings: "gateway", MessageLimits: "limits"}
+_PARTS: dict[type, str] = {
+    KernelSettings: "kernel",
+    GatewaySettings: "gateway",
+    AccessSettings: "access",
+    MessageLimits: "limits",
+}
 
 
 def variable(name: str) -> str:
@@ -78,7 +93,7 @@ def resolve(kernelspec: Mapping[str, Any], config: Mapping[str, Any], environ: M
     """Every value given is checked, even one that loses. A bad one is left out, and becomes the `problem`."""
     problems = list(_key_problems(kernelspec, config))
     values: Json = {}
-    origins, shadowed = {}, []
+    origins, shadowed = {}, {}
     for name in SETTINGS:
         given = {}
         for origin, typed, where in (
@@ -94,19 +109,27 @@ def resolve(kernelspec: Mapping[str, Any], config: Mapping[str, Any], environ: M
         if not given:
             continue
         winner = min(given)
-        if name.startswith("max_"):  # 0 is "no ceiling", so it is the highest
-            winner = min((value or float("inf"), origin) for origin, value in given.items())[1]
+        if name.startswith("max_"):
+            winner = min((_as_ceiling(name, value), origin) for origin, value in given.items())[1]
         values[name], origins[name] = given[winner], winner
-        if winner is Origin.KERNELSPEC and any(value != given[winner] for value in given.values()):
-            shadowed.append(name)
+        if winner is Origin.KERNELSPEC and (others := [value for value in given.values() if value != given[winner]]):
+            shadowed[name] = others[0]
     if problems:
         values = _CAUTIOUS_DEFAULTS | values
 
     def filled(group: type[Group]) -> Group:
         return group(**{item.name: values[item.name] for item in fields(group) if item.name in values})
 
-    groups = filled(KernelSettings), filled(GatewaySettings), filled(MessageLimits)
-    return Settings(*groups, origins, tuple(shadowed), next(iter(problems), ""))
+    groups = filled(KernelSettings), filled(GatewaySettings), filled(AccessSettings), filled(MessageLimits)
+    return Settings(*groups, origins, shadowed, next(iter(problems), ""))
+
+
+def resolve_access(config: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
+    """Only `access` is filled in. It holds for other proxies' kernels too, which a mistake elsewhere must not stop."""
+    names = [item.name for item in fields(AccessSettings)]
+    return resolve(
+        {}, {name: config.get(name) for name in names}, {name: environ.get(name, "") for name in map(variable, names)}
+    )
 
 
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
@@ -114,28 +137,51 @@ def unknown_variables(environ: Mapping[str, str]) -> list[str]:
 
     These only warn: Kubernetes itself makes such variables for a Service named eg-proxies.
     """
-    known = list(map(variable, SETTINGS))
+    known = [*map(variable, SETTINGS), FLAVOURS]
     strays = [name for name in environ if name.startswith(PREFIX) and name not in known]
     return [f"{name} is not a setting.{_suggestion(name, known)}" for name in sorted(strays)]
 
 
+def needing_our_manager(operator: Settings, environ: Mapping[str, str]) -> str:
+    """What is lost if the gateway loads us only at the first managed start, or "" if nothing is."""
+    late = [item.name for item in fields(AccessSettings) if operator.value(item.name)]
+    losses = [f"Starts before the first managed one escape {' and '.join(late)}."] if late else []
+    return " ".join(losses + ([] if is_blank(environ.get(FLAVOURS)) else [f"{FLAVOURS} is not applied."]))
+
+
+def _as_ceiling(name: str, value: float) -> float:
+    """0 is "no ceiling", and so the highest, except that a kernel can well have no GPU."""
+    return value if name == "max_gpus" else value or float("inf")
+
+
 def _parsed(name: str, typed: object, where: str) -> Any:
+    kind = SETTINGS[name].kind
     try:
-        return SETTINGS[name].kind.parse(typed)
+        return kind.parse(typed)
     except ValueError as error:
-        raise Refusal(f"{name}={quoted(typed)} {error}. It is set in {where}.") from None
+        what = name if kind is kinds.KEY else f"{name}={quoted(typed)}"
+        raise Refusal(f"{what} {error}. It is set in {where}.") from None
+
+
+def check_kernelspec_key(key: str, also: Iterable[str] = ()) -> None:
+    if problem := _key_problem(key, [*KERNELSPEC_SETTINGS, *GATEWAY_KEYS, *also]):
+        raise Refusal(problem)
+
+
+def _key_problem(key: str, known: list[str], where: str = "") -> str:
+    if key in known:
+        return ""
+    if key in SETTINGS:
+        return f"{key} holds for the whole gateway, so a kernelspec cannot set it. Set {variable(key)} there."
+    return f"Unknown setting {quoted(key)}.{_suggestion(key, known)}" + (where and f" It is set in {where}.")
 
 
 def _key_problems(kernelspec: Mapping[str, Any], config: Mapping[str, Any]) -> Iterator[str]:
-    for key in kernelspec.keys() & SETTINGS.keys() - KERNELSPEC_SETTINGS.keys():
-        yield f"{key} holds for the whole gateway, so a kernelspec cannot set it. Set {variable(key)} there."
     for given, known, where in (
         (kernelspec, [*KERNELSPEC_SETTINGS, *GATEWAY_KEYS], "the kernelspec's process_proxy.config"),
         (config, list(SETTINGS), "the gateway's traitlets config"),
     ):
-        for key in given:
-            if key not in known:
-                yield f"Unknown setting {quoted(key)}.{_suggestion(key, known)} It is set in {where}."
+        yield from filter(None, (_key_problem(key, known, where) for key in given))
     for key in GATEWAY_KEYS:
         if not isinstance(kernelspec.get(key) or "", str):
             yield f"{key}={quoted(kernelspec[key])} in the kernelspec must be one string."

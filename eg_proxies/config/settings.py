@@ -15,7 +15,20 @@ WAKE_TIMEOUT = 600
 
 
 def _setting(kind: Kind, default: object, meaning: str) -> Any:
-    return field(default=default, metadata={"kind": kind, "meaning": " ".join(meaning.split())})
+    metadata = {"kind": kind, "meaning": " ".join(meaning.split())}
+    return field(default=default, repr=kind is not kinds.KEY, metadata=metadata)
+
+
+@dataclass(frozen=True, slots=True)
+class AccessSettings:
+    """Which starts the gateway takes, whatever their kernelspec. Only the operator sets these."""
+
+    managed_only: bool = _setting(
+        SWITCH, False, "Whether to list and start only kernelspecs that are ours and on the gateway's allowed list."
+    )
+    user_signing_key: str | None = _setting(
+        kinds.KEY, None, "With it, every start must carry KERNEL_USER_SIGNATURE, made from its username and this key."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +159,48 @@ class KernelSettings:
         "Whether to leave the UID, the GID and `fsGroup` to the cluster, as OpenShift's `restricted-v2` requires.",
     )
 
+    namespace: str | None = _setting(
+        kinds.NAMESPACE,
+        None,
+        """Where kernels run whose start names no namespace: a name, or a pattern such as `jupyter-{user}`.
+        It is created if it is missing, and never deleted.""",
+    )
+    home_size: int | None = _setting(
+        SIZE, None, "The size of the volume claim that each user gets at their first start. Unset, there are no homes."
+    )
+    home_storage_class: str | None = _setting(
+        kinds.NAME, None, "A new home's storage class. Unset, it is the cluster's default."
+    )
+    home_access_mode: str = _setting(
+        kinds.ACCESS_MODE, "ReadWriteOnce", "A new home's access mode. With the first, a user's kernels share a node."
+    )
+    home_path: str = _setting(kinds.FOLDER, "/home/jovyan", "Where the home is mounted, and where the kernel starts.")
+
+    volumes: list[Json] | None = _setting(kinds.VOLUMES, None, "Added to the pod's `volumes`.")
+    volume_mounts: list[Json] | None = _setting(kinds.MOUNTS, None, "Added to the kernel container's `volumeMounts`.")
+    env_from: list[Json] | None = _setting(kinds.ENV_SOURCES, None, "Added to the kernel container's `envFrom`.")
+    image_pull_secrets: list[str] | None = _setting(
+        kinds.SECRET_NAMES,
+        None,
+        "The pod's pull secrets. They are copied from the gateway's namespace into the namespaces that we make.",
+    )
+    shm_size: int | None = _setting(SIZE, None, "The size of `/dev/shm`. Its files count against the memory limit.")
+    ephemeral_storage_limit: int | None = _setting(
+        SIZE, None, "How much a kernel may write outside its volumes before it is evicted."
+    )
+    pod_overrides: Json | None = _setting(
+        kinds.POD_OVERRIDES, None, "Any other part of the pod's `metadata` and `spec`, as a strategic merge patch."
+    )
+
+    client_may_choose: list[str] | None = _setting(
+        kinds.CHOICES, None, "What a start may choose by its variables. Unset, it may choose everything."
+    )
+    max_gpus: int | None = _setting(COUNT, None, "The most GPUs that one kernel may have. 0 allows none.")
+    max_memory_per_user: int | None = _setting(
+        MEMORY, None, "The most that the memory limits of one user's pods may add up to."
+    )
+    service_account_token: bool = _setting(SWITCH, True, "Whether the pod gets its service account's token.")
+
 
 @dataclass(frozen=True, slots=True)
 class Setting:
@@ -161,7 +216,7 @@ class Setting:
 
 SETTINGS = {
     item.name: Setting(item.name, group, item.metadata["kind"], item.default, item.metadata["meaning"])
-    for group in (KernelSettings, GatewaySettings, MessageLimits)
+    for group in (KernelSettings, GatewaySettings, AccessSettings, MessageLimits)
     for item in fields(group)
 }
-KERNELSPEC_SETTINGS = {name: setting for name, setting in SETTINGS.items() if setting.group is not MessageLimits}
+KERNELSPEC_SETTINGS = {name: each for name, each in SETTINGS.items() if each.group in (KernelSettings, GatewaySettings)}

@@ -84,6 +84,15 @@ def _check_total_size(env: Mapping[str, str]) -> None:
         )
 
 
+def without_case_variants(env: Mapping[str, str]) -> dict[str, str]:
+    """A pod template gets the variables in lower case, so there `KERNEL_uid` could replace a checked `KERNEL_UID`."""
+    return {
+        name: value
+        for name, value in env.items()
+        if name.isupper() or not name.startswith("KERNEL_") or name.upper() not in env
+    }
+
+
 def literal(value: str) -> str:
     """Escape what the kubelet would expand: `$(NAME)` and `$$`."""
     return value.replace("$", "$$")

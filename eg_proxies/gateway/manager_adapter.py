@@ -16,7 +16,8 @@ from eg_proxies.gateway.start_repairs import forget_start, unlink
 from eg_proxies.kernel.host import KernelOptions
 from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kube.pod import Pod
-from eg_proxies.launch.plan import Placement, Plan
+from eg_proxies.launch.placement import Placement
+from eg_proxies.launch.plan import Plan
 from eg_proxies.messaging.connection import KERNEL_PORTS
 from eg_proxies.model.tasks import is_set_within, log_unexpected
 from eg_proxies.sessions.record import KernelRecord, State, StoredSession
@@ -36,7 +37,7 @@ class KernelManagerAdapter:
     def __init__(self, manager: Any, runtime: Runtime) -> None:
         self._manager = manager
         self.runtime = runtime
-        self._in_gateway = runtime.env_guard is not None
+        self._in_gateway = runtime.guards is not None
         self._culling = False
         self.relaunch: Relaunch | None = None
         spec = manager.kernel_spec

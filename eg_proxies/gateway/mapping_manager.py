@@ -10,7 +10,9 @@ from eg_proxies.gateway.setup import join_gateway
 
 
 class ManagedMappingKernelManager(RemoteMappingKernelManager):
-    """Starts our routes and the sweep for orphans with the gateway, and not at its first launch."""
+    """Starts our routes, guards and sweep with the gateway, and not at its first launch. Flavours need it."""
+
+    joins_at_start_up = True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

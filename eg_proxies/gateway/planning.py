@@ -1,5 +1,6 @@
 """Gives the planner what EG has handed a proxy, with EG's own checks and the variables that its launchers expect."""
 
+import getpass
 import os
 from functools import partial
 from pathlib import Path
@@ -11,11 +12,14 @@ from enterprise_gateway.services.processproxies.crd import CustomResourceProcess
 
 from eg_proxies.config.variables import without_gateway
 from eg_proxies.gateway.errors import as_refusal
-from eg_proxies.launch.plan import GatewayRules, Kernelspec, Placement, Plan, StartRequest, plan_launch
+from eg_proxies.launch.placement import Placement
+from eg_proxies.launch.plan import GatewayRules, Kernelspec, Plan, StartRequest, plan_launch
 from eg_proxies.manifests.templates import find_template
 
 
 def plan_for(proxy: Any, command: list[str], env: dict[str, str], placement: Placement | None) -> Plan:
+    if proxy.start_refusal:
+        raise proxy.start_refusal
     manager = proxy.kernel_manager
     spec, sent = manager.kernel_spec, manager._launch_args.get("env")
     if sent is None:
@@ -43,6 +47,8 @@ def plan_for(proxy: Any, command: list[str], env: dict[str, str], placement: Pla
         script_env={
             key: value for key, value in os.environ.items() if key.startswith(("KUBERNETES_SERVICE", "KUBECONFIG"))
         },
+        gateway_namespace=k8s.enterprise_gateway_namespace,
+        gateway_user=_own_name() if manager.kernel_session_manager else "",
     )
     return plan_launch(kernelspec, StartRequest(proxy.kernel_id, sent or {}, env), rules, placement)
 
@@ -53,6 +59,13 @@ def relaunch_arguments(manager: Any) -> tuple[list[str], dict[str, Any]]:
     command, options = manager.pre_start_kernel(**manager._launch_args)
     env = options["env"] | manager.user_overrides | {"KERNEL_GATEWAY": "1"}
     return command, options | {"env": {key: env[key] for key in env if key not in ("EG_AUTH_TOKEN", "KG_AUTH_TOKEN")}}
+
+
+def _own_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # OpenShift assigns a UID that has no name
+        return ""
 
 
 def _apply_stock_rules(proxy: Any, env: dict[str, str]) -> dict[str, str]:

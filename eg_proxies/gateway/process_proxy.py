@@ -25,6 +25,9 @@ from eg_proxies.model.tasks import is_set_within
 from eg_proxies.model.types import Json
 from eg_proxies.sessions.record import KEY, KernelRecord, State, StoredSession, StoreError, our_part, read_session
 
+# A site's subclass may well have attributes of its own by the first three names. The others are the operator's alone.
+_ATTRIBUTES = SETTINGS.keys() - {"namespace", "volumes", "volume_mounts", "managed_only", "user_signing_key"}
+
 
 class _Meta(MetaHasTraits, ABCMeta):
     """A site's subclass may have traits of its own."""
@@ -33,12 +36,13 @@ class _Meta(MetaHasTraits, ABCMeta):
 class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass=_Meta):
     """A fresh pod for each launch, confirmed deletion, limits, idle suspension and explained deaths.
 
-    Each setting is an attribute, which a subclass may read, or set before the launch.
+    Nearly every setting is an attribute, which a subclass may read, or set before the launch.
     """
 
     def __init__(self, kernel_manager: Any, proxy_config: Json) -> None:
         adapter = adapter_of(kernel_manager)
         self._runtime = adapter.runtime if adapter else runtime_for(kernel_manager)
+        self.start_refusal: Refusal | None = None  # from a guard, raised later, where a failed start is cleaned up
         self._has_pod = False  # one whose deletion has not begun
         self.pod_gone = asyncio.Event()
         self.settings = self._resolve(kernel_manager, proxy_config or {})
@@ -54,12 +58,12 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass
         before_capturing_overrides(kernel_manager, self._check_env)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in SETTINGS and "settings" in vars(self):
+        if name in _ATTRIBUTES and "settings" in vars(self):
             return self.settings.value(name)
         return super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in SETTINGS and "settings" in vars(self):
+        if name in _ATTRIBUTES and "settings" in vars(self):
             name, value = "settings", self.settings.with_value(name, value)
         super().__setattr__(name, value)
 
@@ -184,18 +188,20 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass
         settings = resolve(kernelspec, traitlets_values(manager.config, [each.__name__ for each in ours]), os.environ)
         for name in settings.shadowed:
             self._runtime.warn_once(f"kernelspec {manager.kernel_name} shadows the operator's {name}.")
-        for name in SETTINGS:  # a subclass's own value, from its body or its constructor, is a default
+        for name in _ATTRIBUTES:  # a subclass's own value, from its body or its constructor, is a default
             default = getattr(self, name, None)
             if default is not None and name not in settings.origins:
                 settings = settings.with_value(name, default)
         return settings
 
     def _check_env(self, env: object) -> None:
-        if self._runtime.env_guard and adapter_of(self.kernel_manager) is None:
+        if self._runtime.guards and adapter_of(self.kernel_manager) is None:
+            leaks, access = self._runtime.guards
             try:
-                self._runtime.env_guard.check(self.kernel_manager, env)
+                leaks.check(self.kernel_manager, env)
+                access.check_if_missed(self.kernel_manager, env)
             except Refusal as refusal:
-                self.settings = replace(self.settings, problem=str(refusal))
+                self.start_refusal = refusal
 
     def _completed(self, stored: StoredSession) -> StoredSession:
         """A stock session gets today's idle timeout. Its pod predates any ceiling, which holds from its next."""

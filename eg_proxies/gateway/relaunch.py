@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from eg_proxies.gateway.errors import as_refusal
-from eg_proxies.launch.plan import Placement, Plan
+from eg_proxies.launch.placement import Placement
+from eg_proxies.launch.plan import Plan
 from eg_proxies.model.errors import Failure, Refusal
 
 

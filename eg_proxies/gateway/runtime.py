@@ -12,6 +12,7 @@ from pathlib import Path
 
 from enterprise_gateway.services.processproxies import k8s
 
+from eg_proxies.gateway.access_guard import AccessGuard
 from eg_proxies.gateway.env_leak_guard import EnvLeakGuard
 from eg_proxies.gateway.response_server import response_server
 from eg_proxies.gateway.session_store import GatewaySessionStore
@@ -32,20 +33,20 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Runtime:
-    """`endpoint` tells this process from others on its host. A program that is no gateway has no `env_guard`."""
+    """`endpoint` tells this process from others on its host. A program that is no gateway has no guards."""
 
     def __init__(
         self,
         log: Logger,
         endpoint: Callable[[], str],
         store: GatewaySessionStore | None,
-        env_guard: EnvLeakGuard | None,
+        guards: tuple[EnvLeakGuard, AccessGuard] | None,
     ) -> None:
         epoch, host = time.time() - time.monotonic(), socket.gethostname()
         self.clock: Clock = lambda: epoch + time.monotonic()  # which does not jump
         self.loop = asyncio.get_event_loop()
         self.store = store
-        self.env_guard = env_guard
+        self.guards = guards
         self.responses = response_server(self.loop)
         self.metrics = Metrics()
         self.history = History(log, self.metrics.history_failures.inc)

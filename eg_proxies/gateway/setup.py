@@ -8,9 +8,11 @@ from typing import Any
 from jupyter_client.localinterfaces import local_ips
 from prometheus_client import generate_latest
 
-from eg_proxies.config.precedence import resolve, traitlets_values, unknown_variables
+from eg_proxies.config.precedence import needing_our_manager, resolve, traitlets_values, unknown_variables
+from eg_proxies.gateway.access_guard import AccessGuard
 from eg_proxies.gateway.env_leak_guard import EnvLeakGuard
 from eg_proxies.gateway.hooks import before_exit, hook_kernel_manager, hook_restart_route, hook_revival
+from eg_proxies.gateway.kernelspecs import OfferedKernelspecs
 from eg_proxies.gateway.library import library_runtime
 from eg_proxies.gateway.routes import Sources, add_routes
 from eg_proxies.gateway.runtime import Runtime
@@ -30,13 +32,19 @@ def runtime_for(manager: Any) -> Runtime:
 @cache
 def join_gateway(app: Any) -> Runtime:
     store = GatewaySessionStore(app) if app.kernel_session_manager.enable_persistence else None
-    runtime = Runtime(app.log, lambda: f"{app.ip}:{app.port}", store, EnvLeakGuard(app.kernel_manager))
+    access = AccessGuard(app)
+    runtime = Runtime(app.log, lambda: f"{app.ip}:{app.port}", store, (EnvLeakGuard(app.kernel_manager), access))
     operator = resolve({}, traitlets_values(app.config), os.environ)
     for warning in filter(None, [*unknown_variables(os.environ), operator.problem]):
         runtime.warn_once(warning)
     runtime.history.include(retention(operator))
     runtime.registry.sweep_for(operator)
 
+    if getattr(app.kernel_manager, "joins_at_start_up", False):
+        OfferedKernelspecs(app, runtime.warn_once).install()
+    elif early := needing_our_manager(operator, os.environ):
+        runtime.warn_once(f"{early} Set kernel_manager_class to eg_proxies.ManagedMappingKernelManager.")
+    access.install(app.log, runtime.metrics)
     hook_kernel_manager(app.kernel_manager, store)
     if store:
         hook_revival(app.kernel_manager, store)

@@ -91,19 +91,20 @@ class Culler:
     def _warn(self, deadline: Deadline) -> str:
         if self._warning is None or self._warning[0] != deadline:
             left, max_age = max(0, deadline.at - self._clock()), deadline.limit if deadline.by_age else None
-            self._warning = deadline, notices.cull_warning(deadline.at, left, max_age=max_age, suspend=self.suspends)
+            text = notices.cull_warning(deadline.at, left, self._record().home, max_age=max_age, suspend=self.suspends)
+            self._warning = deadline, text
         return self._warning[1]
 
     def _podless_banner(self) -> str:
         record, untold = self._record(), self._router.pages.untold
         if record.state is State.SUSPENDED:
-            return notices.asleep(record.since)
+            return notices.asleep(record.since, record.home)
         if record.state is State.FAILED:
             return notices.failed(record.failure, awaits_deletion=record.awaits_deletion)
         if record.state is State.ENDED and record.termination:
             return record.termination.message
         # Until a cell takes the notice. Tab wakes a kernel too, and its completions would otherwise be a riddle.
-        return notices.pod_lost(untold) if untold and untold.cause is Cause.CULLED else ""
+        return notices.pod_lost(untold, record.home) if untold and untold.cause is Cause.CULLED else ""
 
     def _set_timer(self, at: float | None) -> None:
         if at == self._timer_at:

@@ -75,8 +75,8 @@ class Follower:
         """For a cell that was running here when another replica ended its pod."""
         why = theirs.termination
         if theirs.state is State.ENDED or (why and why.cause in (Cause.CULLED, Cause.SHUTDOWN, Cause.OVER_CEILING)):
-            return notices.stopped(why or SHUT_DOWN)
+            return notices.stopped(why or SHUT_DOWN, theirs.home)
         if why is None or why.cause is Cause.RESTARTED:
             return None
         outlook = Outlook.RESTARTED if theirs.state is State.RUNNING else Outlook.WAITING
-        return notices.pod_ended(why, outlook, self.current.memory)
+        return notices.pod_ended(why, outlook, self.current.memory, theirs.home)

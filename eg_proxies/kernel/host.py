@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from eg_proxies.kube.pod import Pod
-from eg_proxies.launch.plan import Placement, Plan
+from eg_proxies.launch.placement import Placement
+from eg_proxies.launch.plan import Plan
 from eg_proxies.sessions.record import KernelRecord
 
 

@@ -94,7 +94,7 @@ class Lifecycle:
                     case Expire():
                         await self._expire()
                     case StopPod() if self.record.state is State.RUNNING:
-                        self.steps.stop_pod(_TERMINATED, notices.stopped(_TERMINATED))
+                        self.steps.stop_pod(_TERMINATED, notices.stopped(_TERMINATED, self.record.home))
                         self.steps.suspend()
             else:
                 self.events.put_last(Delete())
@@ -104,7 +104,7 @@ class Lifecycle:
             no_turn = isinstance(error, Refusal) and error.reason is Failure.SESSION
             will_follow = isinstance(error, NoTurn) and error.is_held
             if no_turn and not will_follow and self.record.state is not State.RUNNING:
-                self.router.fail_held_cells(notices.start_failed(str(error), self.steps.untold()))
+                self.router.fail_held_cells(notices.start_failed(str(error), self.steps.untold(), self.record.home))
             if not isinstance(event, Restart) and (no_turn or not isinstance(error, Refusal)):
                 await asyncio.sleep(PAUSE_AFTER_ERROR)  # whatever called for this event will call for it again
             raise
@@ -173,7 +173,7 @@ class Lifecycle:
             with suppress(asyncio.TimeoutError):
                 await within(STRAY_WAIT, self.cleaner.delete_strays(self.current.strays()))
         elif termination.cause is Cause.OVER_CEILING:
-            self.steps.stop_pod(termination, notices.stopped(termination))
+            self.steps.stop_pod(termination, notices.stopped(termination, self.record.home))
             self.steps.give_up(termination.message)
         else:
             await self._recover(termination)
@@ -186,7 +186,7 @@ class Lifecycle:
         outlook = Outlook.RESTARTING if self._needs_pod() else Outlook.WAITING
         if self._crashes.stopped:
             outlook = Outlook.GIVEN_UP
-        self.steps.stop_pod(termination, notices.pod_ended(termination, outlook, self.current.memory))
+        self.steps.stop_pod(termination, notices.pod_ended(termination, outlook, self.current.memory, self.record.home))
         if outlook is Outlook.GIVEN_UP:
             failure = f"It died {self._crashes.count} times in a row soon after starting. {termination.message}"
             self.steps.give_up(failure)
@@ -224,7 +224,9 @@ class Lifecycle:
             return
         suspend = self.culler.suspends and self.options.can_wake
         termination = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=suspend)
-        self.steps.stop_pod(termination, notices.stopped(termination), "suspend" if suspend else "end")
+        self.steps.stop_pod(
+            termination, notices.stopped(termination, self.record.home), "suspend" if suspend else "end"
+        )
         if suspend:
             self.steps.suspend()
             return

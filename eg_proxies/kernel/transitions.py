@@ -15,7 +15,8 @@ from eg_proxies.kernel.states import StateMachine
 from eg_proxies.launch.attempts import Attempts, ReplacePodError
 from eg_proxies.launch.cleaner import PodCleaner
 from eg_proxies.launch.launcher import Launch, Launched
-from eg_proxies.launch.plan import Placement, Plan, wake_timeout
+from eg_proxies.launch.placement import Placement
+from eg_proxies.launch.plan import Plan, wake_timeout
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.router import MessageRouter
@@ -89,13 +90,13 @@ class Transitions:
     def end(self, termination: Termination | None) -> None:
         """With no termination, the history has its record from elsewhere."""
         if self.record.state is State.RUNNING and termination:
-            self.stop_pod(termination, notices.stopped(termination))
+            self.stop_pod(termination, notices.stopped(termination, self.record.home))
         elif self.record.state is State.RUNNING:
-            self.current.detach(None, notices.stopped(SHUT_DOWN))
+            self.current.detach(None, notices.stopped(SHUT_DOWN, self.record.home))
             self.machine.move(State.STOPPING)
         elif self.record.state in PODLESS and termination:
             self.recorder.forgotten(termination, self.record.pod_name, self.current.memory.limit)
-        self.router.fail_held_cells(notices.stopped(termination or SHUT_DOWN))
+        self.router.fail_held_cells(notices.stopped(termination or SHUT_DOWN, self.record.home))
         self.machine.move(State.ENDED, termination=termination or SHUT_DOWN)
 
     async def restart_pod(self, termination: Termination) -> None:
@@ -134,10 +135,16 @@ class Transitions:
                 self.machine.move(State.QUEUED)
         self.recorder.metrics.launch_seconds.observe(self.clock() - began)
         pod, self.router.kernel_info = launched.pod, launched.kernel_info
-        self.current.attach(launched.connection, attempts.notice)
-        address = launched.connection.address
+        home = plan.home.path if plan.home else ""
+        lost_home = attempts.made_home and self.record.home
+        self.current.attach(launched.connection, notices.home_replaced(home) if lost_home else attempts.notice)
         self.machine.move(
-            State.RUNNING, pod_name=pod.name, pod_uid=pod.uid, address=address, kernel_info=launched.kernel_info
+            State.RUNNING,
+            pod_name=pod.name,
+            pod_uid=pod.uid,
+            address=launched.connection.address,
+            kernel_info=launched.kernel_info,
+            home=home,
         )
         self.host.pod_attached(self.record, pod)
         self.log.info("eg-proxies: kernel %s runs in pod %s/%s.", self.options.kernel_id, pod.namespace, pod.name)
@@ -226,7 +233,7 @@ class Transitions:
     def _fail(self, refusal: Refusal, termination: Termination | None) -> None:
         why, stuck = str(refusal), refusal.reason is Failure.STUCK
         earlier, had_cell = self.untold(), self.router.holds_visible_cell
-        self.router.fail_held_cells(notices.start_failed(why, earlier, awaits_deletion=stuck))
+        self.router.fail_held_cells(notices.start_failed(why, earlier, self.record.home, awaits_deletion=stuck))
         if not had_cell or self.router.pages.untold:
             self.router.pages.announce(notices.launch_failure(why, earlier))
         self.machine.move(State.FAILED, failure=why, termination=termination, awaits_deletion=stuck)

@@ -29,9 +29,9 @@ class Access(Api):
         """None of its calls is tried again, so each gets a long time at once."""
         return Timeouts(asyncio.get_running_loop().time, first=LONGEST / 2)
 
-    async def create(self, path: str, body: Json) -> Json:
+    async def create(self, path: str, body: Json, query: dict[str, str] | None = None) -> Json:
         """Always a dry run. Returns the object as admission would leave it."""
-        return await self._call("POST", path, {"dryRun": "All"}, body)
+        return await self._call("POST", path, {"dryRun": "All", **(query or {})}, body)
 
     async def server_version(self) -> str:
         return str((await self._call("GET", "/version")).get("gitVersion", "of an unknown version"))

@@ -72,12 +72,13 @@ class Api:
                 raise
         return None
 
-    async def create(self, path: str, body: Json) -> Json:
-        return await self._call("POST", path, body=body)
+    async def create(self, path: str, body: Json, query: dict[str, str] | None = None) -> Json:
+        return await self._call("POST", path, query, body)
 
-    async def delete(self, path: str, uid: str, grace: int | None = None) -> Json | None:
-        """Delete that very object. None means that it is already gone."""
-        options = {"preconditions": {"uid": uid}, "gracePeriodSeconds": grace, "propagationPolicy": "Background"}
+    async def delete(self, path: str, uid: str, grace: int | None = None, *, version: str = "") -> Json | None:
+        """Delete that very object, and with `version` only as it was then. None means that it is gone, or changed."""
+        preconditions = {"uid": uid} | ({"resourceVersion": version} if version else {})
+        options = {"preconditions": preconditions, "gracePeriodSeconds": grace, "propagationPolicy": "Background"}
         try:
             return await self._call("DELETE", path, body=options)
         except ApiError as error:

@@ -44,12 +44,15 @@ class Held(ApiError):
 
 
 class ConfigMapLock:
-    """It is taken in the first of `namespaces` where the gateway may, which is the same for every replica."""
+    """It is taken in the first of `namespaces` where the gateway may, which is the same for every replica.
 
-    def __init__(self, api: Api, kernel_id: str, namespaces: list[str], installation: str) -> None:
+    `subject` says what is locked, such as a kernel's id, and must be fit for a label's value.
+    """
+
+    def __init__(self, api: Api, subject: str, namespaces: list[str], installation: str) -> None:
         self._api = api
-        self._kernel_id = kernel_id
-        self._name = f"eg-proxies-{kernel_id}"
+        self._subject = subject
+        self._name = f"eg-proxies-{subject}"
         self._namespaces = namespaces
         self._labels = {LOCK_LABEL: "true", INSTALLATION_LABEL: installation}
         self._namespace = ""
@@ -61,7 +64,7 @@ class ConfigMapLock:
         """
         if (found := await self._create(wanted)) is None:
             # A restarting API server refuses everything, so a refusal counts only once it has allowed something else.
-            pods, selector = path("pods", self._namespaces[-1]), f"kernel_id={self._kernel_id}"
+            pods, selector = path("pods", self._namespaces[-1]), f"kernel_id={self._subject}"
             await persistently(when=any_error)(self._api.items, pods, selector)
             if (found := await self._create(wanted)) is None:
                 return None

@@ -1,12 +1,14 @@
-"""The namespace that a kernel gets when its user names none, with the role binding that EG would make."""
+"""The namespaces that we make, for one kernel or to last, with the role binding that EG would make."""
 
 import asyncio
 
 from eg_proxies.kube.api import Api, ApiError
-from eg_proxies.kube.objects import belongs_to, create_once
+from eg_proxies.kube.objects import belongs_to, check_user, create_once
 from eg_proxies.kube.paths import path
+from eg_proxies.manifests.homes import NAMESPACE_LABEL
 from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.types import Json
 
 
 class StillTerminating(ApiError):
@@ -17,13 +19,12 @@ class StillTerminating(ApiError):
 
 
 async def is_intact(api: Api, name: str, kernel_id: str, cluster_role: str) -> bool:
-    """In one round trip, where making sure of it takes several."""
-    namespace, binding = await asyncio.gather(
-        api.get(path("namespaces", name=name)), api.get(path("rolebindings", name, cluster_role))
-    )
-    return bool(
-        namespace and binding and belongs_to(namespace, kernel_id) and "deletionTimestamp" not in namespace["metadata"]
-    )
+    """In one round trip, where making sure of it takes several. With no `cluster_role`, it needs no binding."""
+    wanted = [path("namespaces", name=name), *([path("rolebindings", name, cluster_role)] if cluster_role else [])]
+    namespace, *binding = await asyncio.gather(*map(api.get, wanted))
+    if namespace is None or not all(binding):
+        return False
+    return belongs_to(namespace, kernel_id) and "deletionTimestamp" not in namespace["metadata"]
 
 
 async def ensure_namespace(api: Api, name: str, owner: OwnerMetadata) -> None:
@@ -35,15 +36,40 @@ async def ensure_namespace(api: Api, name: str, owner: OwnerMetadata) -> None:
         raise StillTerminating(name)
 
 
-async def ensure_binding(api: Api, name: str, owner: OwnerMetadata, service_account: str, cluster_role: str) -> None:
+async def use_lasting_namespace(api: Api, name: str, user: str, manifest: Json | None) -> bool:
+    """Check that the user's files can last in it, and with a `manifest`, make it if it is missing.
+
+    Returns whether it is one of ours.
+    """
+    try:
+        namespace = await api.get(path("namespaces", name=name))
+    except ApiError as error:
+        if error.retryable:
+            raise
+        return False  # the gateway's rights end at the namespace, so a site has made it
+    if namespace is None and manifest:
+        namespace = await create_once(api, "", manifest)
+    if namespace is None:
+        raise Refusal(f"Namespace {name} does not exist.", 400, Failure.MISSING_OBJECT)
+    labels = namespace["metadata"].get("labels", {})
+    if "kernel_id" in labels:
+        message = f"Namespace {name} is another kernel's, and is deleted with it. Name one that lasts."
+        raise Refusal(message, 400, Failure.REFUSED)
+    check_user(namespace, "Namespace", user)
+    if "deletionTimestamp" in namespace["metadata"]:
+        raise StillTerminating(name)
+    return NAMESPACE_LABEL in labels
+
+
+async def ensure_binding(api: Api, namespace: str, metadata: Json, service_account: str, cluster_role: str) -> None:
     binding = {
         "apiVersion": "rbac.authorization.k8s.io/v1",
         "kind": "RoleBinding",
-        "metadata": {"name": cluster_role, "labels": owner.labels},
+        "metadata": metadata,
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": cluster_role},
-        "subjects": [{"kind": "ServiceAccount", "name": service_account, "namespace": name}],
+        "subjects": [{"kind": "ServiceAccount", "name": service_account, "namespace": namespace}],
     }
-    await create_once(api, name, binding)
+    await create_once(api, namespace, binding)
 
 
 async def remove_namespace(api: Api, name: str, kernel_id: str, *, with_claims: bool) -> str | None:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from eg_proxies.kube.api import METADATA_ONLY, Api, ApiError
 from eg_proxies.kube.paths import path, plural
 from eg_proxies.kube.pod import read_pod
-from eg_proxies.manifests.names import INSTALLATION_LABEL
+from eg_proxies.manifests.names import INSTALLATION_LABEL, USER_ANNOTATION
 from eg_proxies.manifests.templates import PER_POD_KINDS
+from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.types import Json
 
 
@@ -14,11 +15,20 @@ def belongs_to(item: Json, kernel_id: str) -> bool:
     return bool(item["metadata"].get("labels", {}).get("kernel_id") == kernel_id)
 
 
-async def create_once(api: Api, namespace: str, manifest: Json) -> Json:
-    """The object of that name: new, made by an attempt whose reply was lost, or there all along."""
+def check_user(item: Json, noun: str, user: str) -> None:
+    """Before a namespace or a home is used again. One that an operator has made names no user."""
+    if item["metadata"].get("annotations", {}).get(USER_ANNOTATION, user) != user:
+        raise Refusal(f"{noun} {item['metadata']['name']} is another user's.", 403, Failure.REFUSED)
+
+
+async def create_once(api: Api, namespace: str, manifest: Json, *, strict: bool = False) -> Json:
+    """The object of that name: new, made by an attempt whose reply was lost, or there all along.
+
+    With `strict`, a field that Kubernetes does not know is an error.
+    """
     resource = plural(manifest["kind"])
     try:
-        return await api.create(path(resource, namespace), manifest)
+        return await api.create(path(resource, namespace), manifest, {"fieldValidation": "Strict"} if strict else None)
     except ApiError as error:
         # A full quota answers 403 before the name is looked at, even when this very object filled it.
         if error.status != 409 and "exceeded quota" not in str(error):

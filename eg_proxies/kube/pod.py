@@ -5,6 +5,7 @@ from datetime import datetime
 
 from kubernetes.utils import parse_quantity
 
+from eg_proxies.manifests.pod import GPU
 from eg_proxies.model.types import Json
 
 
@@ -51,6 +52,7 @@ class Pod:
     inits: tuple[Container, ...]
     memory_limit: int | None
     cpu_limit: int | None
+    gpus: int
     needs: tuple[tuple[str, str], ...]  # (plural, name) of what its volumes cannot do without
     gone: bool = False
 
@@ -101,6 +103,7 @@ def read_pod(pod: Json) -> Pod:
         inits=tuple(_container(item, states) for item in inits if item not in beside),
         memory_limit=int(parse_quantity(limits.get("memory", "0"))) or None,
         cpu_limit=int(parse_quantity(limits.get("cpu", "0")) * 1000) or None,
+        gpus=int(parse_quantity(limits.get(GPU, "0"))),
         needs=tuple(need for volume in spec.get("volumes", ()) if (need := _need(volume))),
     )
 

@@ -1,21 +1,25 @@
-"""Asks for a kernel's namespace and pod, through the API server or through its launch script."""
+"""Asks for a kernel's namespace, home and pod, through the API server or through its launch script."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
 from eg_proxies.kube.api import ApiError
-from eg_proxies.kube.namespaces import ensure_binding, ensure_namespace, is_intact
+from eg_proxies.kube.homes import HomeClaim, ensure_home
+from eg_proxies.kube.namespaces import ensure_binding, ensure_namespace, is_intact, use_lasting_namespace
 from eg_proxies.kube.objects import belongs_to, create_once
 from eg_proxies.kube.paths import plural
 from eg_proxies.kube.pod_cache import PodCache
+from eg_proxies.kube.pull_secrets import copy_pull_secret
 from eg_proxies.kube.retries import persistently
 from eg_proxies.launch.failures import rejected
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.plan import Plan
 from eg_proxies.launch.script import Script
+from eg_proxies.manifests.homes import beside_other_kernels
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION
 from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.manifests.spark import submit_options, with_driver_protected
@@ -36,6 +40,8 @@ class Creation:
         self._pods = pods
         self._plan = plan
         self._footprint = footprint
+        self._namespace_is_ours = plan.placement.owns_namespace
+        self.home: HomeClaim | None = None
         self.waiting_for = ""  # words for a timeout's message
         self.api_trouble = ""  # why a call is being tried again
 
@@ -59,21 +65,20 @@ class Creation:
 
     async def create_all(self, manifests: list[Json], owner: OwnerMetadata, cluster_role: str) -> None:
         """The role binding is made beside the rest, since each call in a row counts with a slow API server."""
-        api, name, account = self._pods.api, self._pods.namespace, self._plan.env["KERNEL_SERVICE_ACCOUNT_NAME"]
-        needs_namespace = self._plan.placement.owns_namespace and (
-            self._plan.is_first or not await self.call(lambda: is_intact(api, name, self._pods.kernel_id, cluster_role))
-        )
-        if needs_namespace:
-            await self._patiently(lambda: self._write(lambda: ensure_namespace(api, name, owner)))
+        api, name, plan = self._pods.api, self._pods.namespace, self._plan
+        role = cluster_role if plan.settings.kernel.service_account_token else ""
+        binding = await self._prepare_namespace(owner, role)
 
         async def bind() -> None:
-            if needs_namespace:
-                await self._patiently(
-                    lambda: self._write(lambda: ensure_binding(api, name, owner, account, cluster_role))
-                )
+            if role and binding:
+                account = plan.env["KERNEL_SERVICE_ACCOUNT_NAME"]
+                await self._make(lambda: ensure_binding(api, name, binding, account, role))
             bound.set()
 
         async def create() -> None:
+            await self._prepare_contents()
+            if manifests and manifests[-1]["kind"] == "Pod" and self.home and self.home.attaches_to_one_node:
+                manifests[-1] = beside_other_kernels(manifests[-1])
             self._footprint.may_have_pods = True
             for manifest in manifests:
                 await self._create_object(manifest)
@@ -82,9 +87,31 @@ class Creation:
         bound = asyncio.Event()
         await unless(create(), bind())
 
+    async def _prepare_namespace(self, owner: OwnerMetadata, role: str) -> Json | None:
+        """Returns the metadata of the role binding that it may still need."""
+        api, name, plan = self._pods.api, self._pods.namespace, self._plan
+        if plan.placement.owns_namespace:
+            if not plan.is_first and await self.call(lambda: is_intact(api, name, self._pods.kernel_id, role)):
+                return None
+            await self._make(lambda: ensure_namespace(api, name, owner))
+            return {"name": role, "labels": owner.labels}
+        manifest = plan.namespace_to_keep
+        if manifest or plan.home:
+            is_ours = await self._make(lambda: use_lasting_namespace(api, name, plan.user, manifest))
+            self._namespace_is_ours = is_ours and manifest is not None
+        return {"name": f"{role}-{plan.env['KERNEL_SERVICE_ACCOUNT_NAME']}"} if self._namespace_is_ours else None
+
+    async def _prepare_contents(self) -> None:
+        """What the pod needs in its namespace. No Secret is copied to a namespace that a client or a site provides."""
+        api, name, plan = self._pods.api, self._pods.namespace, self._plan
+        for secret in plan.settings.kernel.image_pull_secrets or () if self._namespace_is_ours else ():
+            await self._make(partial(copy_pull_secret, api, secret, plan.rules.gateway_namespace, name))
+        if plan.home:
+            self.home = await self._make(partial(ensure_home, api, name, plan.home))
+
     async def _create_object(self, manifest: Json) -> None:
         namespace, kind = self._pods.namespace, manifest["kind"]
-        made = await self._patiently(lambda: self._write(lambda: self._create(manifest)))
+        made = await self._make(lambda: self._create(manifest))
         name, ours = made["metadata"]["name"], belongs_to(made, self._pods.kernel_id)
         if kind in PER_POD_KINDS and not ours and "kernel_id" in made["metadata"].get("labels", {}):
             message = f"{kind} {name} is another kernel's in namespace {namespace}. Name it after kernel_id in {NAME}."
@@ -100,7 +127,8 @@ class Creation:
         for name in ("SPARK_OPTS", "__TOREE_SPARK_OPTS__"):  # Scala's script reads the second if the first is empty
             if env.get(name):
                 options = await asyncio.to_thread(with_driver_protected, env[name], spec.settings.kernel, spec.template)
-                env[name] = f"{options} {submit_options(self._plan.name, owner)}"
+                ours = submit_options(self._plan.name, owner, spec.settings.kernel.image_pull_secrets or ())
+                env[name] = f"{options} {ours}"
 
         async def run() -> None:
             if self._footprint.script:
@@ -113,7 +141,7 @@ class Creation:
         if self._plan.kind.uses_operator:
             self.waiting_for = _no_driver(self._pods.namespace)
 
-    async def _write(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def _make(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """A call whose reply a cleanup will wait for."""
 
         def attempt() -> "asyncio.Future[T]":
@@ -122,11 +150,11 @@ class Creation:
             task.add_done_callback(self._finished)
             return asyncio.shield(task)
 
-        return await self.call(attempt)
+        return await self._patiently(lambda: self.call(attempt))
 
     async def _create(self, manifest: Json) -> Json:
         try:
-            made = await create_once(self._pods.api, self._pods.namespace, manifest)
+            made = await create_once(self._pods.api, self._pods.namespace, manifest, strict=self._plan.is_strict)
         except ApiError as error:
             if self._plan.kind.uses_operator and error.status == 404 and not str(error).startswith("namespaces "):
                 message = "The Spark operator is not installed: the cluster has no SparkApplication resource."
@@ -142,8 +170,8 @@ class Creation:
         self._footprint.create_unconfirmed |= isinstance(error, ApiError) and error.status in (0, 500, 502, 504)
 
     async def _patiently(self, step: Callable[[], Awaitable[T]]) -> T:
-        began, plan = self._clock(), self._plan
-        awaits_default = plan.placement.owns_namespace and plan.env["KERNEL_SERVICE_ACCOUNT_NAME"] == "default"
+        began = self._clock()
+        awaits_default = self._namespace_is_ours and self._plan.env["KERNEL_SERVICE_ACCOUNT_NAME"] == "default"
 
         def lagging(error: BaseException) -> bool:
             if not isinstance(error, Refusal) or error.reason not in (Failure.QUOTA, Failure.SERVICE_ACCOUNT):

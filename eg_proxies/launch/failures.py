@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text
-from eg_proxies.config.policy import Policy
+from eg_proxies.config.policy import Policy, memory_ceiling_name
 from eg_proxies.config.variables import quotable
 from eg_proxies.kube.diagnosis import KILLED, diagnose, kubelet_words
 from eg_proxies.kube.pod import Container, Pod
@@ -144,20 +144,32 @@ def progress_of(pod: Pod) -> str:
 def over_ceiling(pods: Sequence[Pod], policy: Policy) -> str | None:
     """A launch script may ignore our variables, and Spark adds executors later: judge the pods that exist.
 
-    A kernel's pods share the memory ceiling. The CPU ceiling is for the kernel's own.
+    A kernel's pods share the ceilings for memory and GPUs. The CPU ceiling is for the kernel's own.
     """
-    memory, cpu = policy.memory.ceiling, policy.cpu.ceiling
+    memory, cpu, setting = policy.memory.ceiling, policy.cpu.ceiling, memory_ceiling_name(policy.memory)
     for pod in pods:
         if memory and not pod.memory_limit:
-            return f"No memory limit on pod {pod.name}, which escapes max_memory_limit={memory_text(memory)}."
+            return f"No memory limit on pod {pod.name}, which escapes {setting}={memory_text(memory)}."
         if cpu and pod.is_kernel and (pod.cpu_limit or cpu + 1) > cpu:
             has = f"a CPU limit of {cpu_quantity(pod.cpu_limit)}" if pod.cpu_limit else "no CPU limit"
             return f"Above max_cpu_limit={cpu_quantity(cpu)}: pod {pod.name} has {has}."
+    if policy.max_gpus is not None and (gpus := sum(pod.gpus for pod in pods)) > policy.max_gpus:
+        return f"Above max_gpus={policy.max_gpus}: this kernel's pods ask for {gpus}."
     total = sum(pod.memory_limit or 0 for pod in pods)
     if memory and total > memory:
         whose = f"pod {pods[0].name} has" if len(pods) == 1 else f"this kernel's {len(pods)} pods together have"
-        return f"Above max_memory_limit={memory_text(memory)}: {whose} a limit of {memory_text(total)}."
+        return f"Above {setting}={memory_text(memory)}: {whose} a limit of {memory_text(total)}."
     return None
+
+
+def no_storage(claim: str, storage_class: str | None) -> Refusal:
+    """The stock role may read neither storage classes nor events, so the causes cannot be told apart."""
+    if storage_class:
+        why = f"Storage class {storage_class} does not exist, or has no volume to give"
+    else:
+        why = "The cluster has no default storage class"
+    remedy = "An operator must set home_storage_class to one that provisions volumes."
+    return Refusal(f"{why}, so your home ({claim}) cannot be made. {remedy}", 400, Failure.MISSING_OBJECT)
 
 
 def rejected(words: str, status: int) -> Refusal:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
@@ -18,6 +18,8 @@ from eg_proxies.launch.creation import Creation
 from eg_proxies.launch.failures import exited_before_callback, waiting_for, why_silent
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.monitor import StartupMonitor
+from eg_proxies.launch.user_memory import MemoryReservation, UserLocks
+from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.manifests.templates import PER_POD_KINDS
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import KERNEL_PORTS, Connect, KernelConnection
@@ -60,6 +62,7 @@ class Launcher:
     callbacks: Callbacks
     connect: Connect
     cluster_role: str  # what a namespace of ours binds for its kernel
+    user_locks: UserLocks = field(default_factory=UserLocks)
 
     def prepare(self, attempts: Attempts, pods: PodCache, installation: str) -> "Launch":
         return Launch(self, attempts, pods, installation)
@@ -79,6 +82,9 @@ class Launch:
         self.footprint = Footprint(plan.name, leave_admission=partial(launcher.admission.leave, self._ticket))
         self._creation = Creation(launcher.clock, launcher.tasks, pods, plan, self.footprint)
         self._monitor = StartupMonitor(pods, plan, self.footprint, self._ticket)
+        self._reservation = MemoryReservation(
+            launcher.clock, launcher.tasks, pods.api, launcher.gateway, launcher.user_locks, plan, installation
+        )
         self._running_since: float | None = None
         self._called_back = False
         self._connection: KernelConnection | None = None
@@ -98,12 +104,16 @@ class Launch:
     async def run(self, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
         """Nothing is created until `on_admitted` has returned. Raises a Refusal, or a ReplacePodError."""
         plan, breaker = self._plan, self._launcher.breaker
+        # What a user keeps in their home can break their kernel, and says nothing of anyone else's.
+        inputs = plan.request | ({"home": plan.home.claim_name} if plan.home else {})
         try:
-            with breaker.guard(plan.image, plan.kernelspec.name, plan.user, plan.request, plan.settings.kernel):
+            with breaker.guard(plan.image, plan.kernelspec.name, plan.user, inputs, plan.settings.kernel):
                 return await within(self._attempts.time_left, self._steps(on_admitted))
         except (Refusal, asyncio.TimeoutError) as error:
             refusal = error if isinstance(error, Refusal) else self._timed_out()
             raise Refusal(redacted(str(refusal), plan.env), refusal.status, refusal.reason) from None
+        finally:
+            self._reservation.release()
 
     def abandon(self) -> None:
         if self._connection:
@@ -113,6 +123,8 @@ class Launch:
         launcher, plan, kernel_id = self._launcher, self._plan, self._pods.kernel_id
         identity = await self._creation.call(launcher.gateway.identity)
         owner = identity.owner_metadata(self._installation, kernel_id, plan.user, plan.kernelspec.name)
+        if plan.kind.is_spark and plan.total_memory:
+            owner = replace(owner, annotations=owner.annotations | {TOTAL_MEMORY_ANNOTATION: str(plan.total_memory)})
         manifests = plan.manifests(owner)
         if plan.is_first and "KERNEL_ID" in plan.request:
             await self._creation.call(self._pods.refresh)
@@ -125,14 +137,19 @@ class Launch:
         self.footprint.application = plan.name if plan.kind.uses_operator else ""
         self.footprint.has_companions = any(manifest["kind"] in PER_POD_KINDS for manifest in manifests)
         await on_admitted()
+        self._creation.waiting_for = "Another kernel of this user is being started"
+        await self._reservation.take(self._creation.call, self._attempts.time_left)
 
         with launcher.callbacks.expected(kernel_id) as report:
             await self._creation.create_all(manifests, owner, launcher.cluster_role)
+            self._attempts.made_home |= bool(self._creation.home and self._creation.home.is_new)
             script = [self._creation.run_script(owner)] if plan.kind.runs_script else []
             checks = self._watch_pod(), self._monitor.ask(), self._watch_launcher(report)
             return await unless(self._connect(report), *checks, *script)
 
     async def _connect(self, report: Report) -> Launched:
+        await self._monitor.created()
+        self._reservation.release()
         pod = await self._monitor.running()
         self._running_since = self._launcher.clock()
         self.footprint.leave_admission()

@@ -6,18 +6,20 @@ from typing import NoReturn
 
 from eg_proxies.config.variables import quotable
 from eg_proxies.kube.api import METADATA_ONLY, ApiError
+from eg_proxies.kube.homes import lacks_provisioner
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.launch.admission import Ticket
 from eg_proxies.launch.attempts import ReplacePodError
-from eg_proxies.launch.failures import fatal, over_ceiling, setback, waiting_for
+from eg_proxies.launch.failures import fatal, no_storage, over_ceiling, setback, waiting_for
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.model.errors import Failure, Refusal
 
 ASK_EVERY = 1.5
 REREAD_EVERY = 4  # rounds of asking, in case the watch has silently stalled
+PROVISIONER_ROUNDS = 3  # for Kubernetes to hand a new claim to its provisioner, which usually takes milliseconds
 _NOUNS = {"secrets": "Secret", "configmaps": "ConfigMap", "persistentvolumeclaims": "Volume claim"}
 
 
@@ -30,6 +32,7 @@ class StartupMonitor:
         self._earlier = {pod.uid for pod in self._pods.known()}
         self._misses: Counter[tuple[str, str]] = Counter()
         self._found: set[tuple[str, str]] = set()
+        self._unprovisioned = 0  # rounds in a row
         self.api_trouble = ""
 
     @property
@@ -38,6 +41,10 @@ class StartupMonitor:
         if self._plan.kind is LaunchKind.POD:
             pods = [pod for pod in pods if pod.name == self._plan.name]
         return pods[-1] if pods else None
+
+    async def created(self) -> None:
+        while not self.pod:
+            await self._pods.until(lambda: self.pod, 60)
 
     async def running(self) -> Pod:
         while not (pod := self.pod) or not pod.running:
@@ -60,6 +67,7 @@ class StartupMonitor:
                     await self._pods.refresh()
                     self.api_trouble = ""
                 await (self._check_application() if self._plan.kind.uses_operator else self._check_needs())
+                await self._check_storage()
             except ApiError as error:
                 self.api_trouble = str(error) if error.status == 0 else ""
 
@@ -74,6 +82,9 @@ class StartupMonitor:
         self._ticket.reason = waiting_for(pod)[0]
         if termination := setback(pod):
             return ReplacePodError(termination)
+        if (home := self._plan.home) and ("persistentvolumeclaims", home.claim_name) not in pod.needs:
+            remedy = "Its launch script must use KERNEL_VOLUMES and KERNEL_VOLUME_MOUNTS, or home_size must be off."
+            return Refusal(f"Pod {pod.name} does not mount the user's home. {remedy}", 500, Failure.SCRIPT)
         return fatal(pod, self._plan.env)
 
     async def _check_needs(self) -> None:
@@ -89,6 +100,16 @@ class StartupMonitor:
             if self._misses[need] > 1:  # a controller may be about to make it
                 message = f"{_NOUNS[resource]} {name} does not exist in namespace {pod.namespace}."
                 raise Refusal(message, 400, Failure.MISSING_OBJECT)
+
+    async def _check_storage(self) -> None:
+        """A claim that only waits for its first pod is no obstacle to the scheduler, so it does not get this far."""
+        pod, home = self.pod, self._plan.home
+        if not (home and pod and pod.unschedulable and "unbound immediate" in pod.unschedulable.message):
+            return
+        claim = await self._pods.api.get(path("persistentvolumeclaims", pod.namespace, home.claim_name))
+        self._unprovisioned = self._unprovisioned + 1 if claim and lacks_provisioner(claim) else 0
+        if claim and self._unprovisioned >= PROVISIONER_ROUNDS:
+            raise no_storage(home.claim_name, claim["spec"].get("storageClassName"))
 
     async def _check_application(self) -> None:
         application = await self._pods.api.get(path("sparkapplications", self._pods.namespace, self._plan.name))

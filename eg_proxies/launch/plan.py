@@ -9,16 +9,28 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
+from eg_proxies.config.choices import check_choices
 from eg_proxies.config.parsing.names import check_name
-from eg_proxies.config.parsing.structures import parse_objects
 from eg_proxies.config.policy import Policy, decide, policy_variables
 from eg_proxies.config.precedence import Origin, Settings
 from eg_proxies.config.settings import WAKE_TIMEOUT
-from eg_proxies.config.variables import LAUNCH_SCRIPTS, VOLUME_LISTS, checked, launch_timeout, literal, read
+from eg_proxies.config.signatures import CREDENTIALS
+from eg_proxies.config.variables import (
+    LAUNCH_SCRIPTS,
+    VOLUME_LISTS,
+    checked,
+    launch_timeout,
+    literal,
+    without_case_variants,
+)
+from eg_proxies.launch.placement import Placement, check_username, first_placement, home_in, namespace_to_keep
 from eg_proxies.launch.shell import check_evaluated
 from eg_proxies.manifests import spark
+from eg_proxies.manifests.homes import Home
 from eg_proxies.manifests.names import fresh_name
 from eg_proxies.manifests.pod import ID_FIELDS, OwnerMetadata, kernel_objects
+from eg_proxies.manifests.volumes import Volumes, check_filled
+from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 
 
@@ -80,15 +92,8 @@ class GatewayRules:
     launch_timeout: float
     callback_env: Mapping[str, str]  # how a launcher reports its ports, which a script takes from its arguments
     script_env: Mapping[str, str]  # how a script finds the API server
-
-
-@dataclass(frozen=True)
-class Placement:
-    """What a kernel's first launch fixes for all its later ones."""
-
-    namespace: str
-    owns_namespace: bool
-    first_name: str
+    gateway_namespace: str = "default"
+    gateway_user: str = ""  # the name that EG gives a start that has none
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,8 @@ class Plan:
     user: str
     request: dict[str, str]  # the variables that the client sent, checked
     env: dict[str, str]  # those that the pod, or the launch script, gets
+    home: Home | None
+    total_memory: int  # the limits of all its pods, which is known wherever a ceiling applies
 
     @property
     def kind(self) -> LaunchKind:
@@ -127,6 +134,16 @@ class Plan:
     def wake_timeout(self) -> float:
         return wake_timeout(self.settings, self.timeout)
 
+    @property
+    def namespace_to_keep(self) -> Json | None:
+        return namespace_to_keep(self.placement, self.user, self.settings.kernel, self.rules.shared_namespace)
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether a field that Kubernetes does not know is refused, so that a misspelled `readOnly` is not ignored."""
+        kernel = self.settings.kernel
+        return bool(kernel.volumes or kernel.volume_mounts or kernel.env_from or kernel.pod_overrides)
+
     def renamed(self) -> "Plan":
         """The same launch under a new pod name."""
         return plan_launch(self.kernelspec, self.start, self.rules, self.placement)
@@ -134,9 +151,8 @@ class Plan:
     def manifests(self, owner: OwnerMetadata) -> list[Json]:
         """What the gateway creates, in order: the pod or the application is last. Raises a Refusal."""
         if self.kind is LaunchKind.POD:
-            return kernel_objects(
-                self.kernelspec.template, self.env, self.placement.first_name, self.settings.kernel, owner
-            )
+            template, first_name = self.kernelspec.template, self.placement.first_name
+            return kernel_objects(template, self.env, first_name, self.settings.kernel, owner, self.home)
         if self.kind is LaunchKind.SPARK_APPLICATION:
             return [spark.application(self.env, self.settings.kernel, self.policy, owner)]
         return []
@@ -149,38 +165,64 @@ class Plan:
 
 def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, placement: Placement | None) -> Plan:
     """`placement` is None at a kernel's first start. Raises a Refusal."""
-    settings, kind, request = spec.settings.checked(), spec.kind, checked(start.sent)
-    blank = start.sent.keys() - request.keys()
-    given = checked({**start.env, **{name: spec.env[name] for name in blank if name in spec.env}})
-    # Without the ids that EG fills in, its own pod template leaves them to the cluster too.
-    left_out = ID_FIELDS.keys() - given.keys() if settings.kernel.cluster_assigns_ids else set()
-    env = {name: value for name, value in rules.apply(given).items() if name not in left_out}
-    env.setdefault("KERNEL_LANGUAGE", spec.language.lower() or "unknown-kernel-language")
-    env["KERNEL_ID"] = start.kernel_id
-    check_evaluated(request, spec.env, spec.language)
-    for name in VOLUME_LISTS:
-        read(env, name, parse_objects)
+    settings, kind = spec.settings.checked(), spec.kind
+    request = checked({name: value for name, value in start.sent.items() if name not in CREDENTIALS})
+    check_choices(request.items(), settings.kernel.client_may_choose)
+    env = _variables(spec, start, request, rules)
+    user = env["KERNEL_USERNAME"]
 
     name = env["KERNEL_POD_NAME"] = fresh_name(env, for_operator=kind.uses_operator)
-    if placement is None:
-        named = env.get("KERNEL_NAMESPACE") or rules.shared_namespace
-        placement = Placement(check_name("KERNEL_NAMESPACE", named or name), not named, name)
+    placement = placement or first_placement(env, settings.kernel, rules.shared_namespace)
     env["KERNEL_NAMESPACE"] = placement.namespace
     account = env.setdefault("KERNEL_SERVICE_ACCOUNT_NAME", rules.service_account)
     check_name("KERNEL_SERVICE_ACCOUNT_NAME", account, dots=True)
+    if home := home_in(placement, user, settings.kernel):
+        env.setdefault("KERNEL_WORKING_DIR", home.path)
+        env["HOME"] = env["HOME"] if "HOME" in spec.env else home.path
+    volumes = Volumes.of(env, settings.kernel, home)
+    if kind is not LaunchKind.POD:
+        _check_token(settings, kind)
+        env |= volumes.as_variables(env)
 
     policy = decide(settings, env, rules.cull_idle_timeout, spark=kind.is_spark)
     env |= policy_variables(policy)
+    memory = policy.memory.limit or policy.memory.ceiling or 0
     if kind in (LaunchKind.SPARK_SUBMIT, LaunchKind.SPARK_APPLICATION):
-        spark.check_ceiling(env, policy)
+        memory = spark.check_ceiling(env, policy)
     if kind.uses_operator:
         env["KERNEL_RESOURCE_NAME"] = name
-    timeout, user = launch_timeout(env, rules.launch_timeout), env["KERNEL_USERNAME"]
+    timeout = launch_timeout(env, rules.launch_timeout)
+    if kind.runs_script or spec.template:
+        env = without_case_variants(env)
     if kind.runs_script:
         env = _for_script(spec, env, request, policy) | dict(rules.script_env)
     else:
         env = {"KERNEL_NAME": spec.name, "KERNEL_SPARK_CONTEXT_INIT_MODE": "none", **rules.callback_env} | env
-    return Plan(spec, start, rules, placement, policy, timeout, user, request, env)
+    return Plan(spec, start, rules, placement, policy, timeout, user, request, env, home, memory)
+
+
+def _variables(spec: Kernelspec, start: StartRequest, request: dict[str, str], rules: GatewayRules) -> dict[str, str]:
+    """The request's variables over the kernelspec's, checked, and with what EG adds to them."""
+    settings, blank = spec.settings.kernel, start.sent.keys() - request.keys()
+    merged = {**start.env, **{name: spec.env[name] for name in blank if name in spec.env}}
+    given = checked({name: value for name, value in merged.items() if name not in CREDENTIALS})
+    check_username(given.get("KERNEL_USERNAME", ""), settings, rules.gateway_user)
+    check_filled({name: value for name, value in spec.env.items() if name not in request})
+    # Without the ids that EG fills in, its own pod template leaves them to the cluster too.
+    left_out = ID_FIELDS.keys() - given.keys() if settings.cluster_assigns_ids else set()
+    env = {name: value for name, value in rules.apply(given).items() if name not in left_out}
+    env.setdefault("KERNEL_LANGUAGE", spec.language.lower() or "unknown-kernel-language")
+    env["KERNEL_ID"] = start.kernel_id
+    check_evaluated(request, spec.env, spec.language)
+    return env
+
+
+def _check_token(settings: Settings, kind: LaunchKind) -> None:
+    """A guardrail that cannot be applied refuses the launch, so that it is never passed over in silence."""
+    if not settings.kernel.service_account_token:
+        why = "Spark needs the token for its executors" if kind.is_spark else "a launch script makes this pod"
+        adopt = "" if kind.is_spark else ", or convert it with eg-proxies adopt --in-process"
+        raise Refusal(f"service_account_token=false cannot hold: {why}. Set it to true for this kernelspec{adopt}.")
 
 
 def wake_timeout(settings: Settings, launch_timeout: float) -> float:

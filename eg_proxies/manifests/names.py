@@ -1,5 +1,6 @@
 """Names and labels for what we create."""
 
+import base64
 import hashlib
 import re
 import secrets
@@ -9,6 +10,8 @@ from anyascii import anyascii
 
 INSTALLATION_LABEL = "eg-proxies/installation"
 GATEWAY_LABEL = "eg-proxies/gateway"
+USER_LABEL = "eg-proxies/user"  # as `user_slug` writes it
+USER_ANNOTATION = "eg-proxies/user"  # as the client sent it
 LAUNCH_ANNOTATION = "eg-proxies/launch"  # the pod that a claim or a Secret was made for
 
 # A name may have 63 characters. Ours add 13 to the stem, and Spark adds its own suffix, such as "-driver".
@@ -32,6 +35,15 @@ def installation_label(name: str | None, gateway_namespace: str = "") -> str:
         return name
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]
     return f"{slug(name, LONGEST_LABEL - _HASH_LENGTH - 1)}-{digest}".lstrip("-")
+
+
+def user_slug(username: str) -> str:
+    """What `{user}` stands for. Homes are found by it, so it must never change.
+
+    The hash is of the exact name, and every name gets one, so that nobody can pick a name that spells another's.
+    """
+    digest = base64.b32encode(hashlib.sha256(username.encode()).digest()).decode().lower()
+    return f"{slug(username, 20) or 'user'}-{digest[:12]}"
 
 
 def fresh_name(env: Mapping[str, str], *, for_operator: bool = False) -> str:

@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass
 
-from eg_proxies.manifests.names import GATEWAY_LABEL, INSTALLATION_LABEL, kernel_labels
+from eg_proxies.manifests.names import (
+    GATEWAY_LABEL,
+    INSTALLATION_LABEL,
+    USER_ANNOTATION,
+    USER_LABEL,
+    kernel_labels,
+    user_slug,
+)
 from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.model.types import Json
 
 _ADDRESS = "eg-proxies/gateway-address"
 _POD = "eg-proxies/gateway-pod"
 _PERSISTED = "eg-proxies/session-persisted"
-USER_ANNOTATION = "eg-proxies/user"
 _KERNELSPEC = "eg-proxies/kernelspec"
 
 
@@ -22,7 +28,8 @@ class GatewayIdentity:
 
     def owner_metadata(self, installation: str, kernel_id: str, user: str, kernelspec: str) -> OwnerMetadata:
         return OwnerMetadata(
-            kernel_labels(kernel_id) | {INSTALLATION_LABEL: installation, GATEWAY_LABEL: self.instance},
+            kernel_labels(kernel_id)
+            | {INSTALLATION_LABEL: installation, GATEWAY_LABEL: self.instance, USER_LABEL: user_slug(user)},
             {
                 _ADDRESS: self.address,
                 _POD: self.pod,

@@ -9,7 +9,9 @@ from eg_proxies.config.parsing.scalars import parse_count
 from eg_proxies.config.parsing.structures import parse_objects
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import literal, read
+from eg_proxies.manifests.homes import Home
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION, slug
+from eg_proxies.manifests.overrides import KERNEL_CONTAINER, with_settings
 from eg_proxies.manifests.templates import render
 from eg_proxies.model.types import Json
 
@@ -17,6 +19,7 @@ ID_FIELDS = {"KERNEL_UID": "runAsUser", "KERNEL_GID": "runAsGroup"}
 _USERS_GROUP = 100  # owns the home directory in Jupyter's images
 # Each autoscaler has its own way to be told that a pod must not be moved to pack the nodes.
 NOT_SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+GPU = "nvidia.com/gpu"
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 
 
@@ -35,22 +38,25 @@ class OwnerMetadata:
 
 
 def kernel_objects(
-    template: Path | None, env: Mapping[str, str], first_name: str, settings: KernelSettings, owner: OwnerMetadata
+    template: Path | None,
+    env: Mapping[str, str],
+    first_name: str,
+    settings: KernelSettings,
+    owner: OwnerMetadata,
+    home: Home | None = None,
 ) -> list[Json]:
     """What to create, in order: the pod is last."""
-    if template is None:
-        return [completed(standard_pod(env, settings), env, settings, owner)]
-    objects = render(template, env, first_name)
+    objects = render(template, env, first_name) if template else [standard_pod(env, settings)]
     pod = next(item for item in objects if item["kind"] == "Pod")
     signed = OwnerMetadata(owner.labels, owner.annotations | {LAUNCH_ANNOTATION: env["KERNEL_POD_NAME"]})
     others = [item | {"metadata": signed.on(item["metadata"])} for item in objects if item is not pod]
-    return [*others, completed(pod, env, settings, owner)]
+    return [*others, completed(with_settings(pod, env, settings, home), env, settings, owner)]
 
 
 def standard_pod(env: Mapping[str, str], settings: KernelSettings) -> Json:
     """What EG's template makes of the same variables, within Pod Security's "restricted" level."""
     container: Json = {
-        "name": "kernel",
+        "name": KERNEL_CONTAINER,
         "image": env["KERNEL_IMAGE"],
         "volumeMounts": read(env, "KERNEL_VOLUME_MOUNTS", parse_objects) or [],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
@@ -129,6 +135,6 @@ def _amounts(env: Mapping[str, str], suffix: str) -> dict[str, str]:
     amounts = {
         "cpu": env.get(f"KERNEL_CPUS{suffix}"),
         "memory": env.get(f"KERNEL_MEMORY{suffix}"),
-        "nvidia.com/gpu": gpus,
+        GPU: gpus,
     }
     return {name: str(amount) for name, amount in amounts.items() if amount}

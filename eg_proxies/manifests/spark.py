@@ -3,22 +3,24 @@
 import math
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import Template
 
 from eg_proxies.config.parsing.quantities import MIB, cpu_quantity, memory_text
 from eg_proxies.config.parsing.structures import parse_objects
-from eg_proxies.config.policy import Policy
+from eg_proxies.config.parsing.user_patterns import with_user
+from eg_proxies.config.policy import Policy, memory_ceiling_name
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import read
-from eg_proxies.manifests.ownership import USER_ANNOTATION
+from eg_proxies.manifests.names import USER_ANNOTATION, user_slug
 from eg_proxies.manifests.pod import DO_NOT_DISRUPT, NOT_SAFE_TO_EVICT, OwnerMetadata, env_entries, placement
 from eg_proxies.manifests.templates import mentions
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 
 GROUP_VERSION = "sparkoperator.k8s.io/v1beta2"
+TOTAL_MEMORY_ANNOTATION = "eg-proxies/total-memory"  # in bytes, for the driver and the executors that it will ask for
 
 # Spark's own defaults, in MiB.
 _HEAP = 1024
@@ -59,14 +61,14 @@ def script_variables(env: Mapping[str, str], policy: Policy) -> dict[str, str]:
     return env
 
 
-def submit_options(name: str, owner: OwnerMetadata) -> str:
+def submit_options(name: str, owner: OwnerMetadata, pull_secrets: Sequence[str] = ()) -> str:
     """Give the driver its fresh name, and our marks. A shell reads this, so it holds nothing that a user wrote."""
     conf = {"pod.name": name}
     conf |= {f"label.{key}": value for key, value in owner.labels.items()}
     conf |= {f"annotation.{key}": value for key, value in owner.annotations.items() if value and key != USER_ANNOTATION}
-    return shlex.join(
-        word for key, value in conf.items() for word in ("--conf", f"spark.kubernetes.driver.{key}={value}")
-    )
+    options = [f"spark.kubernetes.driver.{key}={value}" for key, value in conf.items()]
+    options += [f"spark.kubernetes.container.image.pullSecrets={','.join(pull_secrets)}"] if pull_secrets else []
+    return shlex.join(word for option in options for word in ("--conf", option))
 
 
 def with_driver_protected(options: str, settings: KernelSettings, template: Path | None) -> str:
@@ -81,10 +83,13 @@ def with_driver_protected(options: str, settings: KernelSettings, template: Path
     return f"--conf {shlex.quote(conf)} {options}"
 
 
-def check_ceiling(env: Mapping[str, str], policy: Policy) -> None:
-    """Refuse at once what the options plainly ask for. The pods themselves are judged as they appear."""
+def check_ceiling(env: Mapping[str, str], policy: Policy) -> int:
+    """Refuse at once what the options plainly ask for. The pods themselves are judged as they appear.
+
+    Returns the memory of the driver and the executors together, or 0 if there is no ceiling to hold it to.
+    """
     if not policy.memory.ceiling:
-        return
+        return 0
     options = Template(next(filter(None, map(env.get, _OPTIONS)), "")).safe_substitute(env)
     conf = dict(re.findall(r"""spark\.([\w.]+)=['"]?(\w+)""", options))
     flags = dict(re.findall(r"""--([\w-]+)[ =]+['"]?(\w+)""", options))
@@ -104,10 +109,11 @@ def check_ceiling(env: Mapping[str, str], policy: Policy) -> None:
     total = (pod("driver") + executors * pod("executor")) * MIB
     if total > policy.memory.ceiling:
         raise Refusal(
-            f"Above max_memory_limit={memory_text(policy.memory.ceiling)}: Spark's driver and {executors} "
-            f"executors need {memory_text(total)}, overhead included. "
+            f"Above {memory_ceiling_name(policy.memory)}={memory_text(policy.memory.ceiling)}: Spark's driver and "
+            f"{executors} executors need {memory_text(total)}, overhead included. "
             "Lower KERNEL_MEMORY_LIMIT, or what KERNEL_EXTRA_SPARK_OPTS asks for."
         )
+    return total
 
 
 def _mebibytes(text: str | None) -> int | None:
@@ -129,6 +135,8 @@ def application(env: Mapping[str, str], settings: KernelSettings, policy: Policy
     }
     if policy.cpu.limit:
         pod["coreLimit"] = cpu_quantity(policy.cpu.limit)
+    if settings.env_from:
+        pod["envFrom"] = with_user(settings.env_from, user_slug(env["KERNEL_USERNAME"]))
     arguments = {
         "--kernel-id": env["KERNEL_ID"],
         "--spark-context-initialization-mode": "lazy",
@@ -147,6 +155,7 @@ def application(env: Mapping[str, str], settings: KernelSettings, policy: Policy
             "sparkVersion": "3.2.1",
             "restartPolicy": {"type": "Never"},
             "image": env["KERNEL_IMAGE"],
+            **({"imagePullSecrets": settings.image_pull_secrets} if settings.image_pull_secrets else {}),
             "mainApplicationFile": _LAUNCHER,
             "arguments": [word for pair in arguments.items() for word in pair],
             "volumes": read(env, "KERNEL_VOLUMES", parse_objects) or [],

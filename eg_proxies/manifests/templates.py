@@ -14,6 +14,7 @@ from jinja2.utils import htmlsafe_json_dumps
 
 from eg_proxies.config.parsing.structures import PlainLoader, parse_objects
 from eg_proxies.config.variables import VOLUME_LISTS, read, redacted
+from eg_proxies.manifests.shape import check_metadata, check_pod
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 
@@ -60,7 +61,6 @@ def render(template: Path, env: Mapping[str, str], first_name: str) -> list[Json
 
 
 def _checked_pod(objects: list[Json]) -> Json:
-    """Checks only the parts that we go on to read. The API server judges the rest."""
     for kind, count in Counter(item["kind"] for item in objects).items():
         if kind not in ("Pod", *LASTING_KINDS, *PER_POD_KINDS) or count > 1:
             allowed = ", ".join((*PER_POD_KINDS, *LASTING_KINDS))
@@ -68,36 +68,12 @@ def _checked_pod(objects: list[Json]) -> Json:
                 f"{NAME} declares {count} of kind {quoted(kind)}. It may have a Pod and one each of {allowed}."
             )
     pod = next((item for item in objects if item["kind"] == "Pod"), {})
-    if not isinstance(pod.get("spec"), dict) or not pod["spec"].get("containers"):
-        raise Refusal(f"{NAME} declares no Pod with a container.")
-    _check_list(pod["spec"]["containers"], "spec.containers")
-    _check_list(pod["spec"].get("volumes"), "spec.volumes")
-    _check_list(pod["spec"].get("tolerations"), "spec.tolerations")
-    _check_list(pod["spec"]["containers"][0].get("env"), "spec.containers[0].env", named=True)
-    _check_mapping(pod["spec"].get("nodeSelector"), "Pod's spec.nodeSelector")
-    resources = pod["spec"]["containers"][0].get("resources")
-    _check_mapping(resources, "Pod's spec.containers[0].resources", "requests", "limits")
-    for item in objects:
-        _check_mapping(item.get("metadata"), f"{item['kind']}'s metadata", "labels", "annotations")
-        if item is not pod and not (item.get("metadata") or {}).get("name"):
+    check_pod(pod, NAME)
+    for item in (item for item in objects if item is not pod):
+        check_metadata(item, NAME)
+        if not (item.get("metadata") or {}).get("name"):
             raise Refusal(f"{NAME}: its {item['kind']} has no metadata.name.")
     return pod
-
-
-def _check_list(items: object, where: str, *, named: bool = False) -> None:
-    items = items or []
-    if not isinstance(items, list) or not all(isinstance(one, dict) for one in items):
-        raise Refusal(f"{NAME}: the Pod's {where} must be a list of mappings.")
-    if named and not all(isinstance(one.get("name"), str) for one in items):
-        raise Refusal(f"{NAME}: each entry of the Pod's {where} must have a name.")
-
-
-def _check_mapping(found: object, where: str, *inner: str) -> None:
-    found = found or {}
-    if not isinstance(found, dict):
-        raise Refusal(f"{NAME}: the {where} must be a mapping.")
-    for key in inner:
-        _check_mapping(found.get(key), f"{where}.{key}")
 
 
 class _Quoted(str):

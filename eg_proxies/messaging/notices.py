@@ -1,4 +1,7 @@
-"""What the notebook's user reads: the cause, then the remedy. Each text must be true when it is shown."""
+"""What the notebook's user reads: the cause, then the remedy. Each text must be true when it is shown.
+
+`home` is where the kernel's pods mount the user's home, and is empty for a kernel that has none.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -6,7 +9,7 @@ from enum import Enum
 
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import MIB, memory_text
-from eg_proxies.config.policy import ResourceLimits
+from eg_proxies.config.policy import ResourceLimits, memory_ceiling_name
 from eg_proxies.model.causes import Cause, Remedy, Termination
 
 _LOST = "Variables, background jobs and files outside volumes"
@@ -64,27 +67,30 @@ OUTPUT_CUT_SHORT = Notice(
 # When a pod has ended
 
 
-def pod_ended(termination: Termination, outlook: Outlook, memory: ResourceLimits) -> Notice:
+def pod_ended(termination: Termination, outlook: Outlook, memory: ResourceLimits, home: str) -> Notice:
     cause, message = termination.cause, termination.message
     if cause is Cause.CULLED:
-        return Notice(pod_lost(termination))
+        return Notice(pod_lost(termination, home))
     if cause is Cause.LAUNCH_FAILED:
-        return Notice(f"{message}\nIt has started since. {_LOST} are lost.", "KernelStartFailed")
-    text = f"{message}\n{outlook.value}\n{_LOST} are lost."
+        return Notice(f"{message}\nIt has started since. {_LOST} are lost.{_kept(home)}", "KernelStartFailed")
+    text = f"{message}\n{outlook.value}\n{_LOST} are lost.{_kept(home, cause)}"
     if termination == ASKED_TO_EXIT:
         return Notice(text)
     remedy = (_REMEDIES | {Remedy.RAISE_LIMIT: _more_memory(memory)}).get(termination.remedy)
     return Notice(f"{text}\n{remedy}" if remedy else text, _ERROR_NAMES.get(cause, "KernelDied"))
 
 
-def stopped(termination: Termination) -> Notice:
+def stopped(termination: Termination, home: str) -> Notice:
     """For a cell that was running when the gateway itself ended the pod."""
-    return Notice(f"{termination.message} {_LOST} are lost.", _ERROR_NAMES.get(termination.cause, "KernelStopped"))
+    return Notice(
+        f"{termination.message} {_LOST} are lost.{_kept(home)}", _ERROR_NAMES.get(termination.cause, "KernelStopped")
+    )
 
 
-def start_failed(why: str, earlier: Termination | None, *, awaits_deletion: bool = False) -> Notice:
-    remedy = f"{_LOST} are lost. {_ONCE_GONE if awaits_deletion else 'Run a cell or restart to try again.'}"
-    return Notice(f"{launch_failure(why, earlier).message}\n{remedy}", "KernelStartFailed")
+def start_failed(why: str, earlier: Termination | None, home: str, *, awaits_deletion: bool = False) -> Notice:
+    lost = f"{_LOST} are lost.{_kept(home, earlier.cause if earlier else None)}"
+    remedy = _ONCE_GONE if awaits_deletion else "Run a cell or restart to try again."
+    return Notice(f"{launch_failure(why, earlier).message}\n{lost} {remedy}", "KernelStartFailed")
 
 
 def launch_failure(why: str, earlier: Termination | None) -> Termination:
@@ -104,26 +110,27 @@ ASKED_TO_EXIT = Termination(Cause.EXITED, "This kernel was asked to exit.")
 # The banner: one line under a page's last cell, which is rewritten as things change
 
 
-def cull_warning(at: float, left: float, *, max_age: float | None, suspend: bool) -> str:
+def cull_warning(at: float, left: float, home: str, *, max_age: float | None, suspend: bool) -> str:
     when = f"will be {_action(suspend)} in {duration_label(left)} (at {_clock_time(at)})"
     if max_age:
-        return f"This kernel {when}, at its maximum age of {duration_label(max_age)}. {_LOST} will be gone."
-    return f"This kernel is idle and {when}. {_LOST} will be gone. Run any cell to keep it."
+        return (
+            f"This kernel {when}, at its maximum age of {duration_label(max_age)}. {_LOST} will be gone.{_kept(home)}"
+        )
+    return f"This kernel is idle and {when}. {_LOST} will be gone.{_kept(home)} Run any cell to keep it."
 
 
-def asleep(since: float) -> str:
+def asleep(since: float, home: str) -> str:
     day = f"{datetime.fromtimestamp(since, timezone.utc):%Y-%m-%d}"
-    return (
-        f"This kernel has been asleep since {_clock_time(since)} on {day}. {_LOST} are gone. Run any cell to wake it."
-    )
+    gone = f"{_LOST} are gone.{_kept(home)}"
+    return f"This kernel has been asleep since {_clock_time(since)} on {day}. {gone} Run any cell to wake it."
 
 
 def failed(why: str, *, awaits_deletion: bool) -> str:
     return f"This kernel has no pod. {why} {_ONCE_GONE if awaits_deletion else 'Run any cell to try again.'}"
 
 
-def pod_lost(termination: Termination) -> str:
-    return f"{termination.message} {_LOST} are gone."
+def pod_lost(termination: Termination, home: str) -> str:
+    return f"{termination.message} {_LOST} are gone.{_kept(home)}"
 
 
 # While a cell waits for a pod
@@ -164,6 +171,13 @@ def home_full(error: str) -> Notice:
     )
 
 
+def home_replaced(home: str) -> Notice:
+    return Notice(
+        f"Your home folder, {home}, is new and empty, because its volume claim was deleted from outside the gateway. "
+        "Ask an operator whether its files can be restored."
+    )
+
+
 def output_too_large(size: int, limit: int) -> Notice:
     return Notice(
         f"An output of {_size(size)} was dropped, because the most for one is {memory_text(limit)} (max_output_size). "
@@ -184,6 +198,12 @@ def output_dropped(count: int, size: int, *, offline: bool) -> Notice:
     return Notice(f"{what} dropped {why} (max_output_backlog). Print less, or write it to a file.")
 
 
+def _kept(home: str, cause: Cause | None = None) -> str:
+    """A pod that someone has deleted may have gone with its whole namespace."""
+    unless = ", unless it was deleted too" if cause is Cause.DELETED else ""
+    return f" Files in your home folder, {home}, are kept{unless}." if home else ""
+
+
 def _size(size: int) -> str:
     return f"{size / MIB:.1f}Mi" if size >= MIB else f"{size:,} bytes"
 
@@ -198,6 +218,7 @@ def _action(suspend: bool) -> str:
 
 def _more_memory(memory: ResourceLimits) -> str:
     if memory.ceiling and memory.limit == memory.ceiling:
-        return "That is the most that KERNEL_MEMORY_LIMIT may ask for here: an operator can raise max_memory_limit."
+        setting = memory_ceiling_name(memory)
+        return f"That is the most that KERNEL_MEMORY_LIMIT may ask for here: an operator can raise {setting}."
     ceiling = f" (up to {memory_text(memory.ceiling)})" if memory.ceiling else ""
     return f"For more, start a new kernel with a higher KERNEL_MEMORY_LIMIT{ceiling}."

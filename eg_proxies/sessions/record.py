@@ -56,6 +56,7 @@ class KernelRecord:
     address: Json = field(default_factory=dict)  # the pod's connection info, with its launcher's `comm_port`
     application: str = ""  # the name of its SparkApplication
     has_companions: bool = False  # a Secret, ConfigMap or Service from a site's template
+    home: str = ""  # where its pod mounts the user's home
     policy: Policy | None = None
     launch_timeout: float = 60.0
     kernel_info: Json = field(default_factory=dict)
@@ -96,6 +97,7 @@ _PLAIN_RECORD = {
     "pod_uid": str,
     "application": str,
     "has_companions": bool,
+    "home": str,
     "launch_timeout": (int, float),
     "kernel_info": dict,
     "failure": str,
@@ -117,7 +119,7 @@ def our_part(stored: StoredSession) -> Json:
         "state": record.state.value,
         **{name: getattr(record, name) for name in _PLAIN_RECORD},
         **{name: getattr(stored, name) for name in _PLAIN_SESSION},
-        "policy": record.policy and asdict(record.policy),
+        "policy": record.policy and asdict(record.policy, dict_factory=_policy_fields),
         "termination": _termination_json(record.termination),
         "untold": _termination_json(stored.untold),
         "presence": {name: [each.count, each.until] for name, each in stored.presence.items()},
@@ -161,7 +163,7 @@ def _read_ours(ours: Json, address: Json) -> StoredSession:
     record = KernelRecord(
         state=State(ours["state"]),
         address=address,
-        policy=policy and Policy(_limits(policy["memory"]), _limits(policy["cpu"]), policy["idle_timeout"]),
+        policy=policy and _policy(policy),
         termination=_termination(ours.get("termination")) or untold,
         **_plain(ours, _PLAIN_RECORD),
     )
@@ -181,8 +183,18 @@ def _plain(ours: Json, types: Json) -> Json:
     return {name: ours[name] for name in types if name in ours}
 
 
+def _policy_fields(fields: list[tuple[str, object]]) -> Json:
+    """Those that the first release lacked are stored only where they are in use."""
+    return dict(field for field in fields if field not in (("max_gpus", None), ("ceiling_is_per_user", False)))
+
+
+def _policy(stored: Json) -> Policy:
+    return Policy(_limits(stored["memory"]), _limits(stored["cpu"]), stored["idle_timeout"], stored.get("max_gpus"))
+
+
 def _limits(amounts: Json) -> ResourceLimits:
-    return ResourceLimits(amounts["request"], amounts["limit"], amounts["ceiling"])
+    per_user = bool(amounts.get("ceiling_is_per_user"))
+    return ResourceLimits(amounts["request"], amounts["limit"], amounts["ceiling"], per_user)
 
 
 def _termination(stored: Json | None) -> Termination | None:

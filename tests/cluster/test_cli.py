@@ -17,10 +17,10 @@ from eglab.waiting import until
 from traitlets.config import Config
 from typer.testing import CliRunner
 
-from eg_proxies.cli.dry_run import dry_run_of
-from eg_proxies.cli.gateway_config import GatewayConfig
 from eg_proxies.cli.main import app
 from eg_proxies.manifests.pod import OwnerMetadata
+from eg_proxies.specs.dry_run import dry_run_of
+from eg_proxies.specs.gateway_config import GatewayConfig
 
 BIN = Path(sys.prefix) / "bin"
 PAGE = "docs/commands.md"
@@ -39,11 +39,11 @@ def follow(gateway, heading, **variables):
 
 
 def doctor(gateway, *options, **env):
-    """Findings that are not ok, as (status, subject): detail."""
+    """Findings that are not ok, as (status, subject): detail. test_guardrails.py has those about security."""
     done = beside(gateway, "doctor", "--json", *options, **env)
     found = {(item["status"], item["subject"]): item["detail"] for item in json.loads(done.stdout)}
     assert done.returncode == any(status == "problem" for status, _ in found)
-    return {key: detail for key, detail in found.items() if key[0] != "ok"}
+    return {key: detail for key, detail in found.items() if key[0] != "ok" and not key[1].startswith("security")}
 
 
 def test_the_documented_commands_from_install_to_history(make_gateway):

@@ -1,6 +1,7 @@
 """JSON or YAML from a user or a kernelspec, read within stated limits."""
 
 import json
+import re
 from typing import Any
 
 import yaml
@@ -19,6 +20,10 @@ class PlainLoader(yaml.SafeLoader):
 
 for _tag in ("timestamp", "binary"):
     PlainLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
+class YamlText(str):
+    """A list or a mapping, written out."""
 
 
 class _Unsafe(ValueError):
@@ -66,8 +71,9 @@ def _read_yaml(text: str, loader: type[yaml.BaseLoader | PlainLoader]) -> Any:
         return json.loads(json.dumps(yaml.load(text, loader)), parse_constant=str)
     except _Unsafe:
         raise
-    except Exception:  # a bad tag or escape makes PyYAML raise whatever its conversion does
-        raise ValueError("is neither JSON nor YAML") from None
+    except Exception as error:  # a bad tag or escape makes PyYAML raise whatever its conversion does
+        mark = getattr(error, "problem_mark", None) if "\n" in text.strip() else None
+        raise ValueError("is neither JSON nor YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
 
 
 def parse_objects(value: object) -> list[Json]:
@@ -75,6 +81,36 @@ def parse_objects(value: object) -> list[Json]:
     if not isinstance(parsed, list) or not all(isinstance(item, dict) for item in parsed):
         raise ValueError('is not a list of mappings. Write it like [{"name": "data"}]')
     return parsed
+
+
+def parse_members(text: str) -> list[tuple[str, str | None]]:
+    """A mapping's keys and values, each as the text that was typed, as a variable would hold it. A null is None."""
+    if parse_structure(text, as_typed=True) in (None, ""):
+        return []
+    try:
+        mapping = yaml.compose(text.replace("\t", " "), yaml.SafeLoader)
+    except yaml.YAMLError:
+        raise ValueError("is neither JSON nor YAML") from None
+    if not isinstance(mapping, yaml.MappingNode):
+        raise ValueError("is not a mapping. Write it as name: value, with a space after the colon")
+    return [(key.value, _as_typed(value)) for key, value in mapping.value]
+
+
+def _as_typed(node: yaml.Node) -> str | None:
+    if isinstance(node, yaml.ScalarNode):
+        return (
+            None if node.tag.endswith(":null") else str(json.loads(json.dumps(node.value)))
+        )  # joins JSON's surrogates
+    return YamlText(yaml.serialize(node, allow_unicode=True, width=LONGEST_TEXT).strip())
+
+
+def parse_words(value: object) -> list[Any]:
+    """A list, which may also be typed with no brackets, as in `memory, cpu`."""
+    parsed = parse_structure(value, as_typed=True)
+    if isinstance(parsed, dict):
+        raise ValueError("is not a list. Write it like [first, second]")
+    items = parsed if isinstance(parsed, list) else [str(parsed)]
+    return [word for item in items for word in (re.findall(r"[^\s,]+", item) if isinstance(item, str) else [item])]
 
 
 def parse_text_mapping(value: object) -> dict[str, str]:

@@ -13,6 +13,7 @@ from .gateway import Gateway
 from .jupyterlab import JupyterLab
 from .registry import Registry, slow_registry
 from .second_node import SecondNode, reserved
+from .storage import Storage, storage_class
 
 # asyncio's words, Tornado's, and those of each of our own handlers that catch everything.
 LOST_ERRORS = ("exception was never retrieved", "Exception in callback", "Uncaught exception", UNEXPECTED)
@@ -127,3 +128,9 @@ def registry() -> Iterator[Registry]:
 def second_node(_cleanup: ExitStack) -> SecondNode:
     """A second node that has not joined yet. It outlasts the test's gateways."""
     return _cleanup.enter_context(reserved())
+
+
+@pytest.fixture
+def storage(_cleanup: ExitStack) -> Storage:
+    """A storage class for homes. It outlasts the test's gateways."""
+    return _cleanup.enter_context(storage_class())

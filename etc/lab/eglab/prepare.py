@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from . import fetch, images, kernel_images, r_image, spark_image, widget_images
 from .last_release import last_release
-from .paths import JUPYTERLAB, OLDER_GATEWAY, PYTHON_310, SPARK, TOOLS, UPSTREAM
+from .paths import JUPYTERHUB, JUPYTERLAB, OLDER_GATEWAY, PYTHON_310, SPARK, TOOLS, UPSTREAM
 from .shipping import shipping
 
 
@@ -33,6 +33,10 @@ def cluster() -> None:
 def jupyterlab() -> None:
     """In an environment of its own, since the gateway pins jupyter_server 1."""
     fetch.environment(JUPYTERLAB, ["python=3.11", "pip"], ["jupyterlab>=4,<5", "jupyterlab_widgets"])
+
+
+def jupyterhub() -> None:
+    fetch.environment(JUPYTERHUB, ["python=3.11", "pip", "configurable-http-proxy"], ["jupyterhub", "jupyter_server"])
 
 
 def widgets() -> None:
@@ -86,6 +90,7 @@ def spark() -> None:
 STEPS: list[Callable[[], None]] = [
     cluster,
     jupyterlab,
+    jupyterhub,
     widgets,
     last_release,
     older_gateway,

@@ -1,5 +1,6 @@
-"""A slow image registry on the node's loopback."""
+"""An image registry on the node's loopback, which can be slow, and can want a password."""
 
+import base64
 import hashlib
 import io
 import json
@@ -27,6 +28,7 @@ class Registry(ThreadingHTTPServer):
         self.host = f"localhost:{self.server_port}"
         self.hurry = threading.Event()  # set it to let every pull finish at once
         self.fail_with: int | None = None  # an HTTP status for every request
+        self.password = ""  # of the user `lab`
         self.blobs: dict[str, tuple[bytes, float]] = {}
         self.manifests: dict[str, str] = {}
         with tarfile.open(images.archive("kernel-py")) as tar:
@@ -47,6 +49,17 @@ class Registry(ThreadingHTTPServer):
         self.manifests[name] = stored["digest"]
         return f"{self.host}/{name}:1"
 
+    def pull_secret(self, name: str, namespace: str) -> Json:
+        """The manifest of one that holds the present password."""
+        logins = {"auths": {self.host: {"username": "lab", "password": self.password}}}
+        return {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": name, "namespace": namespace},
+            "type": "kubernetes.io/dockerconfigjson",
+            "data": {".dockerconfigjson": base64.b64encode(json.dumps(logins).encode()).decode()},
+        }
+
     def _store(self, kind: str, content: bytes, seconds: float = 0) -> Json:
         digest = "sha256:" + hashlib.sha256(content).hexdigest()
         self.blobs[digest] = content, seconds
@@ -57,6 +70,13 @@ class _Handler(BaseHTTPRequestHandler):
     server: Registry
 
     def do_HEAD(self) -> tuple[bytes, float] | None:
+        login = "Basic " + base64.b64encode(f"lab:{self.server.password}".encode()).decode()
+        if self.server.password and self.headers["Authorization"] != login:
+            self.send_response(401)
+            self.send_header("WWW-Authenticate", 'Basic realm="lab"')
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return None
         tagged = re.fullmatch(r"/v2/(.+)/manifests/1", self.path)
         digest = self.server.manifests.get(tagged[1], "") if tagged else self.path.rpartition("/")[2]
         if self.server.fail_with or digest not in self.server.blobs:

@@ -28,9 +28,9 @@ class Release(Gateway):
         self.env = {"EG_AUTH_TOKEN": self.token}
         self._notebooks = []
 
-    def follow(self, heading: str, **variables: str) -> str:
-        """Run a section of the install page on this release, and wait for the gateway that results."""
-        printed = manual.follow(PAGE, heading, REPO, NAMESPACE=self.namespace, RELEASE="eg", CHART=CHART, **variables)
+    def follow(self, heading: str, page: str = PAGE, **variables: str) -> str:
+        """Run a section of the manual on this release, and wait for the gateway that results."""
+        printed = manual.follow(page, heading, REPO, NAMESPACE=self.namespace, RELEASE="eg", CHART=CHART, **variables)
         self.connect()
         return printed
 

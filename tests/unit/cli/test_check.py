@@ -33,7 +33,7 @@ def test_each_value_says_where_it_came_from(tmp_path):
         "breaker_threshold": (3, "default"),
     }.items()
     assert found["warnings"] == [
-        "The kernelspec's cull_warning overrides the operator's.",
+        "The kernelspec's cull_warning, 5 min, overrides the operator's 1 min. Change it in EG_PROXIES_KERNELSPECS.",
         "The display name is 'Python (2 GiB, sleeps after 1 h)', but the policy is 'Python (1 GiB, sleeps after 1 h)'.",
     ]
 

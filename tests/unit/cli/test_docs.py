@@ -13,7 +13,7 @@ from typer.main import get_command
 from eg_proxies.cli.main import app
 from eg_proxies.config import variables
 from eg_proxies.config.parsing import durations, quantities, scalars, structures
-from eg_proxies.config.settings import SETTINGS, GatewaySettings, KernelSettings, MessageLimits
+from eg_proxies.config.settings import SETTINGS, AccessSettings, GatewaySettings, KernelSettings, MessageLimits
 from eg_proxies.manifests import templates
 from eg_proxies.messaging import message, wire
 
@@ -61,6 +61,7 @@ def limits_table():
 TABLES = {
     "settings": settings_table,
     "gateway settings": partial(group_table, GatewaySettings),
+    "access settings": partial(group_table, AccessSettings),
     "message limits": partial(group_table, MessageLimits),
     "limits": limits_table,
 }
@@ -79,7 +80,7 @@ def test_the_generated_tables_are_current(block, table):
 
 
 def test_every_documented_spelling_means_what_the_page_says():
-    parsers = {setting.kind.name: setting.kind.parse for setting in SETTINGS.values()}
+    parsers = {setting.kind.name: setting.kind.parse for setting in reversed(SETTINGS.values())}
     assert {kind for kind, *_ in SPELLINGS} == {kind for kind in parsers if kind != "text" and " or " not in kind}
     for kind, spellings, meaning in SPELLINGS:
         for typed in re.findall(r"`([^`]+)`", spellings):

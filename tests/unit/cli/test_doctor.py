@@ -11,12 +11,13 @@ from ..commands import cli, kernelspec
 def doctor(tmp_path, monkeypatch):
     monkeypatch.setattr("jupyter_client.kernelspec.jupyter_path", lambda _: [str(tmp_path / "kernels")])
 
-    def run(**env):
-        """Findings that are not ok, by subject."""
+    def run(security=False, **env):
+        """Findings that are not ok, by subject: those about security, or else all the others."""
         result = cli("doctor", "--json", JUPYTER_DATA_DIR=tmp_path, IPYTHONDIR=tmp_path / "ipython", **env)
         assert result.exit_code == 1
         found = [item for item in json.loads(result.stdout) if item["status"] != "ok"]
-        return {item["subject"]: f"{item['status']}: {item['detail']}" for item in found}
+        found = [item for item in found if item["subject"].startswith("security") == security]
+        return {item["subject"].removeprefix("security: "): f"{item['status']}: {item['detail']}" for item in found}
 
     return run
 

@@ -3,11 +3,11 @@
 import pytest
 from traitlets.config import Config
 
-from eg_proxies.cli.dry_run import dry_run_of
-from eg_proxies.cli.gateway_config import GatewayConfig
 from eg_proxies.cli.trials import Trials
 from eg_proxies.kube.access import Access
 from eg_proxies.kube.api import ApiError
+from eg_proxies.specs.dry_run import dry_run_of
+from eg_proxies.specs.gateway_config import GatewayConfig
 
 from ..commands import kernel_json, kernelspec
 

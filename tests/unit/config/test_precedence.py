@@ -17,6 +17,15 @@ EXAMPLES = {
     "list": ('[{"operator": "Exists"}]', [{"operator": "Exists"}]),
     "fail or force": ("Force", "force"),
     "shutdown or suspend": ("Suspend", "suspend"),
+    "size": ("1.5 GiB", 3 * GIB // 2),
+    "words": ("cpu  gpu", ["cpu", "gpu"]),
+    # Settings that take less than their kind does
+    "home_access_mode": ("rwx", "ReadWriteMany"),
+    "home_path": ("/home/work/", "/home/work"),
+    "volumes": ("[{name: v-{user}}]", [{"name": "v-{user}"}]),
+    "volume_mounts": ("- mountPath: /v\n  subPath: {user}", [{"mountPath": "/v", "subPath": "{user}"}]),
+    "env_from": ("[{secretRef: {name: db}}]", [{"secretRef": {"name": "db"}}]),
+    "pod_overrides": ("spec: {priority: 3}", {"spec": {"priority": 3}}),
 }
 
 
@@ -31,7 +40,7 @@ def checked(*sources):
 
 @pytest.mark.parametrize("name", KERNELSPEC_SETTINGS)
 def test_every_setting_can_come_from_every_source_and_be_written_back(name):
-    typed, value = EXAMPLES[SETTINGS[name].kind.name]
+    typed, value = EXAMPLES.get(name) or EXAMPLES[SETTINGS[name].kind.name]
     assert resolved(name, kernelspec=typed) == (value, Origin.KERNELSPEC, [])
     assert resolved(name, config=typed) == (value, Origin.CONFIG, [])
     assert resolved(name, environ=typed) == (value, Origin.ENVIRONMENT, [])

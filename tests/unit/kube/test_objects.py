@@ -23,7 +23,9 @@ def put(api, resource, name, **metadata):
 
 async def ensure(api):
     await ensure_namespace(api, "team", STAMP)
-    await ensure_binding(api, "team", STAMP, "default", "kernel-controller")
+    await ensure_binding(
+        api, "team", {"name": "kernel-controller", "labels": STAMP.labels}, "default", "kernel-controller"
+    )
 
 
 async def test_a_lost_reply_makes_one_pod_even_if_that_pod_fills_the_quota(api):

@@ -2,17 +2,18 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated
 
-import typer
 from jupyter_core.application import JupyterApp
 from traitlets.config import Config
 
 from eg_proxies.config.precedence import (
+    FLAVOURS,
     KUBERNETES,
     SPARK_OPERATOR,
     Settings,
@@ -23,13 +24,7 @@ from eg_proxies.config.precedence import (
 from eg_proxies.config.settings import SETTINGS
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
-
-ConfigFile = Annotated[
-    Path | None,
-    typer.Option(
-        "--config", metavar="FILE", exists=True, dir_okay=False, help="The gateway's --config file, if it is given one."
-    ),
-]
+from eg_proxies.specs.flavours import Flavours, read_flavours
 
 
 class _Gateway(JupyterApp):
@@ -43,6 +38,33 @@ class GatewayConfig:
 
     def settings_for(self, proxy: str, kernelspec: Json) -> Settings:
         return resolve(kernelspec, traitlets_values(self.config, [proxy]), self.environ)
+
+    @cached_property
+    def flavours(self) -> Flavours:
+        return read_flavours(self.environ.get(FLAVOURS, ""))
+
+    @property
+    def names_our_manager(self) -> bool:
+        """An option on the gateway's command line cannot be seen from another process."""
+        named = self.config["EnterpriseGatewayApp"].get("kernel_manager_class")
+        return any("ManagedMappingKernelManager" in str(each) for each in getattr(named, "__mro__", [named]))
+
+    @property
+    def lists_kernels(self) -> bool | None:
+        """None if nothing here says. It is then off, unless the stock image's start script turns it on."""
+        given = self.config["EnterpriseGatewayApp"].get("list_kernels", self.environ.get("EG_LIST_KERNELS") or None)
+        return None if given is None else str(given).lower() == "true"
+
+    @property
+    def has_token(self) -> bool:
+        given = self.environ.get("EG_AUTH_TOKEN"), self.environ.get("KG_AUTH_TOKEN")
+        return any((*given, self.config["EnterpriseGatewayApp"].get("auth_token")))
+
+    def allows(self, kernelspec: str) -> bool:
+        """Whether it is on the allowed list. The image's start script turns the variable into the option."""
+        listed = self.environ.get("EG_ALLOWED_KERNELS") or str(self.config["KernelSpecManager"].get("whitelist") or "")
+        allowed = set(re.findall(r"[\w.-]+", listed)) - {"null"}
+        return not allowed or kernelspec in allowed
 
     @property
     def namespace(self) -> str:

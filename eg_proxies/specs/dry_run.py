@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from string import Template
 
-from eg_proxies.cli.gateway_config import GatewayConfig
 from eg_proxies.config.parsing.names import check_image
 from eg_proxies.config.parsing.structures import parse_structure
 from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR
@@ -19,8 +18,9 @@ from eg_proxies.manifests.names import slug
 from eg_proxies.manifests.templates import find_template
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
+from eg_proxies.specs.gateway_config import GatewayConfig
 
-_OURS = {
+OUR_CLASSES = {
     f"{module}.{proxy}": proxy
     for proxy, home in ((KUBERNETES, "kubernetes"), (SPARK_OPERATOR, "spark_operator"))
     for module in ("eg_proxies", f"eg_proxies.proxies.{home}")
@@ -60,8 +60,16 @@ def proxy_stanza(document: Json) -> Json:
     return stanza
 
 
-def dry_run_of(folder: Path, document: Json, gateway: GatewayConfig) -> DryRun | None:
-    """None for a kernelspec that names none of our classes. Raises the Refusal that a start would meet."""
+def is_stock(class_name: str) -> bool:
+    """With no class named, Enterprise Gateway runs the kernel on its own host."""
+    return not class_name or class_name.startswith("enterprise_gateway.")
+
+
+def dry_run_of(folder: Path, document: Json, gateway: GatewayConfig, name: str = "") -> DryRun | None:
+    """None for a kernelspec that names none of our classes. Raises the Refusal that a start would meet.
+
+    A flavour has a `name` that is not its folder's.
+    """
     stanza, argv = proxy_stanza(document), document.get("argv", [])
     if not all(isinstance(word, str) for word in argv):
         raise Refusal("argv must hold strings only. Put each in quotes.")
@@ -74,7 +82,7 @@ def dry_run_of(folder: Path, document: Json, gateway: GatewayConfig) -> DryRun |
     settings = gateway.settings_for(proxy, config).checked()
     _check_ports(config.get("port_range"), gateway)
     language, uses_operator = document.get("language", ""), proxy == SPARK_OPERATOR
-    spec = Kernelspec(folder.name, language, document.get("env", {}), argv, template, uses_operator, settings)
+    spec = Kernelspec(name or folder.name, language, document.get("env", {}), argv, template, uses_operator, settings)
     rules = GatewayRules(
         apply=partial(_apply_stock_rules, config, gateway),
         shared_namespace=gateway.shared_namespace,
@@ -83,6 +91,7 @@ def dry_run_of(folder: Path, document: Json, gateway: GatewayConfig) -> DryRun |
         launch_timeout=60,
         callback_env=_CALLBACK,
         script_env={},
+        gateway_namespace=gateway.namespace,
     )
     plan = plan_launch(spec, StartRequest(_KERNEL_ID, _REQUEST, env), rules, None).checked()
     _check_language(plan.env["KERNEL_LANGUAGE"])
@@ -126,14 +135,13 @@ def _checkable_part(name: str, text: str) -> str:
 
 
 def _our_class(name: str, argv: list[str]) -> str | None:
-    if name in _OURS:
-        return _OURS[name]
-    stock = name.startswith("enterprise_gateway.")
-    close = [] if stock else difflib.get_close_matches(name[:200], _OURS, n=1, cutoff=0.8)
+    if name in OUR_CLASSES:
+        return OUR_CLASSES[name]
+    close = [] if is_stock(name) else difflib.get_close_matches(name[:200], OUR_CLASSES, n=1, cutoff=0.8)
     if re.match(r"\s*(eg.?prox\w*\.|Managed\w+\s*$)", name, re.IGNORECASE):
-        raise Refusal(f"No class {quoted(name)} exists. Did you mean {close[0] if close else next(iter(_OURS))}?")
-    if not argv and (stock or not name):
-        raise Refusal(f"argv is empty, which needs metadata.process_proxy.class_name to be {next(iter(_OURS))}.")
+        raise Refusal(f"No class {quoted(name)} exists. Did you mean {close[0] if close else next(iter(OUR_CLASSES))}?")
+    if not argv and is_stock(name):
+        raise Refusal(f"argv is empty, which needs metadata.process_proxy.class_name to be {next(iter(OUR_CLASSES))}.")
     return None
 
 

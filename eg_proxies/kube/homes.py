@@ -1,0 +1,73 @@
+"""A user's home: a volume claim that is made at their first start, and that we never take a volume from."""
+
+from dataclasses import dataclass
+
+from kubernetes.utils import parse_quantity
+
+from eg_proxies.kube.api import Api, ApiError
+from eg_proxies.kube.objects import check_user, create_once
+from eg_proxies.kube.paths import path
+from eg_proxies.manifests.homes import HOME_LABEL, STORAGE_ANNOTATION, Home
+from eg_proxies.manifests.names import USER_ANNOTATION
+from eg_proxies.model.types import Json
+
+_CLAIMS = "persistentvolumeclaims"
+# Kubernetes sets one of these as soon as it finds the claim's storage class and hands the claim to its provisioner.
+_HANDED_OVER = ("volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner")
+
+
+@dataclass(frozen=True)
+class HomeClaim:
+    is_new: bool
+    attaches_to_one_node: bool  # as the claim is, whatever the settings say by now
+
+
+@dataclass(frozen=True)
+class HomeState:
+    namespace: str
+    name: str
+    user: str
+    size: int
+    lacks_provisioner: bool
+
+
+async def list_homes(api: Api, namespace: str) -> list[HomeState]:
+    return [
+        HomeState(
+            claim["metadata"]["namespace"],
+            claim["metadata"]["name"],
+            claim["metadata"].get("annotations", {}).get(USER_ANNOTATION, ""),
+            int(parse_quantity(claim["spec"]["resources"]["requests"]["storage"])),
+            lacks_provisioner(claim),
+        )
+        for claim in await api.items(path(_CLAIMS, namespace), HOME_LABEL)
+    ]
+
+
+async def ensure_home(api: Api, namespace: str, home: Home) -> HomeClaim:
+    where, wanted = path(_CLAIMS, namespace, home.claim_name), home.claim()
+    found = await api.get(where)
+    claim = found or await create_once(api, namespace, wanted)
+    check_user(claim, "Volume claim", home.user)
+    if "deletionTimestamp" in claim["metadata"]:
+        raise ApiError(503, f"Volume claim {home.claim_name} is still being deleted")
+    if found and _is_outdated_request(found, wanted):
+        # The version makes this fail if the claim has been given a volume since it was read.
+        await api.delete(where, found["metadata"]["uid"], version=found["metadata"]["resourceVersion"])
+        raise ApiError(503, f"Volume claim {home.claim_name} never got a volume, and is being asked for again")
+    return HomeClaim(is_new=not found, attaches_to_one_node="ReadWriteMany" not in claim["spec"]["accessModes"])
+
+
+def has_volume(claim: Json) -> bool:
+    return bool(claim["spec"].get("volumeName"))
+
+
+def lacks_provisioner(claim: Json) -> bool:
+    annotations = claim["metadata"].get("annotations", {})
+    return not has_volume(claim) and not any(name in annotations for name in _HANDED_OVER)
+
+
+def _is_outdated_request(claim: Json, wanted: Json) -> bool:
+    """A claim's class and mode cannot be changed, so a mistake in them would otherwise lock its user out for good."""
+    asked = claim["metadata"].get("annotations", {}).get(STORAGE_ANNOTATION)
+    return not has_volume(claim) and asked not in (None, wanted["metadata"]["annotations"][STORAGE_ANNOTATION])

@@ -1,0 +1,130 @@
+"""Holds a user to `max_memory_per_user`.
+
+One of a user's launches at a time, on all replicas, counts that user's pods and then creates its own. So the pods
+themselves are the only record, and nothing needs to be undone after a kernel or a gateway has died.
+"""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime, timezone
+from weakref import WeakValueDictionary
+
+from eg_proxies.config.parsing.quantities import memory_text
+from eg_proxies.kube.api import Api, ApiError
+from eg_proxies.kube.gateways import ThisGateway
+from eg_proxies.kube.lock import ConfigMapLock, Held, Holder
+from eg_proxies.kube.retries import any_error, persistently
+from eg_proxies.kube.user_pods import UserKernel, kernels_of
+from eg_proxies.launch.plan import Plan
+from eg_proxies.manifests.names import user_slug
+from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.tasks import Tasks, within
+from eg_proxies.model.types import Clock
+
+_Counting = Awaitable[list[UserKernel]]
+
+LONGEST_LOCK = 120.0  # which is how long a replica that hangs can hold up a user's starts
+STOPPING_WAIT = 5.0  # for a pod that is on its way out, and whose memory would be enough
+ASK_EVERY = 0.25
+MOST_NAMED = 10
+
+
+class UserLocks:
+    """This gateway's own launches queue here, since to a gateway any lock of its own in the cluster looks stale."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def of(self, user: str) -> asyncio.Lock:
+        return self._locks.setdefault(user, asyncio.Lock())
+
+
+class MemoryReservation:
+    """`release` must follow `take`, once the pod exists or the launch has failed."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        tasks: Tasks,
+        api: Api,
+        gateway: ThisGateway,
+        locks: UserLocks,
+        plan: Plan,
+        installation: str,
+    ) -> None:
+        self._clock = clock
+        self._tasks = tasks
+        self._api = api
+        self._gateway = gateway
+        self._plan = plan
+        self._installation = installation
+        self._local = locks.of(plan.user)
+        namespaces = [plan.rules.gateway_namespace, plan.placement.namespace]
+        self._shared = ConfigMapLock(api, f"memory-{user_slug(plan.user)}", namespaces, installation)
+        self._token = ""  # empty unless it has the local lock
+
+    async def take(self, call: Callable[[Callable[[], _Counting]], _Counting], seconds: float) -> None:
+        """`call` repeats a call until the API server answers it. Raises a Refusal if the user has no room."""
+        most, needed = self._plan.settings.kernel.max_memory_per_user, self._plan.total_memory
+        if not most:
+            return
+        await self._local.acquire()
+        self._token = uuid.uuid4().hex
+        gives_up = self._clock() + STOPPING_WAIT
+        while True:
+            others = await call(lambda: self._lock_and_count(min(seconds, LONGEST_LOCK)))
+            if needed + sum(each.memory for each in others) <= most:
+                return
+            staying = sum(each.memory for each in others if not each.is_stopping)
+            if needed + staying > most or self._clock() >= gives_up:
+                raise Refusal(no_room(most, needed, others), 403, Failure.QUOTA)
+            await asyncio.sleep(ASK_EVERY)
+
+    def release(self) -> None:
+        if token := self._token:
+            self._token = ""
+            self._local.release()
+            self._tasks.spawn(self._unlock(token))
+
+    async def _lock_and_count(self, seconds: float) -> list[UserKernel]:
+        identity, plan = await self._gateway.identity(), self._plan
+        wanted = Holder(self._token, identity.address, identity.pod, self._clock() + seconds)
+        try:
+            await self._shared.take(wanted, self._clock(), identity)
+        except Held:
+            raise ApiError(503, "another gateway replica is starting a kernel for this user") from None
+        kernels = await kernels_of(self._api, plan.user, self._installation, plan.placement.namespace)
+        return [each for each in kernels if each.kernel_id != plan.start.kernel_id]
+
+    async def _unlock(self, token: str) -> None:
+        with suppress(asyncio.TimeoutError):  # it has expired by then
+            await within(LONGEST_LOCK, persistently(when=any_error)(self._shared.release, [token]))
+
+
+def no_room(most: int, needed: int, others: list[UserKernel]) -> str:
+    """Whoever knows a kernel's whole id can use that kernel, so only its beginning is given, as JupyterLab shows it."""
+    others = sorted(others, key=lambda each: (each.is_stopping, -each.memory, each.started))
+    used = sum(each.memory for each in others)
+    lacking, to_stop = needed + used - most, []
+    for kernel in others:
+        if lacking > 0 and not kernel.is_stopping:
+            to_stop.append(kernel)
+            lacking -= kernel.memory
+    remedy = f"Shut down {' and '.join(map(_name, to_stop))}" if lacking <= 0 else "Wait for your last kernel to stop"
+    running = [_described(kernel) for kernel in others[:MOST_NAMED]]
+    running += [f"{len(others) - MOST_NAMED} more"] if len(others) > MOST_NAMED else []
+    return (
+        f"Over your {memory_text(most)} of memory. {remedy}, and try again. This kernel needs {memory_text(needed)}, "
+        f"and your kernels hold {memory_text(used)}: {'; '.join(running)}. The limit is max_memory_per_user."
+    )
+
+
+def _name(kernel: UserKernel) -> str:
+    return f"{kernel.kernelspec} ({kernel.kernel_id[:8]})"
+
+
+def _described(kernel: UserKernel) -> str:
+    since = f"running since {datetime.fromtimestamp(kernel.started, timezone.utc):%H:%M} UTC"
+    return f"{_name(kernel)} with {memory_text(kernel.memory)}, {'still stopping' if kernel.is_stopping else since}"

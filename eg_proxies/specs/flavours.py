@@ -1,0 +1,129 @@
+"""Reads EG_PROXIES_KERNELSPECS, whose entries each change an installed kernelspec, or make a new one from it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from eg_proxies.config.parsing.names import check_image
+from eg_proxies.config.parsing.scalars import is_blank, unpadded
+from eg_proxies.config.parsing.structures import YamlText, parse_members, parse_structure
+from eg_proxies.config.parsing.user_patterns import masked, unmasked
+from eg_proxies.config.precedence import FLAVOURS, GATEWAY_KEYS, check_kernelspec_key
+from eg_proxies.config.settings import KERNELSPEC_SETTINGS
+from eg_proxies.config.variables import checked
+from eg_proxies.model.errors import Refusal, quoted
+from eg_proxies.model.types import Json
+from eg_proxies.specs.edits import edited, parse_kernelspec_name, stored_form
+
+_OWN_KEYS = ("from", "display_name", "env")
+# In a kernelspec's `env`, each of these beats its setting. So an inherited one goes when an entry gives the setting.
+_VARIABLES = {
+    "image_name": "KERNEL_IMAGE",
+    "namespace": "KERNEL_NAMESPACE",
+    "memory_request": "KERNEL_MEMORY",
+    "memory_limit": "KERNEL_MEMORY_LIMIT",
+    "cpu_request": "KERNEL_CPUS",
+    "cpu_limit": "KERNEL_CPUS_LIMIT",
+    "cull_idle_timeout": "KERNEL_CULL_IDLE_TIMEOUT",
+}
+
+
+@dataclass(frozen=True)
+class Flavour:
+    """In `env` and `config`, None removes what the installed kernelspec has."""
+
+    name: str
+    base: str  # the installed kernelspec, which is `name` itself for an entry with no `from`
+    display_name: str
+    env: dict[str, str | None]
+    config: Json
+
+    def applied_to(self, document: Json) -> Json:
+        metadata = document.get("metadata", {})
+        proxy = metadata.get("process_proxy", {})
+        replaced = {_VARIABLES[setting]: None for setting in self.config if setting in _VARIABLES}
+        env = document.get("env", {}) | replaced | self.env
+        return document | {
+            "display_name": self.display_name or document.get("display_name", ""),
+            "env": {name: value for name, value in env.items() if value is not None},
+            "metadata": metadata | {"process_proxy": proxy | {"config": edited(proxy.get("config", {}), self.config)}},
+        }
+
+
+@dataclass(frozen=True)
+class Flavours:
+    entries: dict[str, Flavour] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)  # by the entry's name, or by FLAVOURS for the whole text
+
+
+def read_flavours(text: str) -> Flavours:
+    """One bad entry costs none of the others."""
+    flavours = Flavours()
+    try:
+        members = parse_members(masked(text))
+    except ValueError as error:
+        return Flavours(problems={FLAVOURS: f"{FLAVOURS} {error}. None of its entries applies."})
+    names = [unpadded(name).lower() for name, _ in members]
+    for name, (_, entry) in zip(names, members, strict=True):
+        try:
+            if names.count(name) > 1:
+                raise Refusal("It is given more than once. Merge the entries.")
+            flavours.entries[name] = _flavour(name, entry)
+        except Refusal as refusal:
+            flavours.problems[name] = left_out(name, refusal)
+    return flavours
+
+
+def left_out(name: str, refusal: Refusal) -> str:
+    return f"The entry {quoted(name)} of {FLAVOURS} is left out. {refusal}"
+
+
+def _flavour(name: str, text: str | None) -> Flavour:
+    given = _mapping("It", text)
+    for key in given:
+        check_kernelspec_key(key, _OWN_KEYS)
+    env = {name: value and unmasked(value) for name, value in _mapping("env", given.pop("env", None)).items()}
+    checked(env)
+    base, display_name = (_text(key, given.pop(key, None)) for key in ("from", "display_name"))
+    config = {key: None if value is None else _setting(key, value) for key, value in given.items()}
+    return Flavour(_name("Its name", name), _name("from", base or name), display_name, env, config)
+
+
+def _mapping(what: str, text: str | None) -> dict[str, str | None]:
+    try:
+        members = parse_members(text or "")
+    except ValueError as error:
+        raise Refusal(f"{what} {error}.") from None
+    for key, count in Counter(key for key, _ in members).items():
+        if count > 1:
+            raise Refusal(f"{quoted(key)} is given more than once.")
+    return dict(members)
+
+
+def _text(key: str, value: str | None) -> str:
+    if isinstance(value, YamlText):
+        raise Refusal(f"{key} must be text. Put it in quotes.")
+    return unmasked(value or "").strip()
+
+
+def _name(what: str, typed: str) -> str:
+    try:
+        return parse_kernelspec_name(unpadded(typed))
+    except ValueError as error:
+        raise Refusal(f"{what} {quoted(typed)} {error}.") from None
+
+
+def _setting(key: str, value: str) -> object:
+    if key.endswith("authorized_users") and isinstance(value, YamlText):  # Enterprise Gateway wants one string
+        users = parse_structure(value, as_typed=True)
+        if isinstance(users, list) and all(isinstance(user, str) for user in users):
+            return ",".join(users) or None
+    if key in GATEWAY_KEYS or KERNELSPEC_SETTINGS[key].kind.name == "text":
+        value = _text(key, value)
+    if is_blank(value):
+        return None
+    if key in GATEWAY_KEYS:
+        return check_image(key, value) if key.endswith("image_name") else value
+    try:
+        return stored_form(key, unmasked(value))
+    except ValueError as error:
+        raise Refusal(f"{key}={quoted(unmasked(value))} {error}.") from None
