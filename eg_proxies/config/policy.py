@@ -28,6 +28,7 @@ class ResourceLimits:
     limit: int | None = None
     ceiling: int | None = None
     ceiling_is_per_user: bool = False  # max_memory_per_user is lower than any ceiling for one kernel
+    is_fixed: bool = False  # client_may_choose leaves it out
 
 
 @dataclass(frozen=True)
@@ -133,10 +134,12 @@ def _limits(
     def capped(given: _Given | None) -> int | None:
         return min(given.amount, (ceiling or given).amount) if given else None
 
+    allowed = settings.kernel.client_may_choose
+    is_fixed = allowed is not None and resource.name not in allowed
     if ceiling and not limit and ceiling_is_default:
         # Kubernetes takes a missing request to equal the limit, which would reserve the whole ceiling.
-        return ResourceLimits(capped(request) or resource.least, ceiling.amount, ceiling.amount, per_user)
-    return ResourceLimits(capped(request), capped(limit), capped(ceiling), per_user)
+        return ResourceLimits(capped(request) or resource.least, ceiling.amount, ceiling.amount, per_user, is_fixed)
+    return ResourceLimits(capped(request), capped(limit), capped(ceiling), per_user, is_fixed)
 
 
 def _gpu_ceiling(settings: KernelSettings, env: Mapping[str, str]) -> int | None:

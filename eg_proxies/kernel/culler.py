@@ -104,7 +104,7 @@ class Culler:
         if record.state is State.ENDED and record.termination:
             return record.termination.message
         # Until a cell takes the notice. Tab wakes a kernel too, and its completions would otherwise be a riddle.
-        return notices.pod_lost(untold, record.home) if untold and untold.cause is Cause.CULLED else ""
+        return notices.pod_lost(untold, record.kept_home) if untold and untold.cause is Cause.CULLED else ""
 
     def _set_timer(self, at: float | None) -> None:
         if at == self._timer_at:

@@ -278,7 +278,7 @@ class Kernel:
 
     def _describe(self, termination: Termination) -> Notice:
         """A page is told as its cell goes to the new pod."""
-        return notices.pod_ended(termination, Outlook.RESTARTED, self.current.memory, self.record.home)
+        return notices.pod_ended(termination, Outlook.RESTARTED, self.current.memory, self.record.kept_home)
 
     def _is_exclusive(self) -> bool:
         return self.record.state is State.ENDED or self._turns.is_exclusive

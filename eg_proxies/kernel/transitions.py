@@ -136,8 +136,8 @@ class Transitions:
         self.recorder.metrics.launch_seconds.observe(self.clock() - began)
         pod, self.router.kernel_info = launched.pod, launched.kernel_info
         home = plan.home.path if plan.home else ""
-        lost_home = attempts.made_home and self.record.home
-        self.current.attach(launched.connection, notices.home_replaced(home) if lost_home else attempts.notice)
+        replaced = attempts.made_home and bool(self.record.home)
+        self.current.attach(launched.connection, notices.home_replaced(home) if replaced else attempts.notice)
         self.machine.move(
             State.RUNNING,
             pod_name=pod.name,
@@ -145,6 +145,7 @@ class Transitions:
             address=launched.connection.address,
             kernel_info=launched.kernel_info,
             home=home,
+            home_replaced=replaced,
         )
         self.host.pod_attached(self.record, pod)
         self.log.info("eg-proxies: kernel %s runs in pod %s/%s.", self.options.kernel_id, pod.namespace, pod.name)

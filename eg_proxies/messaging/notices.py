@@ -217,6 +217,8 @@ def _action(suspend: bool) -> str:
 
 
 def _more_memory(memory: ResourceLimits) -> str:
+    if memory.is_fixed:
+        return "For more, change to a kernel with more memory. If the list has none, ask an operator."
     if memory.ceiling and memory.limit == memory.ceiling:
         setting = memory_ceiling_name(memory)
         return f"That is the most that KERNEL_MEMORY_LIMIT may ask for here: an operator can raise {setting}."

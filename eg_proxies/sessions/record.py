@@ -57,12 +57,18 @@ class KernelRecord:
     application: str = ""  # the name of its SparkApplication
     has_companions: bool = False  # a Secret, ConfigMap or Service from a site's template
     home: str = ""  # where its pod mounts the user's home
+    home_replaced: bool = False  # someone had deleted the home of the pod before this one
     policy: Policy | None = None
     launch_timeout: float = 60.0
     kernel_info: Json = field(default_factory=dict)
     termination: Termination | None = None  # why its last pod ended
     failure: str = ""  # why it is FAILED
     awaits_deletion: bool = False  # it is FAILED only because its old pod is not confirmed gone
+
+    @property
+    def kept_home(self) -> str:
+        """The home that this pod has from the one before it, if any."""
+        return "" if self.home_replaced else self.home
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +104,7 @@ _PLAIN_RECORD = {
     "application": str,
     "has_companions": bool,
     "home": str,
+    "home_replaced": bool,
     "launch_timeout": (int, float),
     "kernel_info": dict,
     "failure": str,
@@ -185,7 +192,8 @@ def _plain(ours: Json, types: Json) -> Json:
 
 def _policy_fields(fields: list[tuple[str, object]]) -> Json:
     """Those that the first release lacked are stored only where they are in use."""
-    return dict(field for field in fields if field not in (("max_gpus", None), ("ceiling_is_per_user", False)))
+    unused = ("max_gpus", None), ("ceiling_is_per_user", False), ("is_fixed", False)
+    return dict(field for field in fields if field not in unused)
 
 
 def _policy(stored: Json) -> Policy:
@@ -193,8 +201,8 @@ def _policy(stored: Json) -> Policy:
 
 
 def _limits(amounts: Json) -> ResourceLimits:
-    per_user = bool(amounts.get("ceiling_is_per_user"))
-    return ResourceLimits(amounts["request"], amounts["limit"], amounts["ceiling"], per_user)
+    per_user, is_fixed = bool(amounts.get("ceiling_is_per_user")), bool(amounts.get("is_fixed"))
+    return ResourceLimits(amounts["request"], amounts["limit"], amounts["ceiling"], per_user, is_fixed)
 
 
 def _termination(stored: Json | None) -> Termination | None:

@@ -28,7 +28,7 @@ c.Spawner.args = ["--allow-root"]
 c.Spawner.http_timeout = c.Spawner.start_timeout = 120
 c.Spawner.environment = {{"JUPYTERHUB_SINGLEUSER_APP": "jupyter_server"}}
 c.JupyterHub.services = [{{"name": "test", "api_token": "{token}"}}]
-c.JupyterHub.load_roles = [{{"name": "test", "services": ["test"], "scopes": ["admin:users", "servers", "tokens"]}}]
+c.JupyterHub.load_roles = [{{"name": "admin", "services": ["test"]}}]
 """
 
 
@@ -64,6 +64,10 @@ class Hub(Client):
         until(lambda: self.request("GET", path).json["server"], 120, f"the server of {user}", every=0.3)
         server = self.request("GET", path).json["server"]
         return UserServer(self.url + server.rstrip("/"), self.request("POST", f"{path}/tokens").json["token"])
+
+    def environment_of(self, user: str) -> Env:
+        pid = self.request("GET", f"/hub/api/users/{user}").json["servers"][""]["state"]["pid"]
+        return dict(line.split("=", 1) for line in Path(f"/proc/{pid}/environ").read_text().split("\0") if line)
 
     def answers(self) -> bool:
         with suppress(requests.ConnectionError):

@@ -38,6 +38,10 @@ class Ledger:
         assert self._reader.is_alive(), "The ledger's watch has ended"
         return list(self._pods.get(kernel_id, {}).values())
 
+    def pods_of(self, user: str) -> list[Json]:
+        pods = [pod for kernel_id in list(self._pods) for pod in self.pods(kernel_id)]
+        return [pod for pod in pods if pod["metadata"].get("annotations", {}).get("eg-proxies/user") == user]
+
     def overlaps(self, *kernel_ids: str) -> list[str]:
         assert self._reader.is_alive(), "The ledger's watch has ended"
         return [words for kernel_id, words in self._overlaps if kernel_id in kernel_ids]

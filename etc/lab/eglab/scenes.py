@@ -11,6 +11,15 @@ from .ledger import Ledger
 from .waiting import until
 
 EAT_MEMORY = "hoard = []\nwhile True: hoard.append(b'x' * 2**24)"
+# With the pod's own token, as a dry run. It prints the API server's status.
+CREATE_A_POD = """import json, os, pathlib, ssl, urllib.request
+account = pathlib.Path('/var/run/secrets/kubernetes.io/serviceaccount')
+token, namespace = ((account / name).read_text() for name in ('token', 'namespace'))
+pod = {'metadata': {'name': 'mine'}, 'spec': {'containers': [{'name': 'mine', 'image': 'lab.test/pause:1'}]}}
+url = f"https://{os.environ['KUBERNETES_SERVICE_HOST']}/api/v1/namespaces/{namespace}/pods?dryRun=All"
+headers = {'Authorization': f'Bearer {token}', 'Content-Type': 'application/json'}
+request = urllib.request.Request(url, json.dumps(pod).encode(), headers)
+print(urllib.request.urlopen(request, context=ssl.create_default_context(cafile=account / 'ca.crt')).status)"""
 
 
 def name_of(item: Json) -> str:

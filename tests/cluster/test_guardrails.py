@@ -1,0 +1,218 @@
+"""The limits that a user cannot step round, and who may start what."""
+
+import json
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from eglab import kube, manual
+from eglab.gateway import MANAGER
+from eglab.jupyterhub import jupyterhub
+from eglab.kernelspecs import MANAGED, PYTHON_IMAGE
+from eglab.ledger import Ledger
+from eglab.scenes import CREATE_A_POD, await_state
+from eglab.session_stores import FileStore
+from eglab.signing import KEY, signed
+from eglab.together import side_by_side
+from eglab.waiting import until
+
+from eg_proxies.config.choices import CHOICES
+from eg_proxies.manifests.names import user_slug
+
+COMMAND = Path(sys.prefix, "bin/eg-proxies")
+OPERATOR = "eg_proxies.ManagedSparkOperatorProcessProxy"
+ENVIRONMENT = "import os; print(dict(os.environ))"
+
+
+@pytest.fixture
+def user(namespace):
+    """A name that no other test has, since a user's pods count wherever they are."""
+    return f"user of {namespace}"
+
+
+def test_a_choice_that_is_not_allowed_is_named_on_every_kind_of_launch(gateway):
+    only = {"client_may_choose": ["memory"]}
+    specs = [
+        gateway.spec("pod", **only),
+        gateway.stock_spec("script", MANAGED, **only),
+        gateway.stock_spec("template", MANAGED, **only),
+        gateway.stock_spec("spark", MANAGED, "spark_python_kubernetes", **only),
+        gateway.stock_spec("operator", OPERATOR, "spark_python_operator", **only),
+    ]
+    assert gateway.run_beside(COMMAND, "adopt", "--in-process", gateway.kernels_dir / "template").returncode == 0
+    variables = [name for choice, names in CHOICES.items() if choice != "memory" for name in names]
+    for spec in specs:
+        for variable in (*variables, "KERNEL_image"):
+            reply = gateway.launch(spec, **{variable: "1"})
+            assert (reply.status, reply.json["message"].split()[0]) == (403, variable), spec
+    kernel = gateway.start_kernel("pod", KERNEL_MEMORY_LIMIT="300Mi", KERNEL_IMAGE="", KERNEL_COURSE="stats")
+    assert kube.pod(kernel)["spec"]["containers"][0]["resources"]["limits"]["memory"] == "300Mi"
+
+
+def test_what_the_kernelspec_gives_is_no_choice_of_the_clients(gateway):
+    mounts = "[{name: data, mountPath: /data, readOnly: true}]"
+    env = {"KERNEL_UID": "1234", "KERNEL_VOLUMES": "[{name: data, emptyDir: {}}]", "KERNEL_VOLUME_MOUNTS": mounts}
+    spec = gateway.spec("fixed", env=env | {"KERNEL_IMAGE": PYTHON_IMAGE}, client_may_choose=[])
+    assert gateway.launch(spec, KERNEL_VOLUME_MOUNTS="[{name: data, mountPath: /data}]").status == 403
+    kernel = gateway.start_kernel(spec, KERNEL_VOLUME_MOUNTS=" ", KERNEL_UID="")
+    assert gateway.restart(kernel).status == 200
+    assert (
+        gateway.notebook(kernel).run("import os; print(os.getuid(), os.access('/data', os.W_OK))").text == "1234 False"
+    )
+
+
+def test_without_a_token_a_cell_cannot_create_a_pod(gateway):
+    assert gateway.notebook(gateway.start_kernel()).run(CREATE_A_POD).text == "201"
+    kernel = gateway.start_kernel(gateway.spec("tokenless", service_account_token=False))
+    assert gateway.notebook(kernel).run(CREATE_A_POD).errors[0]["ename"] == "FileNotFoundError"
+    assert not kube.items("rolebindings", kube.pod(kernel)["metadata"]["namespace"])
+    reply = gateway.launch(gateway.stock_spec("script", MANAGED, service_account_token=False))
+    assert (reply.status, "service_account_token=false cannot hold" in reply.json["message"]) == (400, True)
+
+
+def test_gpus_above_the_ceiling_are_refused(gateway):
+    spec = gateway.spec("few_gpus", max_gpus=1)
+    assert (
+        gateway.launch(spec, KERNEL_GPUS_LIMIT="2")
+        .json["message"]
+        .startswith("KERNEL_GPUS_LIMIT=2 is above max_gpus=1")
+    )
+    overrides = "spec: {containers: [{name: kernel, resources: {limits: {nvidia.com/gpu: 1}}}]}"
+    reply = gateway.launch(gateway.spec("no_gpus", max_gpus=0, pod_overrides=overrides))
+    assert reply.json["message"].startswith("Above max_gpus=0")
+
+
+def test_simultaneous_starts_on_two_replicas_stay_within_the_users_memory(make_gateway, user, tmp_path):
+    env = FileStore(tmp_path).env | {"EG_PROXIES_MAX_MEMORY_PER_USER": "1Gi"}
+    replicas = side_by_side(*[partial(make_gateway, env, [MANAGER])] * 2)
+    mine = {"KERNEL_USERNAME": user, "KERNEL_MEMORY_LIMIT": "400Mi"}
+    with Ledger() as ledger:
+        replies = side_by_side(*(partial(replica.launch, **mine) for replica in replicas * 4))
+        assert sorted(reply.status for reply in replies) == [201] * 2 + [403] * 6
+        started = {
+            reply.json["id"]: replica
+            for reply, replica in zip(replies, replicas * 4, strict=True)
+            if reply.status == 201
+        }
+        until(lambda: all(map(ledger.pods, started)), what="the ledger to catch up")
+        assert len(ledger.pods_of(user)) == 2, "no pod was made for a start that was refused"
+
+    refusal = replicas[0].launch(**mine).json["message"]
+    assert refusal.startswith("Over your 1Gi of memory. Shut down python_managed (")
+    assert "needs 400Mi, and your kernels hold 800Mi" in refusal
+    assert all(kernel[:8] in refusal and kernel not in refusal for kernel in started)
+    replicas[1].start_kernel(**mine | {"KERNEL_USERNAME": f"another {user}"})
+
+    kernel, replica = next(iter(started.items()))
+    assert replica.restart(kernel).status == 200
+    assert replica.delete(kernel).status == 204
+    replicas[1].start_kernel(**mine)
+    lock = f"eg-proxies-memory-{user_slug(user)}"
+    until(lambda: not kube.get("configmaps", lock, kube.GATEWAY_NAMESPACE), what="the user's lock to go")
+
+
+def test_a_sleeping_kernel_counts_nothing_and_needs_room_to_wake(gateway, user):
+    spec = gateway.spec("shared", memory_limit="600Mi", max_memory_per_user="1Gi")
+    sleeper = gateway.start_kernel(spec, KERNEL_USERNAME=user, KERNEL_CULL_IDLE_TIMEOUT="2")
+    await_state(gateway, sleeper, "suspended")
+    awake = gateway.start_kernel(spec, KERNEL_USERNAME=user)
+    notebook = gateway.notebook(sleeper)
+    [error] = notebook.run("6 * 7").errors
+    assert f"Shut down shared ({awake[:8]})" in error["evalue"]
+    assert gateway.delete(awake).status == 204
+    assert notebook.run("6 * 7").text.endswith("42")
+
+
+def test_a_scripts_pod_and_a_stock_pod_count_towards_the_users_memory(gateway, namespace):
+    mine = {"KERNEL_USERNAME": namespace, "KERNEL_MEMORY": "100Mi", "KERNEL_MEMORY_LIMIT": "400Mi"}
+    script = gateway.stock_spec("script", MANAGED, max_memory_per_user="1Gi")
+    side_by_side(*(partial(gateway.start_kernel, spec, **mine) for spec in ("stock_python", script)))
+    assert "your kernels hold 800Mi" in gateway.launch(script, **mine).json["message"]
+    assert "above max_memory_per_user=1Gi" in gateway.launch(script, KERNEL_MEMORY_LIMIT="2Gi").json["message"]
+
+
+def test_managed_only_lists_and_starts_only_what_is_ours_and_allowed(make_gateway):
+    allowed = [
+        f"--KernelSpecManager.whitelist={name}" for name in ("python_managed", "stock_python", "site", "python3")
+    ]
+    env = {"EG_PROXIES_MANAGED_ONLY": "true", "PYTHONPATH": str(Path(__file__).parent)}
+    gateway = make_gateway(env, [MANAGER, *allowed, "--EnterpriseGatewayApp.default_kernel_name=stock_python"])
+    gateway.spec("hidden")
+    gateway.stock_spec("site", "site_proxy.SiteProxy")
+    assert set(gateway.get("/api/kernelspecs").json["kernelspecs"]) == {"python_managed", "site"}
+    for name in ("stock_python", "STOCK_python", "hidden", "python", "python3", "missing", "", None):
+        reply = gateway.launch(name)
+        assert (reply.status, "is not offered here" in reply.json["message"]) == (403, True), name
+        assert gateway.get(f"/api/kernelspecs/{name or 'stock_python'}").status == 404
+    assert gateway.request("POST", "/api/kernels").status == 403
+    session = {"path": "a.ipynb", "type": "notebook", "kernel": {"name": "stock_python"}}
+    assert gateway.request("POST", "/api/sessions", session).status >= 400
+    assert gateway.get("/api/kernels").json == []
+    side_by_side(gateway.start_kernel, partial(gateway.start_kernel, "site"))
+
+
+def test_a_start_needs_its_users_signature_which_goes_no_further(make_gateway, tmp_path):
+    env = FileStore(tmp_path).env | {"EG_PROXIES_USER_SIGNING_KEY": f"{KEY}\n"}
+    env["EG_INHERITED_ENVS"] = "PATH,EG_PROXIES_USER_SIGNING_KEY"
+    gateway = make_gateway(env, [MANAGER, "--log-level=DEBUG"])
+    good = signed("zoe")
+    signature = good["KERNEL_USER_SIGNATURE"]
+    bad = [{}, signed("zoe", "another key"), good | {"KERNEL_USERNAME": "Zoe"}, good | {"KERNEL_USER_SIGNATURE": "é"}]
+    specs = ["python_managed", "stock_python", gateway.stock_spec("script", MANAGED)]
+    for spec in specs:
+        for variables in bad:
+            reply = gateway.launch(spec, **variables)
+            assert (reply.status, reply.json["message"].split()[0]) == (403, "KERNEL_USER_SIGNATURE")
+        assert gateway.request("POST", "/api/kernels", {"name": spec}).status == 403
+
+    kernels = side_by_side(*(partial(gateway.start_kernel, spec, **good) for spec in specs))
+    assert gateway.restart(kernels[0]).status == 200
+    gateway.start_kernel(**signed("李明"))
+    seen = [json.dumps(kube.pod(kernel)) + gateway.notebook(kernel).run(ENVIRONMENT).text for kernel in kernels]
+    seen += [file.read_text() for file in tmp_path.glob("kernel_sessions/*.json")]
+    assert len(seen) == 7
+    folder = gateway.kernels_dir / "python_managed"
+    for arguments in (["check", folder], ["check", "--json", folder], ["doctor"]):
+        done = gateway.run_beside(COMMAND, *arguments)
+        seen.append(done.stdout + done.stderr)
+        assert "user_signing_key" in done.stdout
+    assert [text for text in (*seen, gateway.log) if KEY in text or signature in text] == []
+
+
+@pytest.mark.parametrize("is_signed", [True, False])
+def test_with_class_name_alone_the_very_first_start_is_checked_too(make_gateway, is_signed):
+    gateway = make_gateway({"EG_PROXIES_USER_SIGNING_KEY": KEY})
+    reply = gateway.launch(**signed("ada", KEY if is_signed else "another key"))
+    assert reply.status == (201 if is_signed else 403)
+    assert gateway.launch("stock_python").status == 403
+    assert "Starts before the first managed one escape user_signing_key" in gateway.log
+
+
+def test_an_access_setting_that_cannot_be_read_refuses_every_start(make_gateway):
+    gateway = make_gateway({"EG_PROXIES_MANAGED_ONLY": "ture"}, [MANAGER])
+    assert "managed_only='ture' is not a switch" in gateway.launch("stock_python").json["message"]
+
+
+def test_jupyterhub_signs_for_each_user_as_the_manual_says(make_gateway, storage):
+    env = {"EG_PROXIES_USER_SIGNING_KEY": KEY, "EG_AUTH_TOKEN": "shared", "EG_LIST_KERNELS": "False"}
+    gateway = make_gateway(env, [MANAGER])
+    gateway.spec("python_managed", **storage.settings)
+    [config] = manual.blocks("docs/security.md", "Sign usernames in JupyterHub", "python")
+    with jupyterhub(gateway, config, {"USER_SIGNING_KEY": KEY, "GATEWAY_TOKEN": "shared"}) as hub:
+        servers = dict(
+            zip(("ada", "bo"), side_by_side(partial(hub.log_in, "ada"), partial(hub.log_in, "bo")), strict=True)
+        )
+        for name, server in servers.items():
+            with server.open_notebook("python_managed") as notebook:
+                code = "import glob, os; open(os.environ['KERNEL_USERNAME'] + '.txt', 'w'); print(*glob.glob('*.txt'))"
+                assert notebook.run(code).text == f"{name}.txt"
+
+        # All that a user can read in their own server's environment
+        variables = hub.environment_of("bo")
+        assert KEY not in "".join(variables.values())
+        assert (
+            gateway.launch(KERNEL_USERNAME="ada", KERNEL_USER_SIGNATURE=variables["KERNEL_USER_SIGNATURE"]).status
+            == 403
+        )
+    assert sorted(claim["metadata"]["annotations"]["eg-proxies/user"] for claim in storage.claims()) == ["ada", "bo"]
