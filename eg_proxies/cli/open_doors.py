@@ -10,7 +10,6 @@ from eg_proxies.specs.gateway_config import GatewayConfig
 
 SHORTEST_KEY = 16
 _CEILINGS = {"memory": "max_memory_limit", "cpu": "max_cpu_limit", "gpu": "max_gpus"}
-_CEILINGS["idle_timeout"] = "max_cull_idle_timeout"
 
 
 def open_doors(gateway: GatewayConfig, plans: Mapping[str, Plan], unmanaged: list[str]) -> list[Finding]:
@@ -74,8 +73,8 @@ def _choices(plan: Plan) -> list[str]:
 
 
 def _free_choices(plan: Plan) -> list[str]:
-    """Those that no ceiling can bound. A pod's name gives nothing away."""
-    harmless = (*_CEILINGS, "pod_name", *(() if plan.kind.is_spark else ["spark_options"]))
+    """Those that no ceiling can bound. The idle timeout is its own ceiling, and a pod's name gives nothing away."""
+    harmless = (*_CEILINGS, "idle_timeout", "pod_name", *(() if plan.kind.is_spark else ["spark_options"]))
     return [choice for choice in _choices(plan) if choice not in harmless]
 
 
@@ -85,6 +84,5 @@ def _is_unbounded(plan: Plan, choice: str) -> bool:
         "memory": policy.memory.ceiling,
         "cpu": policy.cpu.ceiling,
         "gpu": policy.max_gpus is not None,
-        "idle_timeout": plan.settings.kernel.max_cull_idle_timeout,
     }
     return choice in _choices(plan) and not bounded[choice]

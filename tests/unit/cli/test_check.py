@@ -250,3 +250,32 @@ def test_karpenters_annotation_is_the_one_that_reaches_the_driver_of_spark_submi
 
     assert warnings("karpenter.sh/do-not-disrupt") == ""
     assert "does not get annotations" in warnings("team")
+
+
+def test_what_a_template_leaves_out_is_named(tmp_path):
+    folder = kernelspec(tmp_path)
+    container = "{name: kernel, image: '{{ kernel_image }}', securityContext: {runAsNonRoot: true}}"
+    (folder / "kernel-pod.yaml.j2").write_text(
+        f"kind: Pod\nspec: {{enableServiceLinks: false, containers: [{container}]}}"
+    )
+    [warning] = verdict(folder)["warnings"]
+    assert all(field in warning for field in ("seccompProfile", "allowPrivilegeEscalation", "capabilities", "fsGroup"))
+    assert not any(field in warning for field in ("runAsNonRoot", "enableServiceLinks"))
+    (folder / "kernel-pod.yaml.j2").write_text("kind: Pod\nspec: {containers: [{name: kernel, image: a}]}")
+    assert "runAsNonRoot" in verdict(folder)["warnings"][0]
+
+
+def test_what_a_scripts_pod_does_not_get_is_named(tmp_path):
+    config = {"env_from": [{"secretRef": {"name": "db"}}], "shm_size": "1Gi", "home_size": "1Gi"}
+    not_applied, home = verdict(kernelspec(tmp_path, config=config, argv=["launch"]))["warnings"]
+    assert "does not get env_from." in not_applied
+    assert "ReadWriteMany" in home
+
+
+@pytest.mark.parametrize("key", ["a-long-secret-key", 1234567890123456])
+def test_the_signing_key_is_never_shown(tmp_path, key):
+    config = {"ManagedKubernetesProcessProxy": {"user_signing_key": key}}
+    (tmp_path / "jupyter_enterprise_gateway_config.json").write_text(json.dumps(config))
+    for options in ([], ["--json"]):
+        output = cli("check", *options, PACKAGED / "r_managed", JUPYTER_CONFIG_DIR=tmp_path).output
+        assert ("user_signing_key" in output, str(key) in output) == (True, False)

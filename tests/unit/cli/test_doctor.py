@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from eglab.paths import REPO
 
 from ..commands import cli, kernelspec
 
@@ -52,3 +53,44 @@ def test_a_version_that_the_gateway_does_not_support(doctor, tmp_path, monkeypat
     (tmp_path / "jupyter_client-8.6.0.dist-info/METADATA").write_text("Name: jupyter_client\nVersion: 8.6.0\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert doctor()["jupyter-client"] == "problem: 8.6.0 is not supported. Run: pip install 'jupyter-client<7,>=6.1.12'"
+
+
+SHUT = {
+    "user_signing_key": {"EG_PROXIES_USER_SIGNING_KEY": "0123456789abcdef"},
+    "list_kernels": {"EG_LIST_KERNELS": "False"},
+    "auth_token": {"EG_AUTH_TOKEN": "secret"},
+    "managed_only": {"EG_PROXIES_MANAGED_ONLY": "true"},
+    "client_may_choose": {"EG_PROXIES_CLIENT_MAY_CHOOSE": "memory, cpu, gpu, idle_timeout"},
+    "max_cpu_limit": {"EG_PROXIES_MAX_CPU_LIMIT": "2"},
+    "max_gpus": {"EG_PROXIES_MAX_GPUS": "0"},
+    "max_memory_per_user": {"EG_PROXIES_MAX_MEMORY_PER_USER": "4Gi"},
+    "service_account_token": {"EG_PROXIES_SERVICE_ACCOUNT_TOKEN": "false"},
+}
+
+
+def test_each_open_door_is_named_until_its_own_setting_shuts_it(doctor, tmp_path):
+    kernelspec(tmp_path / "kernels/ours", config={"home_size": "1Gi"})
+    kernelspec(tmp_path / "kernels/stock", "enterprise_gateway.Stock", argv=["launch"])
+    found, env = doctor(security=True), {"JUPYTER_CONFIG_DIR": REPO / "etc/images"}
+    assert "any user's home" in found["user_signing_key"]
+    assert "Clients can start stock" in found["managed_only"]
+    for number, (door, remedy) in enumerate(SHUT.items()):
+        assert doctor(security=True, **env).keys() == set(list(SHUT)[number:])
+        assert found[door].startswith("warning")
+        env |= remedy
+    assert doctor(security=True, **env) == {}
+    assert doctor(security=True, **env, EG_CLIENT_ENVS="*").keys() == {"client_envs"}
+    assert doctor(security=True, **env | {"EG_PROXIES_USER_SIGNING_KEY": "short"}).keys() == {"user_signing_key"}
+    del env["JUPYTER_CONFIG_DIR"]
+    assert "escape managed_only and user_signing_key" in doctor(security=True, **env)["kernel manager"]
+
+
+def test_flavours(doctor, tmp_path):
+    kernelspec(tmp_path / "kernels/base")
+    flavours = "{twin: {from: base}, hidden: {from: base, memory_limit: 1Gi}, bad: {from: gone}}"
+    found = doctor(EG_PROXIES_KERNELSPECS=flavours, EG_ALLOWED_KERNELS='["base","twin"]')
+    assert found.keys() == {"twin", "hidden", "bad", "API server"}
+    assert "the same name for it as for base" in found["twin"]
+    assert "kernel.allowedKernels" in found["hidden"]
+    assert found["bad"].startswith("problem")
+    assert doctor(EG_PROXIES_KERNELSPECS="[small]")["kernelspecs"].startswith("problem: EG_PROXIES_KERNELSPECS is not")
