@@ -112,7 +112,9 @@ def no_room(most: int, needed: int, others: list[UserKernel]) -> str:
         if lacking > 0 and not kernel.is_stopping:
             to_stop.append(kernel)
             lacking -= kernel.memory
-    remedy = f"Shut down {' and '.join(map(_name, to_stop))}" if lacking <= 0 else "Wait for your last kernel to stop"
+    # With list_kernels off, JupyterLab's sidebar shows no kernels to shut down.
+    shut_down = f"Shut down {' and '.join(map(_name, to_stop))} from the notebook's Kernel menu"
+    remedy = shut_down if lacking <= 0 else "Wait for your last kernel to stop"
     running = [_described(kernel) for kernel in others[:MOST_NAMED]]
     running += [f"{len(others) - MOST_NAMED} more"] if len(others) > MOST_NAMED else []
     return (

@@ -26,6 +26,8 @@ def is_selected(item, selector):
 
     def holds(term):
         name, equals, value = term.partition("=")
+        if name.startswith("!"):
+            return name[1:] not in labels
         if name.endswith("!"):
             return labels.get(name[:-1]) != value
         return labels.get(name) == value if equals else name in labels
