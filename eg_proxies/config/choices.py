@@ -1,7 +1,7 @@
 """What a start request may choose, as the setting `client_may_choose` lists it."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 
 from eg_proxies.config.parsing.scalars import OFF, tidy
 from eg_proxies.config.parsing.structures import parse_words
@@ -20,7 +20,6 @@ CHOICES = {
     "pod_name": ("KERNEL_POD_NAME",),
     "spark_options": ("KERNEL_EXTRA_SPARK_OPTS",),
 }
-_CHOICE_OF = {variable: choice for choice, variables in CHOICES.items() for variable in variables}
 
 
 def parse_choices(value: object) -> list[str]:
@@ -37,15 +36,24 @@ def parse_choices(value: object) -> list[str]:
     return [choice for choice in CHOICES if choice in words]
 
 
-def check_choices(sent: Iterable[tuple[str, str]], allowed: Collection[str] | None) -> None:
-    """A pod template gets the variables in lower case, so to it `KERNEL_image` is `KERNEL_IMAGE`."""
-    if allowed is None:
-        return
-    chosen = {name: _CHOICE_OF.get(name.upper()) for name, value in sent if value.strip()}
-    if refused := [name for name, choice in chosen.items() if choice and choice not in allowed]:
+def allowed_part(
+    sent: Mapping[str, str], allowed: Collection[str] | None, inherited: Mapping[str, str]
+) -> dict[str, str]:
+    """Refuses a choice that is not allowed. A blank one is only left out, so that it cannot erase the kernelspec's.
+
+    The gateway adds its `inherited` variables to the client's. A pod template gets all of them in lower case, so to it
+    `KERNEL_image` is `KERNEL_IMAGE`.
+    """
+    closed = {
+        name for choice, names in CHOICES.items() if allowed is not None and choice not in allowed for name in names
+    }
+    chosen = {name: str(value or "").strip() for name, value in sent.items() if name.upper() in closed}
+    if refused := [name for name, value in chosen.items() if value != inherited.get(name, "").strip()]:
+        choices = ", ".join(allowed or ["no choice"])
         raise Refusal(
             f"{', '.join(refused)} cannot be chosen here. Start without {'it' if len(refused) == 1 else 'them'}, "
-            f"or pick another kernel. The operator's client_may_choose allows {', '.join(allowed) or 'no choice'}.",
+            f"or pick another kernel. The operator's client_may_choose allows {choices}.",
             403,
             Failure.REFUSED,
         )
+    return {name: value for name, value in sent.items() if chosen.get(name) != ""}

@@ -13,7 +13,6 @@ from traitlets import HasTraits, MetaHasTraits
 
 from eg_proxies.config.policy import Policy, ResourceLimits, decide
 from eg_proxies.config.precedence import Settings, resolve, traitlets_values
-from eg_proxies.config.settings import SETTINGS
 from eg_proxies.gateway.errors import as_refusal, as_reply
 from eg_proxies.gateway.manager_adapter import KernelManagerAdapter, adapter_of
 from eg_proxies.gateway.planning import plan_for
@@ -25,8 +24,17 @@ from eg_proxies.model.tasks import is_set_within
 from eg_proxies.model.types import Json
 from eg_proxies.sessions.record import KEY, KernelRecord, State, StoredSession, StoreError, our_part, read_session
 
-# A site's subclass may well have attributes of its own by the first three names. The others are the operator's alone.
-_ATTRIBUTES = SETTINGS.keys() - {"namespace", "volumes", "volume_mounts", "managed_only", "user_signing_key"}
+# The settings that are attributes of the proxy. Add none: a site's subclass may already use that name for itself.
+_ATTRIBUTES = {
+    *("deletion_timeout", "on_deletion_timeout", "wake_timeout", "breaker_threshold", "breaker_cooldown"),
+    *("memory_request", "memory_limit", "max_memory_limit", "memory_warning", "cpu_request", "cpu_limit"),
+    *("max_cpu_limit", "cull_idle_timeout", "max_cull_idle_timeout", "cull_connected", "cull_busy", "cull_warning"),
+    *("max_age", "idle_action", "suspend_timeout", "priority_class", "scheduler_name", "node_selector"),
+    *("tolerations", "labels", "annotations", "seccomp_profile", "cluster_assigns_ids", "max_pending_launches"),
+    *("max_queued_launches", "history_path", "history_limit", "keep_kernels_on_exit", "orphan_grace", "installation"),
+    *("max_output_size", "max_output_backlog", "max_offline_output", "max_message_size", "max_waiting_messages"),
+    *("max_waiting_size", "max_connections"),
+}
 
 
 class _Meta(MetaHasTraits, ABCMeta):
@@ -36,7 +44,7 @@ class _Meta(MetaHasTraits, ABCMeta):
 class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass=_Meta):
     """A fresh pod for each launch, confirmed deletion, limits, idle suspension and explained deaths.
 
-    Nearly every setting is an attribute, which a subclass may read, or set before the launch.
+    The settings above are attributes, which a subclass may read, or set before the launch.
     """
 
     def __init__(self, kernel_manager: Any, proxy_config: Json) -> None:

@@ -136,7 +136,8 @@ class Transitions:
         self.recorder.metrics.launch_seconds.observe(self.clock() - began)
         pod, self.router.kernel_info = launched.pod, launched.kernel_info
         home = plan.home.path if plan.home else ""
-        replaced = attempts.made_home and bool(self.record.home)
+        is_new_home = launched.home_uid != self.record.home_uid
+        replaced = is_new_home and home and self.record.home_uid
         self.current.attach(launched.connection, notices.home_replaced(home) if replaced else attempts.notice)
         self.machine.move(
             State.RUNNING,
@@ -145,7 +146,8 @@ class Transitions:
             address=launched.connection.address,
             kernel_info=launched.kernel_info,
             home=home,
-            home_replaced=replaced,
+            home_uid=launched.home_uid,
+            is_new_home=is_new_home,
         )
         self.host.pod_attached(self.record, pod)
         self.log.info("eg-proxies: kernel %s runs in pod %s/%s.", self.options.kernel_id, pod.namespace, pod.name)

@@ -7,18 +7,19 @@ from kubernetes.utils import parse_quantity
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.objects import check_user, create_once
 from eg_proxies.kube.paths import path
-from eg_proxies.manifests.homes import HOME_LABEL, STORAGE_ANNOTATION, Home
+from eg_proxies.manifests.homes import HOME_LABEL, STORAGE_ANNOTATION, Home, storage_asked
 from eg_proxies.manifests.names import USER_ANNOTATION
 from eg_proxies.model.types import Json
 
 _CLAIMS = "persistentvolumeclaims"
+_SOURCES = ("volumeName", "dataSource", "dataSourceRef", "selector")  # by which a claim can have files
 # Kubernetes sets one of these as soon as it finds the claim's storage class and hands the claim to its provisioner.
 _HANDED_OVER = ("volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner")
 
 
 @dataclass(frozen=True)
 class HomeClaim:
-    is_new: bool
+    uid: str
     attaches_to_one_node: bool  # as the claim is, whatever the settings say by now
 
 
@@ -55,19 +56,20 @@ async def ensure_home(api: Api, namespace: str, home: Home) -> HomeClaim:
         # The version makes this fail if the claim has been given a volume since it was read.
         await api.delete(where, found["metadata"]["uid"], version=found["metadata"]["resourceVersion"])
         raise ApiError(503, f"Volume claim {home.claim_name} never got a volume, and is being asked for again")
-    return HomeClaim(is_new=not found, attaches_to_one_node="ReadWriteMany" not in claim["spec"]["accessModes"])
-
-
-def has_volume(claim: Json) -> bool:
-    return bool(claim["spec"].get("volumeName"))
+    return HomeClaim(claim["metadata"]["uid"], attaches_to_one_node="ReadWriteMany" not in claim["spec"]["accessModes"])
 
 
 def lacks_provisioner(claim: Json) -> bool:
     annotations = claim["metadata"].get("annotations", {})
-    return not has_volume(claim) and not any(name in annotations for name in _HANDED_OVER)
+    return not claim["spec"].get("volumeName") and not any(name in annotations for name in _HANDED_OVER)
 
 
 def _is_outdated_request(claim: Json, wanted: Json) -> bool:
-    """A claim's class and mode cannot be changed, so a mistake in them would otherwise lock its user out for good."""
-    asked = claim["metadata"].get("annotations", {}).get(STORAGE_ANNOTATION)
-    return not has_volume(claim) and asked not in (None, wanted["metadata"]["annotations"][STORAGE_ANNOTATION])
+    """A claim's class and mode cannot be changed, so a mistake in them would otherwise lock its user out for good.
+
+    Only a claim that is just as we made it counts. One that is restored from a backup has our annotations too.
+    """
+    asked, spec = claim["metadata"].get("annotations", {}).get(STORAGE_ANNOTATION), claim["spec"]
+    if asked in (None, wanted["metadata"]["annotations"][STORAGE_ANNOTATION]) or any(map(spec.get, _SOURCES)):
+        return False
+    return asked in (storage_asked(spec["accessModes"][0], name) for name in (spec.get("storageClassName"), None))

@@ -54,6 +54,7 @@ class Pod:
     cpu_limit: int | None
     gpus: int
     needs: tuple[tuple[str, str], ...]  # (plural, name) of what its volumes cannot do without
+    mounted_claims: tuple[tuple[str, str], ...]  # (name, path) in the kernel's container
     gone: bool = False
 
     @property
@@ -105,6 +106,12 @@ def read_pod(pod: Json) -> Pod:
         cpu_limit=int(parse_quantity(limits.get("cpu", "0")) * 1000) or None,
         gpus=int(parse_quantity(limits.get(GPU, "0"))),
         needs=tuple(need for volume in spec.get("volumes", ()) if (need := _need(volume))),
+        mounted_claims=tuple(
+            (volume["persistentVolumeClaim"]["claimName"], mount["mountPath"])
+            for volume in spec.get("volumes", ())
+            for mount in main.get("volumeMounts", ())
+            if "persistentVolumeClaim" in volume and mount["name"] == volume["name"]
+        ),
     )
 
 

@@ -16,6 +16,7 @@ from eg_proxies.model.types import Json
 
 @dataclass(frozen=True)
 class UserKernel:
+    namespace: str
     kernel_id: str
     kernelspec: str
     memory: int  # the limits of all its pods
@@ -35,8 +36,8 @@ async def kernels_of(api: Api, user: str, installation: str, namespace: str) -> 
     for pod in pods:
         labels = pod["metadata"]["labels"]
         if labels.get(INSTALLATION_LABEL, installation) == installation:
-            by_kernel[labels["kernel_id"]].append(pod)
-    kernels = (_kernel(kernel_id, pods) for kernel_id, pods in by_kernel.items() if any(_is_of(user, p) for p in pods))
+            by_kernel[pod["metadata"]["namespace"], labels["kernel_id"]].append(pod)
+    kernels = (_kernel(*key, pods) for key, pods in by_kernel.items() if any(_is_of(user, p) for p in pods))
     return [kernel for kernel in kernels if kernel and kernel.memory]
 
 
@@ -56,7 +57,7 @@ def _variable(pod: Json, name: str) -> str | None:
     return next((entry.get("value", "") for entry in entries if entry["name"] == name), None)
 
 
-def _kernel(kernel_id: str, pods: list[Json]) -> UserKernel | None:
+def _kernel(namespace: str, kernel_id: str, pods: list[Json]) -> UserKernel | None:
     live = [(raw, pod) for raw in pods if not (pod := read_pod(raw)).stopped]
     if not live:
         return None
@@ -67,4 +68,4 @@ def _kernel(kernel_id: str, pods: list[Json]) -> UserKernel | None:
     )
     first, pod = min(live, key=lambda each: not each[1].is_kernel)
     kernelspec = read_user_and_kernelspec(first["metadata"])[1] or _variable(first, "KERNEL_NAME") or "a kernel"
-    return UserKernel(kernel_id, kernelspec, memory, pod.created, all(pod.deleting for _, pod in live))
+    return UserKernel(namespace, kernel_id, kernelspec, memory, pod.created, all(pod.deleting for _, pod in live))

@@ -41,7 +41,6 @@ class Attempts:
         self.plan = plan
         self.setback = ""  # why the last pod was replaced
         self.notice: Notice | None = None  # for the user of the kernel that starts in the end
-        self.made_home = False
         # EG's launchers free the kernel's ports before they pick their own, which is then one of those by chance.
         self.checks_clash = True
         # EG's Python launcher calls back, and then lives on even if its kernel raises. A kernel class of the site's

@@ -96,7 +96,7 @@ class Creation:
             await self._make(lambda: ensure_namespace(api, name, owner))
             return {"name": role, "labels": owner.labels}
         manifest = plan.namespace_to_keep
-        if manifest or plan.home:
+        if plan.settings.kernel.namespace or plan.home:
             is_ours = await self._make(lambda: use_lasting_namespace(api, name, plan.user, manifest))
             self._namespace_is_ours = is_ours and manifest is not None
         return {"name": f"{role}-{plan.env['KERNEL_SERVICE_ACCOUNT_NAME']}"} if self._namespace_is_ours else None

@@ -47,6 +47,7 @@ class Launched:
     pod: Pod
     connection: KernelConnection
     kernel_info: Json
+    home_uid: str  # of the claim, or empty
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,6 @@ class Launch:
 
         with launcher.callbacks.expected(kernel_id) as report:
             await self._creation.create_all(manifests, owner, launcher.cluster_role)
-            self._attempts.made_home |= bool(self._creation.home and self._creation.home.is_new)
             script = [self._creation.run_script(owner)] if plan.kind.runs_script else []
             checks = self._watch_pod(), self._monitor.ask(), self._watch_launcher(report)
             return await unless(self._connect(report), *checks, *script)
@@ -155,7 +155,7 @@ class Launch:
         self.footprint.leave_admission()
         connection = self._connection = KernelConnection(self._launcher.connect, await report() | {"ip": pod.ip})
         reply, _ = await asyncio.gather(connection.ask("shell", "kernel_info_request"), connection.listen("shell"))
-        return Launched(pod, connection, reply.content)
+        return Launched(pod, connection, reply.content, self._creation.home.uid if self._creation.home else "")
 
     async def _watch_pod(self) -> None:
         try:

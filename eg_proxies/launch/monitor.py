@@ -82,9 +82,11 @@ class StartupMonitor:
         self._ticket.reason = waiting_for(pod)[0]
         if termination := setback(pod):
             return ReplacePodError(termination)
-        if (home := self._plan.home) and ("persistentvolumeclaims", home.claim_name) not in pod.needs:
+        if (home := self._plan.home) and (home.claim_name, home.path) not in pod.mounted_claims:
             remedy = "Its launch script must use KERNEL_VOLUMES and KERNEL_VOLUME_MOUNTS, or home_size must be off."
-            return Refusal(f"Pod {pod.name} does not mount the user's home. {remedy}", 500, Failure.SCRIPT)
+            if not self._plan.kind.runs_script:
+                remedy = "An operator must see that pod_overrides or an admission webhook keeps that mount."
+            return Refusal(f"Pod {pod.name} does not mount the user's home. {remedy}", 500, Failure.REFUSED)
         return fatal(pod, self._plan.env)
 
     async def _check_needs(self) -> None:

@@ -5,11 +5,11 @@ The gateway and `eg-proxies check` both call `plan_launch`, so they accept and r
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from eg_proxies.config.choices import check_choices
+from eg_proxies.config.choices import allowed_part
 from eg_proxies.config.parsing.names import check_name
 from eg_proxies.config.policy import Policy, decide, policy_variables
 from eg_proxies.config.precedence import Origin, Settings
@@ -94,6 +94,7 @@ class GatewayRules:
     script_env: Mapping[str, str]  # how a script finds the API server
     gateway_namespace: str = "default"
     gateway_user: str = ""  # the name that EG gives a start that has none
+    inherited: Mapping[str, str] = field(default_factory=dict)  # its own variables, which EG adds to the client's
 
 
 @dataclass(frozen=True)
@@ -166,8 +167,8 @@ class Plan:
 def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, placement: Placement | None) -> Plan:
     """`placement` is None at a kernel's first start. Raises a Refusal."""
     settings, kind = spec.settings.checked(), spec.kind
-    request = checked({name: value for name, value in start.sent.items() if name not in CREDENTIALS})
-    check_choices(request.items(), settings.kernel.client_may_choose)
+    sent = allowed_part(start.sent, settings.kernel.client_may_choose, rules.inherited)
+    request = checked({name: value for name, value in sent.items() if name not in CREDENTIALS})
     env = _variables(spec, start, request, rules)
     user = env["KERNEL_USERNAME"]
 
@@ -189,6 +190,8 @@ def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, plac
     memory = policy.memory.limit or policy.memory.ceiling or 0
     if kind in (LaunchKind.SPARK_SUBMIT, LaunchKind.SPARK_APPLICATION):
         memory = spark.check_ceiling(env, policy)
+    elif kind is LaunchKind.SPARK_APPLICATION_SCRIPT:  # whose template alone decides its pods
+        memory = policy.memory.ceiling or 0
     if kind.uses_operator:
         env["KERNEL_RESOURCE_NAME"] = name
     timeout = launch_timeout(env, rules.launch_timeout)

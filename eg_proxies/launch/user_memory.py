@@ -96,7 +96,9 @@ class MemoryReservation:
         except Held:
             raise ApiError(503, "another gateway replica is starting a kernel for this user") from None
         kernels = await kernels_of(self._api, plan.user, self._installation, plan.placement.namespace)
-        return [each for each in kernels if each.kernel_id != plan.start.kernel_id]
+        # A client can give the same KERNEL_ID to another replica, so only this very kernel's old pod is left out.
+        itself = None if plan.is_first else (plan.placement.namespace, plan.start.kernel_id)
+        return [each for each in kernels if (each.namespace, each.kernel_id) != itself]
 
     async def _unlock(self, token: str) -> None:
         with suppress(asyncio.TimeoutError):  # it has expired by then
@@ -119,7 +121,8 @@ def no_room(most: int, needed: int, others: list[UserKernel]) -> str:
     running += [f"{len(others) - MOST_NAMED} more"] if len(others) > MOST_NAMED else []
     return (
         f"Over your {memory_text(most)} of memory. {remedy}, and try again. This kernel needs {memory_text(needed)}, "
-        f"and your kernels hold {memory_text(used)}: {'; '.join(running)}. The limit is max_memory_per_user."
+        f"and your kernels hold {memory_text(used)}: {'; '.join(running)}. "
+        "A kernel that is asleep counts nothing. The limit is max_memory_per_user."
     )
 
 

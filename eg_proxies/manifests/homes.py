@@ -8,6 +8,7 @@ import json
 from dataclasses import dataclass
 
 from eg_proxies.config.parsing.quantities import memory_quantity
+from eg_proxies.config.parsing.user_patterns import with_user
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.manifests.names import USER_ANNOTATION, USER_LABEL, user_slug
 from eg_proxies.model.types import Json
@@ -32,7 +33,8 @@ class Home:
     def of(cls, user: str, settings: KernelSettings) -> "Home | None":
         if not settings.home_size:
             return None
-        return cls(user, settings.home_size, settings.home_storage_class, settings.home_access_mode, settings.home_path)
+        path = with_user(settings.home_path, user_slug(user))
+        return cls(user, settings.home_size, settings.home_storage_class, settings.home_access_mode, path)
 
     @property
     def claim_name(self) -> str:
@@ -47,10 +49,17 @@ class Home:
             "metadata": {
                 "name": self.claim_name,
                 "labels": {HOME_LABEL: VERSION},
-                "annotations": {USER_ANNOTATION: self.user, STORAGE_ANNOTATION: json.dumps(storage | named_class)},
+                "annotations": {
+                    USER_ANNOTATION: self.user,
+                    STORAGE_ANNOTATION: storage_asked(self.access_mode, self.storage_class),
+                },
             },
             "spec": {**storage, **named_class, "resources": {"requests": {"storage": memory_quantity(self.size)}}},
         }
+
+
+def storage_asked(access_mode: str, storage_class: str | None) -> str:
+    return json.dumps({"accessMode": access_mode, "storageClass": storage_class})
 
 
 def lasting_namespace(name: str, user: str | None) -> Json:

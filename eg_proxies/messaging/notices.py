@@ -173,8 +173,8 @@ def home_full(error: str) -> Notice:
 
 def home_replaced(home: str) -> Notice:
     return Notice(
-        f"Your home folder, {home}, is new and empty, because its volume claim was deleted from outside the gateway. "
-        "Ask an operator whether its files can be restored."
+        f"Your home folder, {home}, is a new one, because its volume claim was deleted from outside the gateway. "
+        "If files are missing, ask an operator whether they can be restored."
     )
 
 

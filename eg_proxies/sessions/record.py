@@ -57,7 +57,8 @@ class KernelRecord:
     application: str = ""  # the name of its SparkApplication
     has_companions: bool = False  # a Secret, ConfigMap or Service from a site's template
     home: str = ""  # where its pod mounts the user's home
-    home_replaced: bool = False  # someone had deleted the home of the pod before this one
+    home_uid: str = ""  # of that claim
+    is_new_home: bool = False  # the pod before this one had another claim, or none
     policy: Policy | None = None
     launch_timeout: float = 60.0
     kernel_info: Json = field(default_factory=dict)
@@ -68,7 +69,7 @@ class KernelRecord:
     @property
     def kept_home(self) -> str:
         """The home that this pod has from the one before it, if any."""
-        return "" if self.home_replaced else self.home
+        return "" if self.is_new_home else self.home
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +105,8 @@ _PLAIN_RECORD = {
     "application": str,
     "has_companions": bool,
     "home": str,
-    "home_replaced": bool,
+    "home_uid": str,
+    "is_new_home": bool,
     "launch_timeout": (int, float),
     "kernel_info": dict,
     "failure": str,

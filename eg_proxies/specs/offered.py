@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from eg_proxies.config.precedence import KUBERNETES
+from eg_proxies.config.precedence import KUBERNETES, resolve
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
-from eg_proxies.specs.display_names import states_rule, with_rule
+from eg_proxies.specs.display_names import rule, surely_states_rule, without_rule
 from eg_proxies.specs.dry_run import OUR_CLASSES, dry_run_of, is_stock, proxy_stanza
 from eg_proxies.specs.flavours import Flavour, Flavours
 from eg_proxies.specs.gateway_config import GatewayConfig
@@ -30,14 +30,14 @@ def with_flavour(base: Spec, flavour: Flavour, gateway: GatewayConfig) -> Spec:
     if (refusal := _refusal(spec, gateway)) and str(refusal) != str(_refusal(base, gateway)):
         raise refusal
     needs_rule = flavour.base != flavour.name and not flavour.display_name
-    return _named(spec, gateway) if needs_rule or states_rule(spec.document["display_name"]) else spec
+    return _named(spec, gateway, [*_own_limit(base), *_own_limit(spec)], needs_rule=needs_rule)
 
 
 def with_true_name(spec: Spec, gateway: GatewayConfig) -> Spec:
     """For a kernelspec that has no entry. A site's subclass may decide the policy in its code, so it keeps its name."""
     with suppress(Refusal):
-        if proxy_stanza(spec.document).get("class_name") in OUR_CLASSES and states_rule(spec.document["display_name"]):
-            return _named(spec, gateway)
+        if proxy_stanza(spec.document).get("class_name") in OUR_CLASSES:
+            return _named(spec, gateway, _own_limit(spec), needs_rule=False)
     return spec
 
 
@@ -48,12 +48,20 @@ def no_base(flavour: Flavour, flavours: Flavours) -> Refusal:
     return Refusal(f"No kernelspec {flavour.base} is installed{other}. Correct its from.")
 
 
-def _named(spec: Spec, gateway: GatewayConfig) -> Spec:
+def _named(spec: Spec, gateway: GatewayConfig, limits: list[int], *, needs_rule: bool) -> Spec:
+    name = spec.document.get("display_name", "")
+    if surely_states_rule(name, limits):
+        name, needs_rule = without_rule(name), True
     with suppress(Refusal):
-        if found := dry_run_of(spec.folder, _with_our_class(spec.document), gateway):
-            name = with_rule(spec.document["display_name"], found.plan.settings.kernel, found.plan.policy)
+        if needs_rule and (found := dry_run_of(spec.folder, _with_our_class(spec.document), gateway)):
+            name += rule(found.plan.settings.kernel, found.plan.policy)
             return replace(spec, document=spec.document | {"display_name": name})
     return spec
+
+
+def _own_limit(spec: Spec) -> list[int]:
+    limit = resolve(proxy_stanza(spec.document).get("config", {}), {}, {}).kernel.memory_limit
+    return [limit] if limit else []
 
 
 def _refusal(spec: Spec, gateway: GatewayConfig) -> Refusal | None:

@@ -47,7 +47,8 @@ deployment:
 
     EG_PROXIES_MANAGED_ONLY: "true"
     EG_PROXIES_CLIENT_MAY_CHOOSE: "[]"
-    EG_PROXIES_MAX_MEMORY_PER_USER: 5Gi
+    # Room for medium and large together, since Jupyter starts a notebook's new kernel before it stops the old one.
+    EG_PROXIES_MAX_MEMORY_PER_USER: 6Gi
     EG_PROXIES_MAX_GPUS: "0"
     EG_PROXIES_SERVICE_ACCOUNT_TOKEN: "false"
     EG_LIST_KERNELS: "False"

@@ -33,6 +33,7 @@ class SiteProxy(ManagedKubernetesProcessProxy):
 class ClumsyProxy(ManagedKubernetesProcessProxy):
     team = Unicode("blue")
     deletion_timeout = "2m"
+    home_size = home_path = namespace = "the site's own, and no setting"
 
     async def launch_process(self, kernel_cmd, **kwargs):
         self.log.info('site: team "%s", deletion_timeout %d', self.team, self.deletion_timeout)

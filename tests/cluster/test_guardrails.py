@@ -2,6 +2,7 @@
 
 import json
 import sys
+import uuid
 from functools import partial
 from pathlib import Path
 
@@ -110,6 +111,21 @@ def test_simultaneous_starts_on_two_replicas_stay_within_the_users_memory(make_g
     replicas[1].start_kernel(**mine)
     lock = f"eg-proxies-memory-{user_slug(user)}"
     until(lambda: not kube.get("configmaps", lock, kube.GATEWAY_NAMESPACE), what="the user's lock to go")
+
+
+def test_one_kernel_id_on_two_gateways_counts_twice(gateway, make_gateway, user):
+    mine, statuses = {"KERNEL_USERNAME": user, "KERNEL_ID": str(uuid.uuid4())}, []
+    for each in (gateway, make_gateway()):
+        statuses.append(each.launch(each.spec("shared", max_memory_per_user="2Gi"), **mine).status)
+    assert statuses == [201, 403]
+
+
+def test_what_the_gateway_passes_on_is_no_choice_of_the_clients(make_gateway, namespace):
+    env = {"EG_INHERITED_ENVS": "PATH,KERNEL_NAMESPACE", "KERNEL_NAMESPACE": namespace}
+    gateway = make_gateway(env | {"EG_PROXIES_CLIENT_MAY_CHOOSE": "none"})
+    for other in ("default", ""):
+        assert gateway.launch(KERNEL_NAMESPACE=other).status == 403
+    assert kube.pod(gateway.start_kernel())["metadata"]["namespace"] == namespace
 
 
 def test_a_sleeping_kernel_counts_nothing_and_needs_room_to_wake(gateway, user):

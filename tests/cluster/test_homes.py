@@ -18,6 +18,7 @@ from eglab.session_stores import FileStore
 from eglab.together import side_by_side
 from eglab.waiting import until
 
+from eg_proxies.manifests.homes import Home
 from eg_proxies.manifests.names import user_slug
 
 FILES = "import os; print(*sorted(name for name in os.listdir() if name.endswith('.txt')))"
@@ -231,12 +232,17 @@ def test_a_launch_scripts_pod_gets_the_home(gateway, storage):
     assert gateway.restart(kernel).status == 200
     assert files(gateway, kernel) == "thesis.txt"
 
+    template = gateway.kernels_dir / "script/scripts/kernel-pod.yaml.j2"
+    template.write_text(template.read_text().replace("kernel_volume_mounts", "no_mounts"))
+    assert "does not mount the user's home" in gateway.launch("script").json["message"]
+
 
 def test_a_namespace_or_a_claim_of_another_user_is_not_used(gateway, storage):
     spec = gateway.spec("homes", **storage.settings)
     theirs = kube.pod(gateway.start_kernel(spec))["metadata"]["namespace"]
-    reply = gateway.launch(spec, KERNEL_USERNAME="bo", KERNEL_NAMESPACE=theirs)
-    assert (reply.status, reply.json["message"]) == (403, f"Namespace {theirs} is another user's.")
+    for each in (spec, gateway.spec("no_home", namespace=storage.settings["namespace"])):
+        reply = gateway.launch(each, KERNEL_USERNAME="bo", KERNEL_NAMESPACE=theirs)
+        assert (reply.status, reply.json["message"]) == (403, f"Namespace {theirs} is another user's.")
 
     [claim] = storage.claims()
     renamed = {"metadata": {"annotations": {"eg-proxies/user": "bo"}}}
@@ -247,16 +253,26 @@ def test_a_namespace_or_a_claim_of_another_user_is_not_used(gateway, storage):
     assert "is deleted with it" in gateway.launch(spec, KERNEL_NAMESPACE=fleeting).json["message"]
 
 
-def test_a_user_whose_home_was_deleted_by_someone_else_is_told(gateway, storage):
-    kernel = gateway.start_kernel(gateway.spec("homes", **storage.settings), KERNEL_CULL_IDLE_TIMEOUT="3")
-    write(gateway, kernel, "thesis")
-    await_state(gateway, kernel, "suspended")
+def test_a_wake_on_another_home_than_before_does_not_say_that_files_are_kept(gateway, storage):
+    spec = gateway.spec("homes", **storage.settings)
+    kernels = [gateway.start_kernel(spec, KERNEL_CULL_IDLE_TIMEOUT="3") for _ in range(2)]
+    for kernel in kernels:
+        await_state(gateway, kernel, "suspended")
     [claim] = storage.claims()
     kube.delete("persistentvolumeclaims", name_of(claim), claim["metadata"]["namespace"])
     until(lambda: not storage.claims(), what="the claim to go")
-    told = gateway.notebook(kernel).run(FILES).stderr
-    assert "is new and empty" in told
-    assert KEPT not in told
+    for kernel in kernels:  # the first makes the new claim, and the second finds it
+        told = gateway.notebook(kernel).run(FILES).stderr
+        assert ("is a new one" in told, KEPT in told) == (True, False)
+
+
+def test_a_claim_that_is_being_restored_is_used_as_it_is(gateway, storage, namespace):
+    manifest = Home("ada", 2**30, "old-class", "ReadWriteOnce", "").claim()
+    manifest["metadata"]["namespace"] = namespace
+    manifest["spec"]["storageClassName"] = storage.name
+    restored = kube.create(manifest)
+    gateway.start_kernel(gateway.spec("homes", **storage.settings | {"namespace": namespace}))
+    assert_home_stands(storage, restored)
 
 
 def test_rights_in_one_namespace_are_enough_for_homes(make_gateway, storage, namespace):

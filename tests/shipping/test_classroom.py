@@ -48,6 +48,7 @@ def test_a_students_day_and_each_way_round_the_limits(classroom):
     refused = classroom.launch("medium", **ADA)
     assert (refused.status, f"Shut down large ({large[:8]})" in refused.json["message"]) == (403, True)
     assert classroom.delete(small).status == 204
+    assert classroom.delete(classroom.start_kernel("medium", **ADA)).status == 204, "a change between the two fits"
     assert classroom.restart(large).status == 200
 
     # A classmate, who has the token and his own signature

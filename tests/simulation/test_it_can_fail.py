@@ -27,7 +27,7 @@ BUGS = {
         "stuck, and not counted",
     ),
     "a restart is announced before it has happened": (
-        (notices, "pod_ended", lambda why, _, memory: POD_ENDED(why, notices.Outlook.RESTARTED, memory)),
+        (notices, "pod_ended", lambda why, _, *rest: POD_ENDED(why, notices.Outlook.RESTARTED, *rest)),
         "a restart that had not happened",
     ),
     "a silent request uses up the notice": ((Message, "is_visible_cell", Message.is_cell), "a silent request was told"),

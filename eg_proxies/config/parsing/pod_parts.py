@@ -4,7 +4,7 @@ import posixpath
 from collections import Counter
 
 from eg_proxies.config.parsing.names import parse_name
-from eg_proxies.config.parsing.scalars import parse_text, tidy
+from eg_proxies.config.parsing.scalars import is_off, parse_text, tidy
 from eg_proxies.config.parsing.structures import parse_objects, parse_words
 from eg_proxies.config.parsing.user_patterns import check_spelling, parse_with_user
 from eg_proxies.model.errors import quoted
@@ -33,6 +33,8 @@ def parse_env_sources(value: object) -> list[Json]:
 
 def parse_secret_names(value: object) -> list[str]:
     """As plain names, or as a pod spells them: `[{"name": "registry"}]`."""
+    if is_off(value):
+        return []
     names = (item.get("name", "") if isinstance(item, dict) else item for item in parse_words(value))
     return list(dict.fromkeys(map(parse_name, names)))
 

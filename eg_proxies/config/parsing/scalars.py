@@ -23,6 +23,11 @@ def unpadded(value: object) -> str:
     return str(value).strip().strip(_PADDING).strip()
 
 
+def is_off(value: object) -> bool:
+    """For a setting that names something, where `n` or `0` could be the name."""
+    return unpadded(value).lower() in ("off", "none", "false")
+
+
 def tidy(value: object) -> str:
     """Lower-case text without the padding, quotes and wide characters that pasting brings along."""
     text = unpadded(str(value).translate(_FULL_WIDTH)).lower()

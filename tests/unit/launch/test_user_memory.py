@@ -8,7 +8,7 @@ from ..builders import GIB, MIB, raw_pod, terminated
 
 
 def kernel(name, gibibytes, stopping=False):
-    return UserKernel(f"{name}-rest-of-the-id", "python", gibibytes * GIB, 3600, stopping)
+    return UserKernel("team", f"{name}-rest-of-the-id", "python", gibibytes * GIB, 3600, stopping)
 
 
 def test_a_refusal_names_the_fewest_kernels_that_make_room():

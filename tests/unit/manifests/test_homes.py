@@ -104,3 +104,19 @@ def test_the_spark_operators_pods_get_the_home_and_the_pull_secret():
     assert spec["volumes"][0]["persistentVolumeClaim"] == {"claimName": planned.home.claim_name}
     assert spec["driver"]["volumeMounts"][0]["mountPath"] == "/home/jovyan"
     assert (spec["imagePullSecrets"], spec["driver"]["envFrom"]) == (["registry"], [{"secretRef": {"name": "db"}}])
+
+
+def test_values_that_are_not_what_they_seem():
+    assert plan(home_size="1Gi", home_path="/home/{user}").env["HOME"] == f"/home/{user_slug('jo')}"
+    unset = plan(namespace="off", image_pull_secrets="none")
+    assert unset.placement.owns_namespace
+    assert "imagePullSecrets" not in pod_of(unset)["spec"]
+    hook = {"postStart": {"exec": {"command": ["sh", "-c", "echo ${NB_USER} ${user} {user}"]}}}
+    pod = pod_of(plan(pod_overrides={"spec": {"containers": [{"name": "kernel", "lifecycle": hook}]}}))
+    script = pod["spec"]["containers"][0]["lifecycle"]["postStart"]["exec"]["command"][-1]
+    assert script == "echo ${NB_USER} ${user} " + user_slug("jo")
+
+
+def test_a_blank_cannot_erase_what_the_client_may_not_choose():
+    options = {"KERNEL_EXTRA_SPARK_OPTS": "--conf spark.executor.instances=1"}
+    assert plan({"KERNEL_EXTRA_SPARK_OPTS": ""}, env=options, client_may_choose=[]).env.items() >= options.items()

@@ -120,6 +120,15 @@ def test_what_is_inherited_gives_way_to_the_entry_but_the_operators_ceiling_does
     assert (changed["values"]["memory_limit"], changed["image"]) == (GIB, "new:1")
 
 
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [("A100 (80 GB)", "A100 (80 GB)"), ("Big (4 GiB)", "Big (1 GiB, sleeps after 1 h)"), ("Big", "Big")],
+)
+def test_a_size_in_a_name_is_corrected_only_if_it_is_the_limit(check, given, shown):
+    text = f"big: {{from: python_managed, memory_limit: 4Gi, display_name: {given}}}"
+    assert check("big", text, EG_PROXIES_MAX_MEMORY_LIMIT="1Gi")["display_name"] == shown
+
+
 def test_null_lets_the_operators_value_through(check):
     found = check("python_managed", "python_managed: {cull_idle_timeout: null}", EG_PROXIES_CULL_IDLE_TIMEOUT="8h")
     assert (found["display_name"], found["warnings"]) == ("Python (2 GiB, sleeps after 8 h)", [])
