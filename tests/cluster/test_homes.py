@@ -114,7 +114,7 @@ def test_a_home_outlasts_a_killed_gateway_and_its_sweep(make_gateway, storage, n
 def test_the_last_release_takes_over_a_kernel_and_deletes_it_but_not_its_home(make_gateway, storage, tmp_path):
     env = FileStore(tmp_path, "standalone").env | {"EG_PROXIES_KEEP_KERNELS_ON_EXIT": "true"}
     homes = {f"EG_PROXIES_{name.upper()}": value for name, value in storage.settings.items()}
-    current = make_gateway(env | homes | {"EG_PROXIES_MAX_GPUS": "0", "EG_PROXIES_MAX_MEMORY_PER_USER": "4Gi"})
+    current = make_gateway(env | homes | {"EG_PROXIES_MAX_GPUS": "0", "EG_PROXIES_MAX_MEMORY_PER_USER": "1Ti"})
     kernel = current.start_kernel()
     write(current, kernel, "thesis")
     [claim] = storage.claims()
