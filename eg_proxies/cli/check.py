@@ -51,7 +51,7 @@ def check(
     The exit status is 1 if the gateway would refuse any.
     """
     gateway = read_gateway_config(config)
-    for warning in (*gateway.warnings(), *filter(None, [gateway.flavours.problems.get(FLAVOURS)])):
+    for warning in filter(None, [*gateway.warnings(), gateway.flavours.unreadable]):
         say(f"Warning: {warning}", err=True)
     verdicts = [judge(*_source(folder, gateway), gateway)[0] for folder in folders]
     if as_json:
@@ -66,7 +66,7 @@ def check(
 def _source(argument: Path, gateway: GatewayConfig) -> tuple[str, Path | None]:
     folder = kernel_json.folder_of(argument)
     name = folder.absolute().name.lower()
-    if str(argument).lower() in (*gateway.flavours.entries, *gateway.flavours.problems) and not folder.exists():
+    if str(argument).lower() in gateway.flavours.names and not folder.exists():
         return name, sources.installed().get(name)
     return name, folder
 
@@ -74,14 +74,15 @@ def _source(argument: Path, gateway: GatewayConfig) -> tuple[str, Path | None]:
 def judge(name: str, folder: Path | None, gateway: GatewayConfig) -> tuple[Verdict, DryRun | None]:
     """`folder` is None for a name that only a flavour has."""
     verdict, found, flavour = Verdict(str(folder or name)), None, gateway.flavours.entries.get(name)
+    flavoured = flavour.config if flavour else {}
     try:
         spec = sources.offered(name, folder, gateway)
         verdict.display_name = spec.document.get("display_name")
         verdict.warnings += surprises.in_file(spec.folder, spec.document)
         if found := dry_run_of(spec.folder, spec.document, gateway, name):
             verdict.proxy, verdict.launch, verdict.image = found.proxy, found.launch, found.plan.image
-            verdict.settings = _effective(found, flavour.config if flavour else {})
-            verdict.warnings += surprises.in_policy(spec.document, found, flavour.config if flavour else {})
+            verdict.settings = _effective(found, flavoured)
+            verdict.warnings += surprises.in_policy(spec.document, found, flavoured)
         elif idle := [key for key in proxy_stanza(spec.document).get("config", {}) if key in KERNELSPEC_SETTINGS]:
             verdict.warnings.append(f"Only a managed class applies {', '.join(idle)}. See eg-proxies adopt.")
     except Refusal as refusal:

@@ -23,7 +23,7 @@ from eg_proxies.cli.stored_objects import examine_stored
 from eg_proxies.cli.terminal import AsJson, ConfigFile, print_json, print_table
 from eg_proxies.cli.trials import Trials
 from eg_proxies.config.parsing.names import check_name
-from eg_proxies.config.precedence import FLAVOURS, KUBERNETES
+from eg_proxies.config.precedence import KUBERNETES
 from eg_proxies.kube.access import Access
 from eg_proxies.specs.dry_run import DryRun
 from eg_proxies.specs.gateway_config import GatewayConfig, read_gateway_config
@@ -47,7 +47,7 @@ def doctor(
     named = [check_name("--namespace", name) for name in namespaces or []]
     gateway = read_gateway_config(config)
     folders = sources.installed()
-    names = sorted({*folders, *gateway.flavours.entries, *gateway.flavours.problems} - {FLAVOURS})
+    names = sorted({*folders, *gateway.flavours.names})
     judged = {name: judge(name, folders.get(name), gateway) for name in names}
     verdicts = {name: verdict for name, (verdict, _) in judged.items()}
     planned = {name: found for name, (_, found) in judged.items() if found and _can_start(name, gateway)}
@@ -114,11 +114,11 @@ def _can_start(name: str, gateway: GatewayConfig) -> bool:
 
 
 def _kernelspecs(verdicts: dict[str, Verdict], gateway: GatewayConfig) -> Iterator[Finding]:
-    if problem := gateway.flavours.problems.get(FLAVOURS):
+    if problem := gateway.flavours.unreadable:
         yield Finding("problem", "kernelspecs", problem)
     shown: dict[str | None, str] = {}
     for name, verdict in verdicts.items():
-        has_entry = name in gateway.flavours.entries or name in gateway.flavours.problems
+        has_entry = name in gateway.flavours.names
         if not (has_entry or _can_start(name, gateway)):
             continue
         if verdict.error:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from eg_proxies.cli.findings import Finding
-from eg_proxies.config.choices import CHOICES
+from eg_proxies.config.choices import CHOICES, may_choose
 from eg_proxies.config.precedence import KUBERNETES, Origin, needing_our_manager, variable
 from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.specs.gateway_config import GatewayConfig
@@ -68,8 +68,7 @@ def _of_kernelspecs(plans: Mapping[str, Plan]) -> Iterator[tuple[str, str]]:
 
 
 def _choices(plan: Plan) -> list[str]:
-    allowed = plan.settings.kernel.client_may_choose
-    return list(CHOICES) if allowed is None else allowed
+    return [choice for choice in CHOICES if may_choose(plan.settings.kernel.client_may_choose, choice)]
 
 
 def _free_choices(plan: Plan) -> list[str]:

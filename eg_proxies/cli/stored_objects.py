@@ -49,22 +49,22 @@ async def _pull_secrets(api: Api, kernelspecs: Mapping[str, DryRun]) -> AsyncIte
 
 
 def _homes(homes: list[HomeState], kernelspecs: list[DryRun], namespaces: list[str]) -> list[Finding]:
-    sizes: Counter[tuple[int, int]] = Counter()
-    waiting, count = [], 0
+    other_sizes: Counter[tuple[int, int]] = Counter()  # by the home's size, and the setting's
+    in_use = []
     for home in homes:
         users = [found for found in kernelspecs if namespaces or _keeps_home_in(found, home)]
         if wanted := [found.plan.settings.kernel.home_size or 0 for found in users]:
-            count += 1
-            sizes[home.size, wanted[0]] += home.size not in wanted
-            waiting += [home] if home.lacks_provisioner else []
-    findings = [Finding("ok", "homes", f"there {'is' if count == 1 else 'are'} {count}")]
-    for (size, setting), number in (+sizes).items():
+            in_use.append(home)
+            if home.size not in wanted:
+                other_sizes[home.size, wanted[0]] += 1
+    findings = [Finding("ok", "homes", f"there {'is' if len(in_use) == 1 else 'are'} {len(in_use)}")]
+    for (size, setting), number in other_sizes.items():
         detail = (
             f"{number} of them {'has' if number == 1 else 'have'} {memory_text(size)}, and home_size is "
             f"{memory_text(setting)}. Existing homes stay as they are. To grow one, edit its volume claim."
         )
         findings.append(Finding("warning", "homes", detail))
-    if waiting:
+    if waiting := [home for home in in_use if home.lacks_provisioner]:
         detail = (
             f"{len(waiting)} of them, such as {waiting[0].namespace}/{waiting[0].name}, got no volume yet. "
             "If starts fail, set home_storage_class to a class that provisions volumes."

@@ -44,9 +44,8 @@ class Trials:
     async def _examine(self, name: str, found: DryRun, namespaces: list[str]) -> list[Finding]:
         if found.plan.kind.runs_script:
             return [Finding("ok", name, "Its pod is not tried, because a launch script cannot be dry-run")]
-        findings, is_missing = [], False
+        findings, is_missing = [], not namespaces and await self._is_yet_to_be_made(found)
         try:
-            is_missing = not namespaces and await self._is_yet_to_be_made(found)
             for trial in self._trials(name, found, namespaces, is_missing):
                 findings += await self._try(trial)
         except Refusal as refusal:  # a template may fail for one namespace only
@@ -58,8 +57,10 @@ class Trials:
     async def _is_yet_to_be_made(self, found: DryRun) -> bool:
         """Whether a start would have to make its namespace, in which nothing can then be tried."""
         plan = found.plan
-        if found.varies("KERNEL_NAMESPACE") or not plan.namespace_to_keep:
-            return plan.placement.owns_namespace and not found.varies("KERNEL_NAMESPACE")
+        if found.varies("KERNEL_NAMESPACE"):
+            return False
+        if not plan.namespace_to_keep:
+            return plan.placement.owns_namespace
         try:
             return await self._access.get(path("namespaces", name=plan.placement.namespace)) is None
         except ApiError:  # the gateway's rights end at the namespace

@@ -36,6 +36,10 @@ def parse_choices(value: object) -> list[str]:
     return [choice for choice in CHOICES if choice in words]
 
 
+def may_choose(allowed: Collection[str] | None, choice: str) -> bool:
+    return allowed is None or choice in allowed
+
+
 def allowed_part(
     sent: Mapping[str, str], allowed: Collection[str] | None, inherited: Mapping[str, str]
 ) -> dict[str, str]:
@@ -44,9 +48,7 @@ def allowed_part(
     The gateway adds its `inherited` variables to the client's. A pod template gets all of them in lower case, so to it
     `KERNEL_image` is `KERNEL_IMAGE`.
     """
-    closed = {
-        name for choice, names in CHOICES.items() if allowed is not None and choice not in allowed for name in names
-    }
+    closed = {name for choice, names in CHOICES.items() if not may_choose(allowed, choice) for name in names}
     chosen = {name: str(value or "").strip() for name, value in sent.items() if name.upper() in closed}
     if refused := [name for name, value in chosen.items() if value != inherited.get(name, "").strip()]:
         choices = ", ".join(allowed or ["no choice"])

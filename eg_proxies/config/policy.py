@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from eg_proxies.config.choices import may_choose
 from eg_proxies.config.parsing.durations import duration_label, parse_duration
 from eg_proxies.config.parsing.quantities import (
     LEAST_MEMORY,
@@ -134,8 +135,7 @@ def _limits(
     def capped(given: _Given | None) -> int | None:
         return min(given.amount, (ceiling or given).amount) if given else None
 
-    allowed = settings.kernel.client_may_choose
-    is_fixed = allowed is not None and resource.name not in allowed
+    is_fixed = not may_choose(settings.kernel.client_may_choose, resource.name)
     if ceiling and not limit and ceiling_is_default:
         # Kubernetes takes a missing request to equal the limit, which would reserve the whole ceiling.
         return ResourceLimits(capped(request) or resource.least, ceiling.amount, ceiling.amount, per_user, is_fixed)

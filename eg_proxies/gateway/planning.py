@@ -2,7 +2,7 @@
 
 import getpass
 import os
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,7 @@ def relaunch_arguments(manager: Any) -> tuple[list[str], dict[str, Any]]:
     return command, options | {"env": {key: env[key] for key in env if key not in ("EG_AUTH_TOKEN", "KG_AUTH_TOKEN")}}
 
 
+@cache
 def _own_name() -> str:
     try:
         return getpass.getuser()

@@ -108,7 +108,7 @@ class Plan:
     user: str
     request: dict[str, str]  # the variables that the client sent, checked
     env: dict[str, str]  # those that the pod, or the launch script, gets
-    home: Home | None
+    volumes: Volumes  # those of the settings
     total_memory: int  # the limits of all its pods, which is known wherever a ceiling applies
 
     @property
@@ -126,6 +126,10 @@ class Plan:
     @property
     def image(self) -> str:
         return self.env["KERNEL_IMAGE"]
+
+    @property
+    def home(self) -> Home | None:
+        return self.volumes.home
 
     @property
     def is_first(self) -> bool:
@@ -153,7 +157,7 @@ class Plan:
         """What the gateway creates, in order: the pod or the application is last. Raises a Refusal."""
         if self.kind is LaunchKind.POD:
             template, first_name = self.kernelspec.template, self.placement.first_name
-            return kernel_objects(template, self.env, first_name, self.settings.kernel, owner, self.home)
+            return kernel_objects(template, self.env, first_name, self.settings.kernel, owner, self.volumes)
         if self.kind is LaunchKind.SPARK_APPLICATION:
             return [spark.application(self.env, self.settings.kernel, self.policy, owner)]
         return []
@@ -201,7 +205,7 @@ def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, plac
         env = _for_script(spec, env, request, policy) | dict(rules.script_env)
     else:
         env = {"KERNEL_NAME": spec.name, "KERNEL_SPARK_CONTEXT_INIT_MODE": "none", **rules.callback_env} | env
-    return Plan(spec, start, rules, placement, policy, timeout, user, request, env, home, memory)
+    return Plan(spec, start, rules, placement, policy, timeout, user, request, env, volumes, memory)
 
 
 def _variables(spec: Kernelspec, start: StartRequest, request: dict[str, str], rules: GatewayRules) -> dict[str, str]:

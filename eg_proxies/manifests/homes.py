@@ -41,7 +41,7 @@ class Home:
         return f"home-{user_slug(self.user)}"
 
     def claim(self) -> Json:
-        storage = {"accessModes": [self.access_mode]}
+        resources = {"requests": {"storage": memory_quantity(self.size)}}
         named_class = {"storageClassName": self.storage_class} if self.storage_class else {}
         return {
             "apiVersion": "v1",
@@ -54,7 +54,7 @@ class Home:
                     STORAGE_ANNOTATION: storage_asked(self.access_mode, self.storage_class),
                 },
             },
-            "spec": {**storage, **named_class, "resources": {"requests": {"storage": memory_quantity(self.size)}}},
+            "spec": {"accessModes": [self.access_mode], **named_class, "resources": resources},
         }
 
 

@@ -1,12 +1,10 @@
 """What the settings add to a pod, ours or a template's, before its name, its variables and its limits go in."""
 
-import copy
 from collections.abc import Mapping
 
 from eg_proxies.config.parsing.quantities import memory_quantity
 from eg_proxies.config.parsing.user_patterns import with_user
 from eg_proxies.config.settings import KernelSettings
-from eg_proxies.manifests.homes import Home
 from eg_proxies.manifests.names import user_slug
 from eg_proxies.manifests.shape import check_pod
 from eg_proxies.manifests.strategic_merge import merged
@@ -17,11 +15,12 @@ from eg_proxies.model.types import Json
 KERNEL_CONTAINER = "kernel"
 
 
-def with_settings(pod: Json, env: Mapping[str, str], settings: KernelSettings, home: Home | None) -> Json:
-    pod, user = copy.deepcopy(pod), user_slug(env["KERNEL_USERNAME"])
+def with_settings(pod: Json, env: Mapping[str, str], settings: KernelSettings, volumes: Volumes) -> Json:
+    """It changes `pod` on the way, so that must be one which was built for this call."""
+    user = user_slug(env["KERNEL_USERNAME"])
     spec, container = pod["spec"], pod["spec"]["containers"][0]
-    Volumes.of(env, settings, home).add_to(spec)
-    if home:
+    volumes.add_to(spec)
+    if volumes.home:
         container["workingDir"] = env["KERNEL_WORKING_DIR"]
         # Otherwise the kubelet changes the owner of every file in the home, at each start.
         spec["securityContext"] = {"fsGroupChangePolicy": "OnRootMismatch"} | (spec.get("securityContext") or {})

@@ -9,10 +9,10 @@ from eg_proxies.config.parsing.scalars import parse_count
 from eg_proxies.config.parsing.structures import parse_objects
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import literal, read
-from eg_proxies.manifests.homes import Home
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION, slug
 from eg_proxies.manifests.overrides import KERNEL_CONTAINER, with_settings
 from eg_proxies.manifests.templates import render
+from eg_proxies.manifests.volumes import Volumes
 from eg_proxies.model.types import Json
 
 ID_FIELDS = {"KERNEL_UID": "runAsUser", "KERNEL_GID": "runAsGroup"}
@@ -43,14 +43,14 @@ def kernel_objects(
     first_name: str,
     settings: KernelSettings,
     owner: OwnerMetadata,
-    home: Home | None = None,
+    volumes: Volumes,
 ) -> list[Json]:
     """What to create, in order: the pod is last."""
     objects = render(template, env, first_name) if template else [standard_pod(env, settings)]
     pod = next(item for item in objects if item["kind"] == "Pod")
     signed = OwnerMetadata(owner.labels, owner.annotations | {LAUNCH_ANNOTATION: env["KERNEL_POD_NAME"]})
     others = [item | {"metadata": signed.on(item["metadata"])} for item in objects if item is not pod]
-    return [*others, completed(with_settings(pod, env, settings, home), env, settings, owner)]
+    return [*others, completed(with_settings(pod, env, settings, volumes), env, settings, owner)]
 
 
 def standard_pod(env: Mapping[str, str], settings: KernelSettings) -> Json:

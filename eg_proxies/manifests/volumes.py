@@ -24,6 +24,7 @@ _UNFILLED = re.compile(r"\{\{\s*kernel_\w+[^{}]*\}\}|(?<!\$)\{user(?:name)?\}", 
 class Volumes:
     volumes: list[Json]
     mounts: list[Json]
+    home: Home | None  # which is among them
 
     @classmethod
     def of(cls, env: Mapping[str, str], settings: KernelSettings, home: Home | None) -> "Volumes":
@@ -39,7 +40,7 @@ class Volumes:
             mounts.append({"name": _SHM, "mountPath": "/dev/shm"})
         for variable, key, ours in zip(VOLUME_LISTS, ("name", "mountPath"), (volumes, mounts), strict=True):
             _check_distinct(variable, key, ours, read(env, variable, parse_objects) or [])
-        return cls(volumes, mounts)
+        return cls(volumes, mounts, home)
 
     def as_variables(self, env: Mapping[str, str]) -> dict[str, str]:
         """For a pod that a launch script or the Spark operator makes."""

@@ -52,7 +52,13 @@ class Flavour:
 @dataclass(frozen=True)
 class Flavours:
     entries: dict[str, Flavour] = field(default_factory=dict)
-    problems: dict[str, str] = field(default_factory=dict)  # by the entry's name, or by FLAVOURS for the whole text
+    problems: dict[str, str] = field(default_factory=dict)  # by the entry's name
+    unreadable: str = ""  # why the text as a whole could not be read
+
+    @property
+    def names(self) -> set[str]:
+        """Of all the entries, good and bad."""
+        return {*self.entries, *self.problems}
 
 
 def read_flavours(text: str) -> Flavours:
@@ -61,7 +67,7 @@ def read_flavours(text: str) -> Flavours:
     try:
         members = parse_members(masked(text))
     except ValueError as error:
-        return Flavours(problems={FLAVOURS: f"{FLAVOURS} {error}. None of its entries applies."})
+        return Flavours(unreadable=f"{FLAVOURS} {error}. None of its entries applies.")
     names = [unpadded(name).lower() for name, _ in members]
     for name, (_, entry) in zip(names, members, strict=True):
         try:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from eg_proxies.config.precedence import KUBERNETES, resolve
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS
+from eg_proxies.launch.plan import Plan
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 from eg_proxies.specs.display_names import rule, surely_states_rule, without_rule
@@ -22,22 +23,31 @@ class Spec:
 
 def with_flavour(base: Spec, flavour: Flavour, gateway: GatewayConfig) -> Spec:
     """Raises a Refusal if the entry cannot work. What is wrong without it too is left for a start to report."""
-    if is_stock(proxy_stanza(base.document).get("class_name", "")):
-        if ours := [key for key in flavour.config if key in KERNELSPEC_SETTINGS]:
-            raise Refusal(f"{flavour.base} is not managed, so nothing would apply {ours[0]}. See eg-proxies adopt.")
-        return replace(base, document=flavour.applied_to(base.document))
+    is_managed = not is_stock(proxy_stanza(base.document).get("class_name", ""))
+    if not is_managed and (ours := [key for key in flavour.config if key in KERNELSPEC_SETTINGS]):
+        raise Refusal(f"{flavour.base} is not managed, so nothing would apply {ours[0]}. See eg-proxies adopt.")
     spec = replace(base, document=flavour.applied_to(base.document))
-    if (refusal := _refusal(spec, gateway)) and str(refusal) != str(_refusal(base, gateway)):
-        raise refusal
-    needs_rule = flavour.base != flavour.name and not flavour.display_name
-    return _named(spec, gateway, [*_own_limit(base), *_own_limit(spec)], needs_rule=needs_rule)
+    if not is_managed:
+        return spec
+    outcome = _try(spec, gateway)
+    if isinstance(outcome, Refusal):
+        without_entry = _try(base, gateway)
+        if isinstance(without_entry, Refusal) and str(without_entry) == str(outcome):
+            return spec
+        raise outcome
+    name = spec.document["display_name"]
+    if surely_states_rule(name, [*_own_limit(base), *_own_limit(spec)]):
+        return _named(spec, without_rule(name), outcome)
+    return _named(spec, name, outcome) if flavour.base != flavour.name and not flavour.display_name else spec
 
 
 def with_true_name(spec: Spec, gateway: GatewayConfig) -> Spec:
     """For a kernelspec that has no entry. A site's subclass may decide the policy in its code, so it keeps its name."""
+    name = spec.document.get("display_name", "")
     with suppress(Refusal):
-        if proxy_stanza(spec.document).get("class_name") in OUR_CLASSES:
-            return _named(spec, gateway, _own_limit(spec), needs_rule=False)
+        is_ours = proxy_stanza(spec.document).get("class_name") in OUR_CLASSES
+        if is_ours and surely_states_rule(name, _own_limit(spec)) and isinstance(plan := _try(spec, gateway), Plan):
+            return _named(spec, without_rule(name), plan)
     return spec
 
 
@@ -48,15 +58,8 @@ def no_base(flavour: Flavour, flavours: Flavours) -> Refusal:
     return Refusal(f"No kernelspec {flavour.base} is installed{other}. Correct its from.")
 
 
-def _named(spec: Spec, gateway: GatewayConfig, limits: list[int], *, needs_rule: bool) -> Spec:
-    name = spec.document.get("display_name", "")
-    if surely_states_rule(name, limits):
-        name, needs_rule = without_rule(name), True
-    with suppress(Refusal):
-        if needs_rule and (found := dry_run_of(spec.folder, _with_our_class(spec.document), gateway)):
-            name += rule(found.plan.settings.kernel, found.plan.policy)
-            return replace(spec, document=spec.document | {"display_name": name})
-    return spec
+def _named(spec: Spec, stem: str, plan: Plan) -> Spec:
+    return replace(spec, document=spec.document | {"display_name": stem + rule(plan.settings.kernel, plan.policy)})
 
 
 def _own_limit(spec: Spec) -> list[int]:
@@ -64,12 +67,13 @@ def _own_limit(spec: Spec) -> list[int]:
     return [limit] if limit else []
 
 
-def _refusal(spec: Spec, gateway: GatewayConfig) -> Refusal | None:
+def _try(spec: Spec, gateway: GatewayConfig) -> Plan | Refusal:
     try:
-        dry_run_of(spec.folder, _with_our_class(spec.document), gateway)
+        found = dry_run_of(spec.folder, _with_our_class(spec.document), gateway)
     except Refusal as refusal:
         return refusal
-    return None
+    assert found, "it names our class"
+    return found.plan
 
 
 def _with_our_class(document: Json) -> Json:

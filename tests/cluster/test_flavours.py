@@ -1,8 +1,6 @@
 """EG_PROXIES_KERNELSPECS, on the real gateway. tests/unit/specs has the spellings and the mistakes."""
 
 import json
-import sys
-from pathlib import Path
 
 import pytest
 from eglab import kube
@@ -49,7 +47,7 @@ def test_flavours_are_listed_under_true_names_and_start(make_gateway, cached):
     assert gateway.notebook(small).run("import os; print(os.environ['COURSE'])").text == "1.10"
     assert row(gateway, changed)["time_left"] > 7 * 3600
 
-    done = gateway.run_beside(Path(sys.prefix, "bin/eg-proxies"), "doctor", "--json")
+    done = gateway.cli("doctor", "--json")
     problems = [each["subject"] for each in json.loads(done.stdout) if each["status"] == "problem"]
     assert (done.returncode, problems) == (1, ["typo"])
 

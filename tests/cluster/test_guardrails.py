@@ -1,7 +1,6 @@
 """The limits that a user cannot step round, and who may start what."""
 
 import json
-import sys
 import uuid
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,6 @@ from eglab.waiting import until
 from eg_proxies.config.choices import CHOICES
 from eg_proxies.manifests.names import user_slug
 
-COMMAND = Path(sys.prefix, "bin/eg-proxies")
 OPERATOR = "eg_proxies.ManagedSparkOperatorProcessProxy"
 ENVIRONMENT = "import os; print(dict(os.environ))"
 
@@ -41,7 +39,7 @@ def test_a_choice_that_is_not_allowed_is_named_on_every_kind_of_launch(gateway):
         gateway.stock_spec("spark", MANAGED, "spark_python_kubernetes", **only),
         gateway.stock_spec("operator", OPERATOR, "spark_python_operator", **only),
     ]
-    assert gateway.run_beside(COMMAND, "adopt", "--in-process", gateway.kernels_dir / "template").returncode == 0
+    assert gateway.cli("adopt", "--in-process", gateway.kernels_dir / "template").returncode == 0
     variables = [name for choice, names in CHOICES.items() if choice != "memory" for name in names]
     for spec in specs:
         for variable in (*variables, "KERNEL_image"):
@@ -190,7 +188,7 @@ def test_a_start_needs_its_users_signature_which_goes_no_further(make_gateway, t
     assert len(seen) == 7
     folder = gateway.kernels_dir / "python_managed"
     for arguments in (["check", folder], ["check", "--json", folder], ["doctor"]):
-        done = gateway.run_beside(COMMAND, *arguments)
+        done = gateway.cli(*arguments)
         seen.append(done.stdout + done.stderr)
         assert "user_signing_key" in done.stdout
     assert [text for text in (*seen, gateway.log) if KEY in text or signature in text] == []

@@ -140,7 +140,7 @@ def test_another_size_leaves_existing_homes_as_they_are_and_doctor_says_so(make_
     gateway = make_gateway()
 
     def homes():
-        done = gateway.run_beside(Path(sys.prefix, "bin/eg-proxies"), "doctor", "--json")
+        done = gateway.cli("doctor", "--json")
         assert done.returncode == 0, done.stdout
         return [(each["status"], each["detail"]) for each in json.loads(done.stdout) if each["subject"] == "homes"]
 

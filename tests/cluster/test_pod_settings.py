@@ -2,8 +2,6 @@
 
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from eglab import kube
@@ -71,7 +69,7 @@ def test_a_misspelled_field_is_refused_and_not_dropped(make_gateway):
     reply = gateway.launch()
     assert reply.status == 400
     assert 'unknown field "spec.containers[0].volumeMounts[0].readonly"' in reply.json["message"]
-    done = gateway.run_beside(Path(sys.prefix, "bin/eg-proxies"), "doctor")
+    done = gateway.cli("doctor")
     assert (done.returncode, "volumeMounts[0].readonly" in done.stdout) == (1, True)
 
 

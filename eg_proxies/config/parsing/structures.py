@@ -97,11 +97,10 @@ def parse_members(text: str) -> list[tuple[str, str | None]]:
 
 
 def _as_typed(node: yaml.Node) -> str | None:
-    if isinstance(node, yaml.ScalarNode):
-        return (
-            None if node.tag.endswith(":null") else str(json.loads(json.dumps(node.value)))
-        )  # joins JSON's surrogates
-    return YamlText(yaml.serialize(node, allow_unicode=True, width=LONGEST_TEXT).strip())
+    if not isinstance(node, yaml.ScalarNode):
+        return YamlText(yaml.serialize(node, allow_unicode=True, width=LONGEST_TEXT).strip())
+    # JSON may escape one character as two surrogates, which PyYAML leaves apart.
+    return None if node.tag.endswith(":null") else str(json.loads(json.dumps(node.value)))
 
 
 def parse_words(value: object) -> list[Any]:

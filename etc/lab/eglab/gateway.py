@@ -127,6 +127,10 @@ class Gateway:
         """Run another program with this gateway's account, variables and kernelspecs."""
         return subprocess.run([*self._isolated, *command], env=self.env, cwd=self.home, capture_output=True, text=True)
 
+    def cli(self, *arguments: str | Path) -> "subprocess.CompletedProcess[str]":
+        """Run `eg-proxies` as in this gateway's pod."""
+        return self.run_beside(Path(self.command[0]).with_name("eg-proxies"), *arguments)
+
     @property
     def _isolated(self) -> list[str]:
         return ["unshare", "--mount", "sh", "-c", _WITH_ACCOUNT, str(self.account.folder)]
