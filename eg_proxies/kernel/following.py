@@ -78,5 +78,6 @@ class Follower:
             return notices.stopped(why or SHUT_DOWN, theirs.home)
         if why is None or why.cause is Cause.RESTARTED:
             return None
-        outlook = Outlook.RESTARTED if theirs.state is State.RUNNING else Outlook.WAITING
-        return notices.pod_ended(why, outlook, self.current.memory, theirs.home)
+        if theirs.state is State.RUNNING:
+            return notices.pod_ended(why, Outlook.RESTARTED, self.current.memory, theirs.kept_home)
+        return notices.pod_ended(why, Outlook.WAITING, self.current.memory, theirs.home)
