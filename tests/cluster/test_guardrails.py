@@ -38,8 +38,10 @@ def test_a_choice_that_is_not_allowed_is_named_on_every_kind_of_launch(gateway):
         gateway.stock_spec("template", MANAGED, **only),
         gateway.stock_spec("spark", MANAGED, "spark_python_kubernetes", **only),
         gateway.stock_spec("operator", OPERATOR, "spark_python_operator", **only),
+        gateway.stock_spec("application", OPERATOR, "spark_python_operator", **only),
     ]
-    assert gateway.cli("adopt", "--in-process", gateway.kernels_dir / "template").returncode == 0
+    for in_process in ("template", "application"):
+        assert gateway.cli("adopt", "--in-process", gateway.kernels_dir / in_process).returncode == 0
     variables = [name for choice, names in CHOICES.items() if choice != "memory" for name in names]
     for spec in specs:
         for variable in (*variables, "KERNEL_image"):

@@ -128,6 +128,14 @@ def test_the_last_release_takes_over_a_kernel_and_deletes_it_but_not_its_home(ma
     assert files(current.start(), current.start_kernel()) == "thesis.txt"
 
 
+def test_a_fixed_namespace_is_made_for_all_users_and_outlasts_their_kernels(gateway, storage):
+    spec = gateway.spec("together", namespace=storage.name)
+    kernels = side_by_side(*(partial(gateway.start_kernel, spec, KERNEL_USERNAME=user) for user in ("ada", "bo")))
+    assert [kube.pod(kernel)["metadata"]["namespace"] for kernel in kernels] == [storage.name] * 2
+    assert [gateway.delete(kernel).status for kernel in kernels] == [204] * 2
+    assert is_standing(kube.get("namespaces", storage.name))
+
+
 def test_a_start_that_names_no_user_is_refused(gateway, storage):
     spec = gateway.spec("homes", **storage.settings)
     for body in ({}, {"env": {}}, {"env": {"KERNEL_USERNAME": " "}}):

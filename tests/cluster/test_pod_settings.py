@@ -110,6 +110,7 @@ def test_only_a_pull_secret_is_copied_and_only_to_a_namespace_of_ours(make_gatew
     gateway = make_gateway({"EG_NAMESPACE": beside})
     create("Secret", "database", beside, stringData={"password": "not for kernels"})
     assert "is of type Opaque" in gateway.launch(gateway.spec("wrong", image_pull_secrets="database")).json["message"]
+    assert "Secret database is of type Opaque" in gateway.cli("doctor").stdout
     kube.apply(registry.pull_secret("registry", beside))
     gateway.start_kernel(gateway.spec("private", image_pull_secrets="registry"), KERNEL_NAMESPACE=sites)
     assert list(map(name_of, kube.items("secrets", sites))) == []

@@ -120,3 +120,13 @@ def test_values_that_are_not_what_they_seem():
 def test_a_blank_cannot_erase_what_the_client_may_not_choose():
     options = {"KERNEL_EXTRA_SPARK_OPTS": "--conf spark.executor.instances=1"}
     assert plan({"KERNEL_EXTRA_SPARK_OPTS": ""}, env=options, client_may_choose=[]).env.items() >= options.items()
+
+
+def test_the_settings_apply_on_top_of_a_template_whatever_it_calls_its_container(tmp_path):
+    template = tmp_path / "kernel-pod.yaml.j2"
+    template.write_text("kind: Pod\nspec: {containers: [{name: '{{ kernel_pod_name }}', image: a}]}")
+    overrides = "spec: {containers: [{name: kernel, imagePullPolicy: Always}]}"
+    planned = plan(template=template, home_size="1Gi", pod_overrides=overrides)
+    [container] = pod_of(planned)["spec"]["containers"]
+    assert (container["name"], container["imagePullPolicy"]) == (planned.name, "Always")
+    assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/home/jovyan"]
