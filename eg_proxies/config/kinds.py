@@ -9,6 +9,7 @@ from typing import Any
 from eg_proxies.config.choices import parse_choices
 from eg_proxies.config.parsing import pod_parts
 from eg_proxies.config.parsing.durations import duration_label, parse_duration
+from eg_proxies.config.parsing.locations import parse_location
 from eg_proxies.config.parsing.names import parse_annotations, parse_labels, parse_name
 from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text, parse_cpu, parse_memory, parse_size
 from eg_proxies.config.parsing.scalars import parse_count, parse_share, parse_switch, parse_text, tidy
@@ -38,6 +39,7 @@ ANNOTATIONS = Kind("mapping", parse_annotations, json.dumps)
 OBJECTS = Kind("list", parse_objects, json.dumps)
 NAMESPACE = Kind("text", parse_namespace, lambda name: name or "off")
 FOLDER = Kind("text", pod_parts.parse_folder, str)
+LOCATION = Kind("text", parse_location, str)
 ACCESS_MODE = Kind("ReadWriteOnce or ReadWriteMany", pod_parts.parse_access_mode, str)
 VOLUMES = Kind("list", pod_parts.parse_volumes, json.dumps)
 MOUNTS = Kind("list", pod_parts.parse_mounts, json.dumps)
@@ -55,3 +57,6 @@ def one_of(*choices: str) -> Kind:
         return text
 
     return Kind(" or ".join(choices), parse, str)
+
+
+ON_STATE_LOSS = one_of("continue", "fail")

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from eg_proxies.config.choices import may_choose
+from eg_proxies.config.kinds import ON_STATE_LOSS
 from eg_proxies.config.parsing.durations import duration_label, parse_duration
 from eg_proxies.config.parsing.quantities import (
     LEAST_MEMORY,
@@ -29,7 +31,7 @@ class ResourceLimits:
     limit: int | None = None
     ceiling: int | None = None
     ceiling_is_per_user: bool = False  # max_memory_per_user is lower than any ceiling for one kernel
-    is_fixed: bool = False  # client_may_choose leaves it out
+    is_fixed: bool = False  # client_may_choose leaves it out, or Spark's options decide it
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,15 @@ class Policy:
     cpu: ResourceLimits
     idle_timeout: float | None  # None follows the gateway's culler, and 0 is never
     max_gpus: int | None = None
+    fails_on_loss: bool = False
+
+
+@dataclass(frozen=True)
+class Adjustments:
+    """What `%kernel` or `memory_growth` has changed since the start. It holds for every later pod."""
+
+    memory_limit: int | None = None
+    idle_timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -74,12 +85,51 @@ _CPU = _Resource("cpu", "KERNEL_CPUS", parse_cpu, cpu_quantity, cpu_quantity, 10
 
 def decide(settings: Settings, env: Mapping[str, str], gateway_timeout: float = 0, *, spark: bool = False) -> Policy:
     """Spark spreads the ceiling over several pods, so there it is no default limit."""
+    memory = _limits(_MEMORY, settings, env, ceiling_is_default=not spark)
+    on_loss = read(env, "KERNEL_ON_STATE_LOSS", ON_STATE_LOSS.parse) or settings.kernel.on_state_loss
     return Policy(
-        memory=_limits(_MEMORY, settings, env, ceiling_is_default=not spark),
+        memory=replace(memory, is_fixed=memory.is_fixed or spark),
         cpu=_limits(_CPU, settings, env, ceiling_is_default=True),
         idle_timeout=_idle_timeout(settings.kernel, env, gateway_timeout),
         max_gpus=_gpu_ceiling(settings.kernel, env),
+        fails_on_loss=on_loss == "fail",
     )
+
+
+def adjusted(policy: Policy, adjustments: Adjustments, settings: Settings, gateway_timeout: float) -> Policy:
+    """A ceiling that has been lowered since cuts an adjustment down, and does not refuse the kernel its pod."""
+    if adjustments.memory_limit:
+        policy = replace(policy, memory=with_limit(policy.memory, adjustments.memory_limit, settings))
+    if (asked := adjustments.idle_timeout) is not None:
+        most = idle_ceiling(settings.kernel, gateway_timeout)
+        policy = replace(policy, idle_timeout=most if (asked or math.inf) > most else asked)
+    return policy
+
+
+def with_limit(memory: ResourceLimits, limit: int, settings: Settings) -> ResourceLimits:
+    """Under today's ceiling. A request that reserved the whole of the old limit reserves the whole of the new."""
+    ceiling = _ceiling(_MEMORY, settings)
+    limit = min(limit, ceiling.amount if ceiling else limit)
+    request = memory.request and (limit if memory.request == memory.limit else min(memory.request, limit))
+    per_user = ceiling is not None and ceiling.name == "max_memory_per_user"
+    return ResourceLimits(request, limit, ceiling.amount if ceiling else None, per_user, memory.is_fixed)
+
+
+def idle_ceiling(settings: KernelSettings, gateway_timeout: float) -> float:
+    if settings.max_cull_idle_timeout is not None:
+        return settings.max_cull_idle_timeout or math.inf
+    return _usual_timeout(settings, gateway_timeout)
+
+
+def check_idle_timeout(what: str, asked: float, settings: KernelSettings, gateway_timeout: float) -> None:
+    """The refusal names the setting that the operator has written."""
+    if (asked or math.inf) > (most := idle_ceiling(settings, gateway_timeout)):
+        wanted = f"{duration_label(asked)} ({asked:.10g} s)" if asked else "never"
+        name, remedy = "max_cull_idle_timeout", "Ask for that or less."
+        if settings.max_cull_idle_timeout is None:
+            name = "the gateway's cull_idle_timeout" if settings.cull_idle_timeout is None else "cull_idle_timeout"
+            remedy = "Ask for that or less, or ask an operator to allow more with max_cull_idle_timeout."
+        raise Refusal(f"{what} of {wanted} is above {name}, {duration_label(most)} ({most:.10g} s). {remedy}")
 
 
 def memory_ceiling_name(memory: ResourceLimits) -> str:
@@ -107,9 +157,7 @@ def _limits(
 ) -> ResourceLimits:
     """Two values from one source that disagree are refused. Otherwise the weaker source gives way."""
 
-    def setting(name: str) -> _Given | None:
-        value = settings.value(name)
-        return _Given(name, round(value * resource.scale), settings.origin(name)) if value else None
+    setting = partial(_setting, resource, settings)
 
     def chosen(name: str) -> _Given | None:
         amount = read(env, name, resource.parse)
@@ -121,7 +169,7 @@ def _limits(
 
     request = chosen(resource.variable) or setting(f"{resource.name}_request")
     limit = chosen(f"{resource.variable}_LIMIT") or setting(f"{resource.name}_limit")
-    ceiling = min(filter(None, map(setting, resource.ceilings)), key=lambda given: given.amount, default=None)
+    ceiling = _ceiling(resource, settings)
     per_user = ceiling is not None and ceiling.name == "max_memory_per_user"
 
     for given in (limit, request):
@@ -142,6 +190,16 @@ def _limits(
     return ResourceLimits(capped(request), capped(limit), capped(ceiling), per_user, is_fixed)
 
 
+def _setting(resource: _Resource, settings: Settings, name: str) -> _Given | None:
+    value = settings.value(name)
+    return _Given(name, round(value * resource.scale), settings.origin(name)) if value else None
+
+
+def _ceiling(resource: _Resource, settings: Settings) -> _Given | None:
+    given = (_setting(resource, settings, name) for name in resource.ceilings)
+    return min(filter(None, given), key=lambda each: each.amount, default=None)
+
+
 def _gpu_ceiling(settings: KernelSettings, env: Mapping[str, str]) -> int | None:
     most = settings.max_gpus
     for name in ("KERNEL_GPUS", "KERNEL_GPUS_LIMIT"):
@@ -150,17 +208,14 @@ def _gpu_ceiling(settings: KernelSettings, env: Mapping[str, str]) -> int | None
     return most
 
 
+def _usual_timeout(settings: KernelSettings, gateway_timeout: float) -> float:
+    return (gateway_timeout if settings.cull_idle_timeout is None else settings.cull_idle_timeout) or math.inf
+
+
 def _idle_timeout(settings: KernelSettings, env: Mapping[str, str], gateway_timeout: float) -> float | None:
-    default, ceiling = settings.cull_idle_timeout, settings.max_cull_idle_timeout
-    applies = (gateway_timeout if default is None else default) or math.inf
-    most = applies if ceiling is None else ceiling or math.inf
     asked = read(env, "KERNEL_CULL_IDLE_TIMEOUT", parse_duration)
     if asked is None:
-        return most if applies > most else default
-    if (asked or math.inf) > most:
-        wanted = f"{duration_label(asked)} ({asked:.10g} s)" if asked else "never"
-        raise Refusal(
-            f"KERNEL_CULL_IDLE_TIMEOUT of {wanted} is above max_cull_idle_timeout, "
-            f"{duration_label(most)} ({most:.10g} s). Ask for that or less."
-        )
+        most = idle_ceiling(settings, gateway_timeout)
+        return most if _usual_timeout(settings, gateway_timeout) > most else settings.cull_idle_timeout
+    check_idle_timeout("KERNEL_CULL_IDLE_TIMEOUT", asked, settings, gateway_timeout)
     return asked

@@ -78,6 +78,13 @@ class GatewaySettings:
     installation: str | None = _setting(
         TEXT, None, "Gateways clean up after those with the same name only. Unset, it is EG_NAMESPACE."
     )
+    save_location: str | None = _setting(
+        kinds.LOCATION,
+        None,
+        """Where saved variables lie: a folder, or an `s3://`, `gs://` or `az://` URL. Unset, it is `eg-proxies/saves`
+        beside the persisted sessions if those are files, and otherwise in Jupyter's data directory.""",
+    )
+    save_store_limit: int = _setting(SIZE, 10 * 2**30, "How large all the saves in that location may be together.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +116,9 @@ class KernelSettings:
     memory_warning: float = _setting(
         kinds.SHARE, 0.9, "The share of its memory limit at which a Python kernel warns, once, under the running cell."
     )
+    memory_growth: bool = _setting(
+        SWITCH, False, "Whether a Python kernel that nears its memory limit has it doubled in place, up to the ceiling."
+    )
 
     cull_idle_timeout: float | None = _setting(
         DURATION,
@@ -116,7 +126,7 @@ class KernelSettings:
         "How long a kernel may sit idle. Unset, it follows the gateway's own culler; `never` exempts it.",
     )
     max_cull_idle_timeout: float | None = _setting(
-        DURATION, None, "The most that KERNEL_CULL_IDLE_TIMEOUT may ask for. Unset, it is the timeout that would apply."
+        DURATION, None, "The longest idle timeout that a user may ask for. Unset, it is the timeout that would apply."
     )
     cull_connected: bool = _setting(SWITCH, False, "Whether a kernel with an open notebook can be culled.")
     cull_busy: bool = _setting(SWITCH, False, "Whether a cell that prints nothing for the whole timeout is culled.")
@@ -135,6 +145,22 @@ class KernelSettings:
         WAKE_TIMEOUT,
         """How long a wake, or a recovery from a death, waits for its new pod.
         Unless you set it, a longer KERNEL_LAUNCH_TIMEOUT takes its place.""",
+    )
+
+    save_variables: bool = _setting(
+        SWITCH,
+        False,
+        "Whether a Python kernel's variables are saved when it gives up its pod, and restored in the next.",
+    )
+    max_save_size: int = _setting(SIZE, 2 * 2**30, "The most that one save holds. The largest variables are left out.")
+    save_timeout: float = _setting(DURATION, 120, "How long a save may take, and how long a restore may take.")
+    on_state_loss: str = _setting(
+        kinds.ON_STATE_LOSS,
+        "continue",
+        "With `fail`, a kernel that has lost any state answers every cell with an error until it is restarted.",
+    )
+    help_message: str | None = _setting(
+        TEXT, None, "How users reach an operator. It ends every notice that tells them to ask one."
     )
 
     breaker_threshold: int = _setting(

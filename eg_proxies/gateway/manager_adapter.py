@@ -7,6 +7,8 @@ from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime, timezone
 from typing import Any
 
+from enterprise_gateway.services.processproxies import k8s
+
 from eg_proxies.gateway.errors import as_refusal, as_reply
 from eg_proxies.gateway.library import library_runtime, rest_if_unused
 from eg_proxies.gateway.planning import plan_for, relaunch_arguments
@@ -50,6 +52,9 @@ class KernelManagerAdapter:
             autorestart=self._in_gateway and manager.autorestart,
             can_wake=self._in_gateway,
             buffers_offline=self._in_gateway and manager.parent.buffer_offline_messages,
+            gateway_namespace=k8s.enterprise_gateway_namespace,
+            gateway_idle_timeout=manager.cull_idle_timeout,
+            gateway_culls_connected=self._in_gateway and manager.parent.cull_connected,
         )
 
     # From EG to the kernel

@@ -19,6 +19,7 @@ from eg_proxies.gateway.planning import plan_for
 from eg_proxies.gateway.setup import runtime_for
 from eg_proxies.gateway.start_repairs import before_capturing_overrides, unlink
 from eg_proxies.kube.pod import Pod
+from eg_proxies.messaging.notices import refusal_with_help
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.tasks import is_set_within
 from eg_proxies.model.types import Json
@@ -90,7 +91,9 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass
             except Refusal as refusal:
                 self._runtime.metrics.launch_failures.labels(refusal.reason.value).inc()
                 self.log.warning("eg-proxies could not launch kernel %s: %r", self.kernel_id, str(refusal))
-                raise
+                if adapter or not (help_message := self.settings.kernel.help_message):
+                    raise  # a notebook's notice gets the help as it is shown
+                raise Refusal(refusal_with_help(refusal, help_message), refusal.status, refusal.reason) from None
         return self
 
     def terminate_container_resources(self) -> bool | None:

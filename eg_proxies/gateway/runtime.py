@@ -26,6 +26,7 @@ from eg_proxies.model.tasks import Tasks
 from eg_proxies.model.types import Clock
 from eg_proxies.runtime.registry import KernelRegistry
 from eg_proxies.runtime.status import Gauges
+from eg_proxies.saves.stores import SaveStores, default_location
 from eg_proxies.telemetry.history import History
 from eg_proxies.telemetry.metrics import Metrics
 
@@ -69,7 +70,8 @@ class Runtime:
             cluster_role=k8s.kernel_cluster_role,
         )
         namespace = k8s.enterprise_gateway_namespace
-        self.registry = KernelRegistry(log, api, launcher, self.history, store, namespace, self._finished)
+        saves = SaveStores(log, launcher.tasks, default_location(store.root if store else None))
+        self.registry = KernelRegistry(log, api, launcher, self.history, store, saves, namespace, self._finished)
         self.metrics.registry.register(Gauges(self.registry, launcher.admission, launcher.breaker))
 
     def warn_once(self, message: str) -> None:

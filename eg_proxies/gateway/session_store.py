@@ -46,6 +46,11 @@ class GatewaySessionStore:
 
     # What the adapter calls
 
+    @property
+    def root(self) -> str | None:
+        """The folder that holds that of the sessions, if they are files."""
+        return str(self._folder.parent) if self._folder else None
+
     def keep(self, kernel_id: str, session: Json) -> None:
         """EG's part of the session, with whatever a site's subclass adds to it. It goes out with the next write."""
         self._sessions[kernel_id] = self._unwritten[kernel_id] = session

@@ -23,7 +23,8 @@ class Culler:
         record: Callable[[], KernelRecord],
         router: MessageRouter,
         session: SessionSync,
-        unreachable: Callable[[], str],
+        urgent_text: Callable[[], str],
+        forecast: Callable[[], str],
         on_timer: Callable[[], None],
     ) -> None:
         self._clock = clock
@@ -31,7 +32,8 @@ class Culler:
         self._record = record
         self._router = router
         self._session = session
-        self._unreachable = unreachable
+        self._urgent_text = urgent_text  # which the banner shows in place of anything about the deadline
+        self._forecast = forecast
         self._on_timer = on_timer
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at: float | None = None
@@ -73,10 +75,10 @@ class Culler:
         """Bring the timer and the notebooks' banner in line with the deadline."""
         deadline, now, banner = self.deadline(), self._clock(), self._router.banner
         warning = deadline is not None and deadline.warn_at is not None and deadline.warn_at <= now
-        if (lost := self._unreachable()) and self._router.has_visible_cell:
-            lost = ""  # the line under that cell says it
-        banner.set_text(lost or (self._warn(deadline) if deadline and warning else self._podless_banner()))
-        if lost or warning:
+        if (urgent := self._urgent_text()) and self._router.has_visible_cell:
+            urgent = ""  # the line under that cell says it
+        banner.set_text(urgent or (self._warn(deadline) if deadline and warning else self._podless_banner()))
+        if urgent or warning:
             banner.show()
         moments = (deadline.warn_at, deadline.at) if deadline else ()
         self._set_timer(next((at for at in moments if at is not None and at > now), None))
@@ -91,14 +93,16 @@ class Culler:
     def _warn(self, deadline: Deadline) -> str:
         if self._warning is None or self._warning[0] != deadline:
             left, max_age = max(0, deadline.at - self._clock()), deadline.limit if deadline.by_age else None
-            text = notices.cull_warning(deadline.at, left, self._record().home, max_age=max_age, suspend=self.suspends)
+            text = notices.cull_warning(deadline.at, left, self._forecast(), max_age=max_age, suspend=self.suspends)
             self._warning = deadline, text
         return self._warning[1]
 
     def _podless_banner(self) -> str:
         record, untold = self._record(), self._router.pages.untold
+        if record.lost_state and record.state is not State.ENDED:
+            return notices.state_lost(record.lost_state).text
         if record.state is State.SUSPENDED:
-            return notices.asleep(record.since, record.home)
+            return notices.asleep(record.since, record.variables, record.home)
         if record.state is State.FAILED:
             return notices.failed(record.failure, awaits_deletion=record.awaits_deletion)
         if record.state is State.ENDED and record.termination:

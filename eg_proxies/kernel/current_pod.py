@@ -2,24 +2,32 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 from eg_proxies.config.policy import ResourceLimits
 from eg_proxies.kernel.host import KernelOptions
-from eg_proxies.kube.diagnosis import VANISHED, diagnose
+from eg_proxies.kube.diagnosis import STOPPED_BY_NODE, VANISHED, diagnose
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.retries import any_error, persistently
 from eg_proxies.launch.failures import over_ceiling
+from eg_proxies.manifests.pre_stop import LONGEST_HOLD
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import Connect, KernelConnection
 from eg_proxies.messaging.control import KernelControl
 from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.router import MessageRouter
-from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.causes import TAKEN_AWAY, Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, within
 from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import KernelRecord, State
+
+NODE_SHUTDOWN_GRACE = 15  # what a spot node on GKE gives. The pod does not learn it.
+GRACE_MARGIN = 2  # for the news to arrive
+CAUSE_WAIT = 3.0
+USAGE_WAIT = 3.0
 
 
 class CurrentPod:
@@ -55,8 +63,28 @@ class CurrentPod:
 
     @property
     def memory(self) -> ResourceLimits:
-        policy = self._record().policy
-        return policy.memory if policy else ResourceLimits()
+        """A pod's own limit counts, as a template or a resize may have given it another than the policy's."""
+        policy, pod = self._record().policy, self.pod
+        memory = policy.memory if policy else ResourceLimits()
+        return replace(memory, limit=pod.memory_limit) if pod and pod.memory_limit else memory
+
+    @property
+    def connection(self) -> KernelConnection | None:
+        return self._control.connection if self._control else None
+
+    @property
+    def has_died(self) -> bool:
+        pod = self.pod
+        return pod is not None and (pod.gone or pod.main.exit_code is not None)
+
+    @property
+    def grace_left(self) -> float:
+        """How long the kernel of a pod that is being taken away can still be used, at most."""
+        pod = self.pod
+        if not (pod and pod.has_pre_stop and self._control) or self.has_died or self._router.asked_to_exit:
+            return 0
+        grace = pod.grace if pod.deleting else NODE_SHUTDOWN_GRACE * self._control.pod_is_stopping
+        return max(0, min(grace, LONGEST_HOLD) - GRACE_MARGIN)
 
     @property
     def ready(self) -> bool:
@@ -78,12 +106,22 @@ class CurrentPod:
         if pod is None:
             return None if self._reading else VANISHED
         idle_memory = self._control.idle_memory if self._control else None
-        if (termination := diagnose(pod, idle_memory)) or record.policy is None:
+        is_stopping = self._control and self._control.pod_is_stopping
+        if (
+            termination := diagnose(pod, idle_memory) or (STOPPED_BY_NODE if is_stopping else None)
+        ) or not record.policy:
             return termination
         # Spark may add executors at any time.
         live = [each for each in self._pods.present() if not (each.deleting or each.stopped)]
         excess = over_ceiling([each for each in live if each is pod or not each.is_kernel], record.policy)
         return Termination(Cause.OVER_CEILING, excess) if excess else None
+
+    async def cause_of_stop(self) -> Termination:
+        """For a pod that its node is stopping. The node tells the API server why only once the kernel has ended."""
+        self.kill()
+        await self._pods.until(lambda: self.has_died, CAUSE_WAIT)
+        found = self.termination()
+        return found if found and found.cause in TAKEN_AWAY else STOPPED_BY_NODE
 
     def strays(self) -> list[Pod]:
         """A running kernel's other kernel pods, such as that of a create which the gateway had given up on."""
@@ -122,15 +160,23 @@ class CurrentPod:
         self._router.pages.greeting = None
         self._router.detach(termination, notice)
 
-    def watch(self, memory_warning: float) -> None:
+    def watch(self) -> None:
         """Start whichever probes the open notebooks and the running cells call for."""
         if self._control:
             self._control.watch_reachability()
         if self._control and self._router.busy:
             self._control.watch_cells()
-            limit = self.pod and self.pod.memory_limit
-            if limit and memory_warning and self._options.language == "python":
-                self._control.watch_memory(limit, memory_warning, self.memory)
+
+    def watch_memory(self, every: float, on_measured: Callable[[int], None]) -> None:
+        if self._control:
+            self._control.watch_memory(every, on_measured)
+
+    async def memory_used(self) -> int | None:
+        """Only ipykernel can say."""
+        with suppress(asyncio.TimeoutError):
+            if self._control and self._options.is_python:
+                return await within(USAGE_WAIT, self._control.memory_used())
+        return None
 
     async def interrupt(self, number: int | None) -> None:
         try:

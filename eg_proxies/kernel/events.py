@@ -38,6 +38,16 @@ class Expire:
 
 
 @dataclass(frozen=True)
+class RunCommand:
+    """A `%kernel` cell has come to its turn."""
+
+
+@dataclass(frozen=True)
+class Grow:
+    """The kernel nears its memory limit, and `memory_growth` is on."""
+
+
+@dataclass(frozen=True)
 class StopPod:
     """Somebody has called the process proxy's `terminate_container_resources`."""
 
@@ -55,7 +65,7 @@ class HandOver:
     """The gateway is stopping, and leaves the kernel for the next."""
 
 
-Event = Start | Restart | Wake | Reconcile | Expire | StopPod | Delete | HandOver
+Event = Start | Restart | Wake | Reconcile | Expire | RunCommand | Grow | StopPod | Delete | HandOver
 Outcome = asyncio.Future[BaseException | None]  # what handling the event raised, which nobody has to wait for
 
 
@@ -81,6 +91,15 @@ class EventQueue:
 
     def holds(self, *kinds: type) -> bool:
         return any(isinstance(event, kinds) for event, _ in self._events)
+
+    @property
+    def takes_pod(self) -> bool:
+        """Whether an event waits that makes any work on this pod, or for the next, pointless."""
+        return self.holds(Restart, StopPod, HandOver)
+
+    @property
+    def is_deleting(self) -> bool:
+        return self.holds(Delete)
 
     def put(self, event: Event) -> Outcome:
         """An event that is in the queue already is joined, as by a second press of the restart button."""

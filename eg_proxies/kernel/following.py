@@ -74,7 +74,9 @@ class Follower:
     def _notice(self, theirs: KernelRecord) -> Notice | None:
         """For a cell that was running here when another replica ended its pod."""
         why = theirs.termination
-        if theirs.state is State.ENDED or (why and why.cause in (Cause.CULLED, Cause.SHUTDOWN, Cause.OVER_CEILING)):
+        if theirs.state is State.ENDED or (
+            why and why.cause in (Cause.CULLED, Cause.SHUTDOWN, Cause.OVER_CEILING, Cause.RESIZED)
+        ):
             return notices.stopped(why or SHUT_DOWN, theirs.home)
         if why is None or why.cause is Cause.RESTARTED:
             return None

@@ -20,6 +20,13 @@ class KernelOptions:
     autorestart: bool
     can_wake: bool  # False if its client talks to the pod directly, so that no cell would bring a new one
     buffers_offline: bool
+    gateway_namespace: str = "default"
+    gateway_idle_timeout: float = 0  # of the gateway's own culler
+    gateway_culls_connected: bool = False
+
+    @property
+    def is_python(self) -> bool:
+        return self.language == "python"
 
 
 class Host(Protocol):

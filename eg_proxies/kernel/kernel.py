@@ -6,10 +6,13 @@ from the state: the next event that is due, the router's mode, the idle timer an
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from logging import Logger
 
 from eg_proxies.config.precedence import Settings
 from eg_proxies.config.settings import KernelSettings
+from eg_proxies.kernel.cancellable import Cancellable
+from eg_proxies.kernel.commands import Commands
 from eg_proxies.kernel.culler import Culler
 from eg_proxies.kernel.current_pod import CurrentPod
 from eg_proxies.kernel.events import (
@@ -17,10 +20,12 @@ from eg_proxies.kernel.events import (
     Event,
     EventQueue,
     Expire,
+    Grow,
     HandOver,
     Outcome,
     Reconcile,
     Restart,
+    RunCommand,
     Start,
     StopPod,
     Wake,
@@ -29,8 +34,11 @@ from eg_proxies.kernel.events import (
 from eg_proxies.kernel.following import Follower
 from eg_proxies.kernel.host import Host, KernelOptions
 from eg_proxies.kernel.lifecycle import Lifecycle
+from eg_proxies.kernel.memory_watch import MemoryWatch
 from eg_proxies.kernel.pod_wait import PodWait
 from eg_proxies.kernel.progress import Progress
+from eg_proxies.kernel.resizer import Resizer
+from eg_proxies.kernel.saver import Saver
 from eg_proxies.kernel.states import StateMachine
 from eg_proxies.kernel.transitions import CLEANUP_WAIT, SHUT_DOWN, STORE_WAIT, Transitions
 from eg_proxies.kube.api import Api
@@ -39,12 +47,13 @@ from eg_proxies.launch.attempts import Attempts
 from eg_proxies.launch.cleaner import PodCleaner
 from eg_proxies.launch.launcher import Launch, Launcher
 from eg_proxies.launch.plan import Plan
-from eg_proxies.messaging import notices
+from eg_proxies.messaging import notices, variable_notices
 from eg_proxies.messaging.notices import Notice, Outlook
 from eg_proxies.messaging.router import MessageRouter, Mode
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.tasks import Tasks, is_set_within
 from eg_proxies.model.types import Clock
+from eg_proxies.saves.stores import SaveStores
 from eg_proxies.sessions.lock import KernelLock
 from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, State, StoredSession
 from eg_proxies.sessions.store import SessionStore
@@ -75,6 +84,7 @@ class Kernel:
         recorder: Recorder,
         store: SessionStore | None,
         lock: KernelLock | None,
+        saves: SaveStores,
         on_finished: Callable[[], None],
     ) -> None:
         self.options = options
@@ -82,58 +92,101 @@ class Kernel:
         self._host = host
         self._tasks = tasks
         self._on_finished = on_finished
-        self._machine = StateMachine(clock, record, self._moved)
+        self._saves = saves
+        self._work = Cancellable()
+        self._machine = StateMachine(clock, record, self._record_changed)
         self._events = EventQueue(tasks, self._handle, self._refresh)
         self.finished = asyncio.Event()  # this gateway has nothing more to do for it
 
         own, kernel_id, changed = self._own_settings, options.kernel_id, self._refresh
-        self.pods = PodCache(api, record.namespace, kernel_id, changed)
-        self.router = MessageRouter(log, clock, settings.limits, options.buffers_offline, self._describe, changed)
-        self.current = CurrentPod(
-            clock, tasks, launcher.connect, options, self._record, self.pods, self.router, changed
+        events, machine, work, record_now = self._events, self._machine, self._work, self._record
+        help_message = settings.kernel.help_message or ""
+        self.pods = pods = PodCache(api, record.namespace, kernel_id, changed)
+        self.router = router = MessageRouter(
+            log, clock, settings.limits, options.buffers_offline, self._describe, changed, help_message
         )
-        self.session = SessionSync(log, clock, tasks, store, launcher.gateway.instance, kernel_id, self._usage, changed)
-        self.culler = Culler(
-            clock, own, self._record, self.router, self.session, lambda: self.current.unreachable, changed
+        self.current = current = CurrentPod(clock, tasks, launcher.connect, options, record_now, pods, router, changed)
+        self.session = session = SessionSync(
+            log, clock, tasks, store, launcher.gateway.instance, kernel_id, self._usage, changed
         )
-        self._turns = Turns(tasks, self.session, lock, lambda: own().deletion_timeout or PATIENCE, api.slack)
-        self.cleaner = PodCleaner(log, tasks, recorder.metrics, self.pods, own, self._is_exclusive, changed)
-        router, current, session, turns, cleaner = self.router, self.current, self.session, self._turns, self.cleaner
-        events, machine = self._events, self._machine
-
-        self._wait = wait = PodWait(events, router, self._record)
-        self._progress = Progress(router, current, self.pods, lambda: wait.launch)
+        self._turns = turns = Turns(tasks, session, lock, lambda: own().deletion_timeout or PATIENCE, api.slack)
+        self.cleaner = cleaner = PodCleaner(log, tasks, recorder.metrics, pods, own, self._is_exclusive, changed)
+        self.culler = culler = Culler(clock, own, record_now, router, session, self._urgent, self._forecast, changed)
+        self._memory = MemoryWatch(options, self._settings, record_now, router, current, changed)
+        self._saver = saver = Saver(
+            log=log,
+            clock=clock,
+            options=options,
+            settings=self._settings,
+            record=record_now,
+            stores=saves,
+            gateway=launcher.gateway,
+            installation=installation,
+            recorder=recorder,
+            router=router,
+            current=current,
+            pods=pods,
+            turns=turns,
+            work=work,
+            on_change=changed,
+        )
+        wait = PodWait(work, events, router, record_now)
+        self._progress = Progress(router, current, pods, saver, lambda: wait.launch)
 
         def prepare(attempts: Attempts) -> Launch:
             self.settings = attempts.plan.settings  # which a subclass's `launch_process` may have changed
-            return launcher.prepare(attempts, self.pods, installation)
+            return launcher.prepare(attempts, pods, installation)
 
+        steps = Transitions(
+            log,
+            clock,
+            options,
+            host,
+            events,
+            machine,
+            router,
+            current,
+            self._settings,
+            prepare,
+            wait,
+            saver,
+            cleaner,
+            session,
+            turns,
+            recorder,
+        )
+        follower = Follower(clock, host, machine, router, current, cleaner, session, turns)
+        reservation = partial(launcher.reservation, api, installation=installation)
+        resizer = Resizer(log, options, self._settings, steps, events, router, current, pods, saver, work, reservation)
+        commands = Commands(
+            clock,
+            options,
+            self._settings,
+            steps,
+            follower,
+            turns,
+            events,
+            router,
+            current,
+            culler,
+            saver,
+            resizer,
+            work,
+        )
         self._lifecycle = Lifecycle(
             clock=clock,
             options=options,
-            steps=Transitions(
-                log,
-                clock,
-                options,
-                host,
-                events,
-                machine,
-                router,
-                current,
-                lambda: self.settings,
-                prepare,
-                wait,
-                cleaner,
-                session,
-                turns,
-                recorder,
-            ),
-            follower=Follower(clock, host, machine, router, current, cleaner, session, turns),
+            steps=steps,
+            follower=follower,
             host=host,
             events=events,
             router=router,
             current=current,
-            culler=self.culler,
+            culler=culler,
+            saver=saver,
+            commands=commands,
+            memory=self._memory,
+            resizer=resizer,
             cleaner=cleaner,
             session=session,
             turns=turns,
@@ -164,9 +217,10 @@ class Kernel:
 
     async def interrupt(self, number: int | None) -> None:
         """With no signal's number, the kernel gets a message."""
-        self.router.fail_held_cells(notices.INTERRUPTED)
+        self.router.interrupt()
         self._refresh()
-        await self.current.interrupt(number)
+        if not (self._saver.phase or self.router.commands.running):  # or the signal could only spoil a save
+            await self.current.interrupt(number)
 
     def stop_pod(self) -> None:
         """The kernel is left suspended. The host's `pod_stopping` tells when the deletion is confirmed."""
@@ -206,7 +260,7 @@ class Kernel:
     @property
     def shown_state(self) -> State:
         """A kernel is suspended, or has ended, only once its pod is confirmed gone."""
-        state = self.record.state
+        state = self._saver.phase or self.record.state
         return State.STOPPING if state in (State.SUSPENDED, State.ENDED) and self.cleaner.pods_left else state
 
     @property
@@ -215,7 +269,8 @@ class Kernel:
         record, last = self.record, self.record.termination
         if record.state is State.FAILED:
             return record.failure or (last.message if last else "")
-        died = record.state is State.SUSPENDED and last and last.cause not in (Cause.CULLED, Cause.RESTARTED)
+        asked_for = Cause.CULLED, Cause.RESTARTED, Cause.RESIZED
+        died = record.state is State.SUSPENDED and last and last.cause not in asked_for
         return self.current.unreachable or self.cleaner.stuck_reason or (last.message if last and died else "")
 
     @property
@@ -235,19 +290,20 @@ class Kernel:
             self._end(Delete())
         elif self.is_settled and not self.ending and (event := self._due()):
             self._events.put(event)
-        self._wait.update()
-        self.router.set_mode(self._mode())
+        self._work.update()
+        self._set_mode()
         self._progress.update()
         self.culler.update()
         if self.ending:
             self.culler.stop()
         else:
-            self.current.watch(self.settings.kernel.memory_warning)
+            self.current.watch()
+            self._memory.update()
             self.session.check_usage()
 
     def _due(self) -> Event | None:
         state = self.record.state
-        if state in PODLESS and self.router.wants_pod:
+        if state in PODLESS and self.router.wants_pod and not self.record.lost_state:
             return Wake()
         if state is State.RUNNING:
             differs = bool(self.current.termination() or self.current.strays())
@@ -256,13 +312,21 @@ class Kernel:
             differs = (state in IN_TRANSITION and self.session.is_open) or self.cleaner.overlooks_pod() or unblocked
         if differs or self.session.is_behind:
             return Reconcile()
+        if self.router.command_is_due:
+            return RunCommand()
+        if state is State.RUNNING and self._memory.wants_growth:
+            return Grow()
         return Expire() if self.culler.due() else None
+
+    def _set_mode(self) -> None:
+        lost = self.record.lost_state
+        self.router.set_mode(self._mode(), notices.state_lost(lost) if lost else None)
 
     def _mode(self) -> Mode:
         state = self.record.state
         if state is State.ENDED:
             return Mode.REJECT
-        if state in IN_TRANSITION or self._events.holds(Restart, Wake, StopPod, Delete):
+        if state in IN_TRANSITION or self._saver.phase or self._events.holds(Restart, Wake, StopPod, Delete):
             return Mode.HOLD
         if state in PODLESS:
             return Mode.ANSWER
@@ -280,8 +344,18 @@ class Kernel:
         """A page is told as its cell goes to the new pod."""
         return notices.pod_ended(termination, Outlook.RESTARTED, self.current.memory, self.record.kept_home)
 
+    def _urgent(self) -> str:
+        return self.current.unreachable or self._saver.progress
+
+    def _forecast(self) -> str:
+        saves = self._saver.is_on and self.culler.suspends
+        return variable_notices.forecast(self.record.home, saves=saves, is_python=self.options.is_python)
+
     def _is_exclusive(self) -> bool:
         return self.record.state is State.ENDED or self._turns.is_exclusive
+
+    def _settings(self) -> Settings:
+        return self.settings
 
     def _own_settings(self) -> KernelSettings:
         return self.settings.kernel
@@ -289,7 +363,9 @@ class Kernel:
     def _record(self) -> KernelRecord:
         return self._machine.record
 
-    def _moved(self, record: KernelRecord) -> None:
+    def _record_changed(self, before: KernelRecord, record: KernelRecord) -> None:
+        if before.save and before.save != record.save:
+            self._saves.discard(before.save.location, before.save.name)
         self.session.save(record)
         self._refresh()
 
@@ -311,8 +387,8 @@ class Kernel:
     def _end(self, event: Delete | HandOver) -> None:
         if not self.ending:
             self._events.put_last(event)
-            self._wait.update()
-            self.router.set_mode(self._mode())
+            self._work.update()
+            self._set_mode()
 
     async def _is_cleared_in_time(self) -> bool:
         return await is_set_within(self._lifecycle.cleared, self.settings.kernel.deletion_timeout or None)

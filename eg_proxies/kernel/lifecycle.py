@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from eg_proxies.kernel.cancellable import Cancelled
+from eg_proxies.kernel.commands import Commands
 from eg_proxies.kernel.crash_loop import CrashLoop
 from eg_proxies.kernel.culler import Culler
 from eg_proxies.kernel.current_pod import CurrentPod
@@ -13,16 +15,23 @@ from eg_proxies.kernel.events import (
     Event,
     EventQueue,
     Expire,
+    Grow,
     HandOver,
     Reconcile,
     Restart,
+    RunCommand,
     Start,
     StopPod,
     Wake,
 )
 from eg_proxies.kernel.following import Follower
 from eg_proxies.kernel.host import Host, KernelOptions
+from eg_proxies.kernel.idleness import Deadline
+from eg_proxies.kernel.memory_watch import MemoryWatch
+from eg_proxies.kernel.resizer import Resizer
+from eg_proxies.kernel.saver import Saver
 from eg_proxies.kernel.transitions import Transitions
+from eg_proxies.kube.diagnosis import STOPPED_BY_NODE
 from eg_proxies.launch.cleaner import PodCleaner
 from eg_proxies.launch.plan import Plan
 from eg_proxies.messaging import notices
@@ -32,6 +41,7 @@ from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import log_unexpected, poll_until, within
 from eg_proxies.model.types import Clock
+from eg_proxies.model.variables import Save
 from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoreError
 from eg_proxies.sessions.sync import SessionSync
 from eg_proxies.sessions.turns import NoTurn, Turns
@@ -59,6 +69,10 @@ class Lifecycle:
     router: MessageRouter
     current: CurrentPod
     culler: Culler
+    saver: Saver
+    commands: Commands
+    memory: MemoryWatch
+    resizer: Resizer
     cleaner: PodCleaner
     session: SessionSync
     turns: Turns
@@ -78,6 +92,13 @@ class Lifecycle:
                 await self._delete(event)
             case HandOver():
                 await self._hand_over()
+            case RunCommand():
+                await self.commands.run_next()
+            case Grow():
+                try:
+                    await self._handle_in_turn(event)
+                finally:
+                    self.memory.growth_was_tried()
             case _:
                 await self._handle_in_turn(event)
 
@@ -93,6 +114,8 @@ class Lifecycle:
                         await self._reconcile()
                     case Expire():
                         await self._expire()
+                    case Grow() if self.memory.wants_growth and self.record.state is State.RUNNING:
+                        await self.resizer.grow()
                     case StopPod() if self.record.state is State.RUNNING:
                         self.steps.stop_pod(_TERMINATED, notices.stopped(_TERMINATED, self.record.home))
                         self.steps.suspend()
@@ -101,10 +124,11 @@ class Lifecycle:
                 if isinstance(event, Restart):
                     raise Refusal("Another replica of the gateway has shut this kernel down.", 409, Failure.CANCELLED)
         except Exception as error:
-            no_turn = isinstance(error, Refusal) and error.reason is Failure.SESSION
+            no_turn = error if isinstance(error, Refusal) and error.reason is Failure.SESSION else None
             will_follow = isinstance(error, NoTurn) and error.is_held
             if no_turn and not will_follow and self.record.state is not State.RUNNING:
-                self.router.fail_held_cells(notices.start_failed(str(error), self.steps.untold(), self.record.home))
+                notice = notices.start_failed(no_turn, self.steps.untold(), self.record.variables, self.record.home)
+                self.router.fail_held_cells(notice)
             if not isinstance(event, Restart) and (no_turn or not isinstance(error, Refusal)):
                 await asyncio.sleep(PAUSE_AFTER_ERROR)  # whatever called for this event will call for it again
             raise
@@ -141,8 +165,9 @@ class Lifecycle:
         if self.record.state is State.RUNNING:
             self.steps.stop_pod(self.current.termination() or _RESTARTED, None)
         self.router.forget_last_pod()
+        self.steps.amend(termination=_RESTARTED, save=None, lost_state="")
         try:
-            await self.steps.restart_pod(_RESTARTED)
+            await self.steps.restart_pod()
         finally:
             self.router.replies.status("idle")
         if asleep:
@@ -153,7 +178,7 @@ class Lifecycle:
     async def _wake(self) -> None:
         self.steps.fail_if_abandoned()
         # Another replica, or an interrupt, may have come first.
-        if self.record.state is State.RUNNING or not self.router.wants_pod:
+        if self.record.state is State.RUNNING or self.record.lost_state or not self.router.wants_pod:
             return
         began, asleep = self.clock(), self.record.state is State.SUSPENDED
         if not await self.steps.wake_pod():
@@ -176,25 +201,24 @@ class Lifecycle:
             self.steps.stop_pod(termination, notices.stopped(termination, self.record.home))
             self.steps.give_up(termination.message)
         else:
-            await self._recover(termination)
+            with suppress(Cancelled):
+                await self._recover(termination)
 
     async def _recover(self, termination: Termination) -> None:
         began, asked = self.clock(), termination == notices.ASKED_TO_EXIT
         if asked:
             await poll_until(lambda: not self.router.exiting_cell, LAST_OUTPUT)
         delay = 0 if asked else self._crashes.died(began - self.record.since)
-        outlook = Outlook.RESTARTING if self._needs_pod() else Outlook.WAITING
-        if self._crashes.stopped:
-            outlook = Outlook.GIVEN_UP
-        self.steps.stop_pod(termination, notices.pod_ended(termination, outlook, self.current.memory, self.record.home))
-        if outlook is Outlook.GIVEN_UP:
-            failure = f"It died {self._crashes.count} times in a row soon after starting. {termination.message}"
-            self.steps.give_up(failure)
-        elif outlook is Outlook.WAITING:
-            self.steps.suspend()
+        if self.saver.is_on and (seconds := self.current.grace_left):
+            # A gateway that is stopping finishes this save, as it may be on the very node that is being drained.
+            async with self.saver.saving(termination.message, lambda: self.events.holds(Restart), seconds) as saved:
+                cause = await self.current.cause_of_stop() if termination is STOPPED_BY_NODE else termination
+                outlook = self._stop_lost_pod(saved.of(cause), saved.save)
         else:
+            outlook = self._stop_lost_pod(termination, None)
+        if outlook is Outlook.RESTARTING:
             # JupyterLab drops every cell that it has sent when it reads this, and says that the kernel has died.
-            if not (asked or self.router.holds_cell):
+            if not (asked or self.router.holds_cell or self.router.commands or self.record.save):
                 self.router.debugger.forget()
                 self.router.replies.status("restarting")
             try:
@@ -202,6 +226,22 @@ class Lifecycle:
                     self.recorder.metrics.restart_seconds.observe(self.clock() - began)
             finally:
                 self.router.replies.status("idle")
+
+    def _stop_lost_pod(self, termination: Termination, save: Save | None) -> Outlook:
+        """Unless it returns RESTARTING, the kernel is left with no pod."""
+        outlook = Outlook.RESTARTING if self._needs_pod() else Outlook.WAITING
+        if self._crashes.stopped:
+            outlook = Outlook.GIVEN_UP
+        if self.steps.lost_state(termination):
+            outlook = Outlook.STOPPED
+        notice = notices.pod_ended(termination, outlook, self.current.memory, self.record.home)
+        self.steps.stop_pod(termination, notice, save=save)
+        if outlook is Outlook.GIVEN_UP:
+            failure = f"It died {self._crashes.count} times in a row soon after starting. {termination.message}"
+            self.steps.give_up(failure)
+        elif outlook is not Outlook.RESTARTING:
+            self.steps.suspend()
+        return outlook
 
     async def _resume(self) -> None:
         """A restart or a recovery had given up on the old pod, which has gone now."""
@@ -213,7 +253,7 @@ class Lifecycle:
     def _needs_pod(self) -> bool:
         """Whether a kernel that has lost its pod gets another at once."""
         watched = self.router.clients or self.session.connections_elsewhere
-        return bool(self.router.wants_pod or (watched and self.options.autorestart))
+        return bool(self.router.wants_pod or (watched and self.options.autorestart)) and not self.record.lost_state
 
     async def _expire(self) -> None:
         if not (deadline := self.culler.due()) or self.current.termination():
@@ -222,14 +262,12 @@ class Lifecycle:
             self.steps.end(_FORGOTTEN)
             self.events.put_last(Delete())
             return
-        suspend = self.culler.suspends and self.options.can_wake
-        termination = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=suspend)
-        self.steps.stop_pod(
-            termination, notices.stopped(termination, self.record.home), "suspend" if suspend else "end"
-        )
-        if suspend:
-            self.steps.suspend()
+        if self.culler.suspends and self.options.can_wake:
+            with suppress(Cancelled):
+                await self._sleep(deadline)
             return
+        termination = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=False)
+        self.steps.stop_pod(termination, notices.stopped(termination, self.record.home))
         await self.cleaner.wait(self.steps.deletion_wait)
         if self.router.holds_cell:  # it came just as the culler fired, and gets a new pod
             self.steps.suspend()
@@ -237,6 +275,20 @@ class Lifecycle:
             self.steps.end(termination)
             self.router.banner.show()
             self.events.put_last(Delete())
+
+    async def _sleep(self, deadline: Deadline) -> None:
+        requests = self.router.activity.requests
+
+        def is_called_off() -> bool:
+            """A user who comes back during an idle kernel's save keeps its pod, with all that could not be saved."""
+            is_back = self.router.activity.requests != requests or self.culler.exemption()
+            return self.events.takes_pod or bool(is_back and not deadline.by_age)
+
+        why = notices.about_to_sleep(deadline.limit, by_age=deadline.by_age)
+        async with self.saver.saving(why, is_called_off) as saved:
+            termination = saved.of(notices.culled(deadline.limit, by_age=deadline.by_age, suspend=True))
+            self.steps.stop_pod(termination, notices.stopped(termination, self.record.home), "suspend", saved.save)
+        self.steps.suspend()
 
     async def _delete(self, event: Delete) -> None:
         """It works whatever else does not. Another replica may make a pod meanwhile, which a second pass removes."""

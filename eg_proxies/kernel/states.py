@@ -23,12 +23,14 @@ class IllegalTransitionError(Exception):
 
 
 class StateMachine:
-    """`on_move` gets the record after each transition."""
+    """`on_change` gets the record before and after each change."""
 
-    def __init__(self, clock: Clock, record: KernelRecord, on_move: Callable[[KernelRecord], None]) -> None:
+    def __init__(
+        self, clock: Clock, record: KernelRecord, on_change: Callable[[KernelRecord, KernelRecord], None]
+    ) -> None:
         self._clock = clock
         self._record = record
-        self._on_move = on_move
+        self._on_change = on_change
 
     @property
     def record(self) -> KernelRecord:
@@ -40,11 +42,22 @@ class StateMachine:
         implied: dict[str, Any] = {"state": state, "failure": "", "awaits_deletion": False}
         if state is State.RUNNING or state in PODLESS:
             implied["since"] = self._clock()
-        self._record = replace(self._record, **implied | changes)
-        self._on_move(self._record)
+        if state in (State.RUNNING, State.ENDED):  # or a later pod could be given variables that are out of date
+            implied["save"] = None
+        self._write(implied | changes)
+
+    def amend(self, **changes: Any) -> None:
+        """Change the record within its state."""
+        if "state" in changes or self._record.state is State.ENDED:
+            raise IllegalTransitionError("Only a move changes a kernel's state, and one that has ended stays as it is.")
+        self._write(changes)
 
     def follow(self, record: KernelRecord) -> None:
         """Take up the result of the transitions that another replica has made."""
         if self._record.state is State.ENDED:
             raise IllegalTransitionError("A kernel that has ended follows nobody.")
         self._record = record
+
+    def _write(self, changes: dict[str, Any]) -> None:
+        before, self._record = self._record, replace(self._record, **changes)
+        self._on_change(before, self._record)

@@ -3,14 +3,16 @@
 import asyncio
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from logging import Logger
+from typing import Any
 
 from eg_proxies.config.precedence import Settings
 from eg_proxies.kernel.current_pod import CurrentPod
 from eg_proxies.kernel.events import Delete, EventQueue
 from eg_proxies.kernel.host import Host, KernelOptions
 from eg_proxies.kernel.pod_wait import PodWait
+from eg_proxies.kernel.saver import Saver
 from eg_proxies.kernel.states import StateMachine
 from eg_proxies.launch.attempts import Attempts, ReplacePodError
 from eg_proxies.launch.cleaner import PodCleaner
@@ -20,10 +22,11 @@ from eg_proxies.launch.plan import Plan, wake_timeout
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.router import MessageRouter
-from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.causes import Cause, Loss, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import is_set_within, log_unexpected, unless, within
 from eg_proxies.model.types import Clock
+from eg_proxies.model.variables import Save
 from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, State
 from eg_proxies.sessions.sync import SessionSync
 from eg_proxies.sessions.turns import MARGIN, Turns
@@ -35,6 +38,7 @@ LONGEST_WAIT_ON_ONE_LOCK = 300.0
 
 SHUT_DOWN = Termination(Cause.SHUTDOWN, "This kernel was shut down.")
 _CANCELLED = Termination(Cause.SHUTDOWN, "This pod's launch was cancelled.")
+_NOT_RESTORED = Termination(Cause.LAUNCH_FAILED, "Its variables could not be restored, so the pod was replaced.")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Transitions:
     settings: Callable[[], Settings]
     prepare_launch: Callable[[Attempts], Launch]
     wait: PodWait
+    saver: Saver
     cleaner: PodCleaner
     session: SessionSync
     turns: Turns
@@ -67,12 +72,33 @@ class Transitions:
     def deletion_wait(self) -> float:
         return self.cleaner.timeout or LONGEST_WAIT_ON_ONE_LOCK
 
-    def stop_pod(self, termination: Termination, notice: Notice | None, event: str = "end") -> None:
+    @property
+    def fails_on_loss(self) -> bool:
+        return bool(self.record.policy and self.record.policy.fails_on_loss)
+
+    def lost_state(self, termination: Termination) -> str:
+        """What the record's `lost_state` is once that has happened."""
+        is_fatal = self.fails_on_loss and termination.loss is not Loss.NONE and termination.cause is not Cause.RESTARTED
+        return self.record.lost_state or (notices.loss(termination) if is_fatal else "")
+
+    def amend(self, **changes: Any) -> None:
+        self.machine.amend(**changes)
+
+    def stop_pod(
+        self, termination: Termination, notice: Notice | None, event: str = "end", save: Save | None = None
+    ) -> None:
         """Stop using the running pod, and begin its deletion. `notice` ends the cell that it was running."""
         self.current.kill()
         self.recorder.pod_ended(termination, self.current.pod or self.record.pod_name, event)
         self.current.detach(termination, notice)
-        self.machine.move(State.STOPPING, pod_uid="", termination=termination, kernel_info=self.router.kernel_info)
+        self.machine.move(
+            State.STOPPING,
+            pod_uid="",
+            termination=termination,
+            kernel_info=self.router.kernel_info,
+            save=save,
+            lost_state=self.lost_state(termination),
+        )
         self.host.pod_stopping(self.cleaner.delete_pods())
 
     def give_up(self, why: str) -> None:
@@ -99,15 +125,15 @@ class Transitions:
         self.router.fail_held_cells(notices.stopped(termination or SHUT_DOWN, self.record.home))
         self.machine.move(State.ENDED, termination=termination or SHUT_DOWN)
 
-    async def restart_pod(self, termination: Termination) -> None:
+    async def restart_pod(self) -> None:
         """A new pod within the launch timeout, since a request waits for it. Only a Refusal comes out of it."""
-        await self._replace_pod(termination, lambda plan: plan.timeout)
+        await self._replace_pod(lambda plan: plan.timeout)
 
     async def wake_pod(self, delay: float = 0) -> bool:
         """The same within `wake_timeout`, for a wake or a recovery. Returns False if the wait was cancelled."""
         before = self.record
         patience = wake_timeout(self.settings(), before.launch_timeout)
-        if await self.wait.run(self._replace_pod(before.termination, lambda plan: plan.wake_timeout, delay, patience)):
+        if await self.wait.run(self._replace_pod(lambda plan: plan.wake_timeout, delay, patience)):
             return True
         if self.record.state in (State.QUEUED, State.STARTING):
             self.machine.move(State.STOPPING)
@@ -122,7 +148,7 @@ class Transitions:
         while True:
             launch = self.prepare_launch(attempts)
             try:
-                launched = await self._try_launch(launch, attempts.plan)
+                launched, restored = await self._try_launch(launch, attempts)
                 break
             except ReplacePodError as error:
                 self.machine.move(State.STOPPING)
@@ -141,6 +167,7 @@ class Transitions:
         self.current.attach(launched.connection, notices.home_replaced(home) if replaced else attempts.notice)
         self.machine.move(
             State.RUNNING,
+            **self._announced(restored) if restored else {},
             pod_name=pod.name,
             pod_uid=pod.uid,
             address=launched.connection.address,
@@ -156,7 +183,7 @@ class Transitions:
         """With the lock in hand, a record in transition is what a gateway left when it was killed."""
         if self.record.state in IN_TRANSITION:
             why = "Its gateway stopped before the new pod answered."
-            self.router.pages.announce(notices.launch_failure(why, self.untold()))
+            self.router.pages.announce(notices.launch_failure(why, self.untold(), self.record.variables))
             self.machine.move(State.FAILED, failure=why)
 
     def untold(self) -> Termination | None:
@@ -164,9 +191,12 @@ class Transitions:
         last = self.record.termination
         return last if self.router.pages.untold and last and last.cause is not Cause.RESTARTED else None
 
-    async def _replace_pod(
-        self, termination: Termination | None, timeout: Callable[[Plan], float], delay: float = 0, patience: float = 0
-    ) -> None:
+    def _announced(self, termination: Termination) -> dict[str, Any]:
+        """The record's changes after a restore, whose outcome the pages hear as part of why the last pod ended."""
+        self.router.pages.announce(termination)
+        return {"termination": termination, "save": None, "lost_state": self.lost_state(termination)}
+
+    async def _replace_pod(self, timeout: Callable[[Plan], float], delay: float = 0, patience: float = 0) -> None:
         """A new pod, once the old one is confirmed gone and `delay` has passed."""
         try:
             ready_at = self.clock() + delay
@@ -174,8 +204,8 @@ class Transitions:
             await asyncio.sleep(ready_at - self.clock())
             async with self.host.launching(self.placement) as plan:
                 await self.turns.extend(MARGIN)
-                self.machine.move(State.QUEUED, termination=termination)
-                await self.launch(plan, timeout(plan))
+                self.machine.move(State.QUEUED)
+                await self.launch(plan.adjusted(self.record.adjustments), timeout(plan))
         except Exception as error:
             if not isinstance(refusal := error, Refusal):
                 log_unexpected(self.log, f"restarting kernel {self.options.kernel_id}", error)
@@ -186,7 +216,7 @@ class Transitions:
                 self.recorder.metrics.launch_failures.labels(Failure.STUCK.value).inc()
             else:
                 await self._begin_cleanup()
-            self._fail(refusal, termination)
+            self._fail(refusal)
             raise refusal from None
 
     async def _begin_cleanup(self) -> None:
@@ -205,7 +235,9 @@ class Transitions:
             await self.turns.extend(self.deletion_wait)
             await self._await_deletion(ends - self.clock())
 
-    async def _try_launch(self, launch: Launch, plan: Plan) -> Launched:
+    async def _try_launch(self, launch: Launch, attempts: Attempts) -> tuple[Launched, Termination | None]:
+        """If it has restored variables, it also returns the last pod's termination with that outcome."""
+        plan = attempts.plan
         self.cleaner.track(footprint := launch.footprint)
 
         async def admitted() -> None:
@@ -224,7 +256,8 @@ class Transitions:
 
         self.wait.launch = launch
         try:
-            return await unless(launch.run(admitted), self.turns.keep())
+            launched = await unless(launch.run(admitted), self.turns.keep())
+            return launched, await self._restore(launched, attempts)
         except BaseException as error:
             launch.abandon()
             if launch.pod:
@@ -233,13 +266,28 @@ class Transitions:
         finally:
             self.wait.launch = None
 
-    def _fail(self, refusal: Refusal, termination: Termination | None) -> None:
+    async def _restore(self, launched: Launched, attempts: Attempts) -> Termination | None:
+        """A save that has failed once is dropped, so that one which kills its kernel cannot do so again."""
+        save, last, began = self.record.save, self.record.termination, self.clock()
+        if not (save and last and last.saved):
+            return None
+        try:
+            restoring = self.saver.restore(launched, save, last.saved)
+            last = replace(last, variables=await unless(restoring, self.turns.keep()))
+        finally:
+            attempts.allow(self.clock() - began)
+        if not last.saved:
+            self.amend(**self._announced(last))
+            raise ReplacePodError(_NOT_RESTORED)
+        return last
+
+    def _fail(self, refusal: Refusal) -> None:
         why, stuck = str(refusal), refusal.reason is Failure.STUCK
         earlier, had_cell = self.untold(), self.router.holds_visible_cell
-        self.router.fail_held_cells(notices.start_failed(why, earlier, self.record.home, awaits_deletion=stuck))
+        self.router.fail_held_cells(notices.start_failed(refusal, earlier, self.record.variables, self.record.home))
         if not had_cell or self.router.pages.untold:
-            self.router.pages.announce(notices.launch_failure(why, earlier))
-        self.machine.move(State.FAILED, failure=why, termination=termination, awaits_deletion=stuck)
+            self.router.pages.announce(notices.launch_failure(why, earlier, self.record.variables))
+        self.machine.move(State.FAILED, failure=why, awaits_deletion=stuck)
 
 
 def _why_abandoned(error: BaseException) -> Termination:

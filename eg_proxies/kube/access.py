@@ -40,7 +40,9 @@ class Access(Api):
         """The verbs of `right` that this account lacks."""
 
         async def allowed(verb: str) -> bool:
-            asked = {"verb": verb, "group": right.group, "resource": right.resource, "namespace": right.namespace}
+            resource, _, part = right.resource.partition("/")
+            asked = {"verb": verb, "group": right.group, "resource": resource, "namespace": right.namespace}
+            asked |= {"subresource": part} if part else {}
             review = await self.create(path("selfsubjectaccessreviews"), {"spec": {"resourceAttributes": asked}})
             return bool(review["status"]["allowed"])
 

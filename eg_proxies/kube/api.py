@@ -75,6 +75,10 @@ class Api:
     async def create(self, path: str, body: Json, query: dict[str, str] | None = None) -> Json:
         return await self._call("POST", path, query, body)
 
+    async def patch(self, path: str, changes: Json) -> Json:
+        """A strategic merge patch."""
+        return await self._call("PATCH", path, body=changes)
+
     async def delete(self, path: str, uid: str, grace: int | None = None, *, version: str = "") -> Json | None:
         """Delete that very object, and with `version` only as it was then. None means that it is gone, or changed."""
         preconditions = {"uid": uid} | ({"resourceVersion": version} if version else {})
@@ -178,11 +182,12 @@ class Api:
     ) -> Iterator[Any]:
         try:
             headers = {item["key"]: item["value"] for item in self._config.auth_settings().values()}
+            sent = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
             response = self._http.request(
                 method,
                 f"{self._config.host}{path}?{urlencode(query)}",
                 body=None if body is None else json.dumps(body),
-                headers=headers | {"Accept": accept, "Content-Type": "application/json", "User-Agent": "eg-proxies"},
+                headers=headers | {"Accept": accept, "Content-Type": sent, "User-Agent": "eg-proxies"},
                 timeout=timeout,
                 retries=False,
                 preload_content=False,

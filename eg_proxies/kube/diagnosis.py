@@ -1,4 +1,4 @@
-"""Why a pod ended, from its status. Where the evidence fits two causes, the text says so."""
+"""Why a pod ended, from its status. Where the evidence fits two causes, the user reads the likelier one."""
 
 import re
 import signal
@@ -14,8 +14,14 @@ FAR_BELOW_LIMIT = 0.5
 
 VANISHED = Termination(
     Cause.DELETED,
-    "Deleted: this kernel's pod disappeared while the gateway could not watch it. "
-    "A deletion cannot be told apart from an eviction or a lost node.",
+    "Deleted: this kernel's pod disappeared while the gateway could not watch it.",
+    doubt="A deletion cannot be told apart from an eviction or a lost node.",
+)
+STOPPED_BY_NODE = Termination(
+    Cause.NODE_LOST,
+    "Node lost: this kernel's node stopped its pod, most likely because the node is shutting down.",
+    Remedy.RUN_AGAIN,
+    "Only the pod's preStop hook reported this. An eviction by the kubelet would look the same.",
 )
 
 # The kubelet's words for a pod that has passed a cap on its own files, each with the place that the cap is for.
@@ -46,8 +52,8 @@ def diagnose(pod: Pod, idle_memory: int | None = None) -> Termination | None:
         if pod.main.exit_reason in ("ContainerStatusUnknown", "Unknown"):  # their exit codes are made up
             return _node_lost(
                 pod,
-                "lost this kernel's container. "
-                "A reboot cannot be told apart from a spot node that was replaced under the same name",
+                "lost this kernel's container, most likely in a reboot",
+                "A reboot cannot be told apart from a spot node that was replaced under the same name.",
             )
         if pod.main.exit_code is not None:
             return _exit(pod, pod.main.exit_code, idle_memory)
@@ -63,37 +69,42 @@ def kubelet_words(pod: Pod) -> str:
 def _disruption(pod: Pod) -> Termination | None:
     reason, words = pod.disruption.reason if pod.disruption else "", _message(pod)
     if "node shutdown" in words or "shutting down" in words or pod.status.reason in ("Shutdown", "NodeShutdown"):
-        return _node_lost(pod, "shut down. A reclaimed spot node cannot be told apart from any other shutdown")
+        return _node_lost(pod, "shut down", "A reclaimed spot node cannot be told apart from any other shutdown.")
     if reason == "PreemptionByScheduler" or pod.status.reason == "Preempting":
         message = "Preempted: this kernel's pod gave way to one of higher priority."
         return Termination(Cause.PREEMPTED, message, Remedy.RUN_AGAIN)
     if pod.status.reason == "Evicted" or reason == "TerminationByKubelet":
-        return _own_files(words) or _node_shortage(pod, words) or _evicted(f"by node {pod.node} ({kubelet_words(pod)})")
-    if reason == "EvictionByEvictionAPI":
-        return _evicted(
-            f"from node {pod.node} through the eviction API, as in a drain. "
-            "Maintenance, a scale-down and a spot node's notice all look like this",
-            Remedy.RUN_AGAIN,
+        return (
+            _own_files(words)
+            or _node_shortage(pod, words)
+            or _evicted(f"node {pod.node} stopped this kernel ({kubelet_words(pod)})")
         )
+    if reason == "EvictionByEvictionAPI":
+        doubt = (
+            "It came through the eviction API. Maintenance, a scale-down and a spot node's notice all look like this."
+        )
+        return _evicted(f"this kernel had to leave node {pod.node}, most likely for a drain", Remedy.RUN_AGAIN, doubt)
     if reason == "DeletionByTaintManager":
         return _node_lost(
             pod,
-            "got a NoExecute taint. "
-            "A node that stopped answering cannot be told apart from one that was tainted on purpose",
+            "was taken out of service, most likely because it stopped answering",
+            "It got a NoExecute taint, which cannot be told apart from one that was set on purpose.",
         )
     if reason in ("DeletionByPodGC", "DeletionByGCPControllerManager") or pod.status.reason == "NodeLost":
         return _node_lost(pod, "is gone, as after a spot reclaim or a failure")
     if reason and pod.deleting:
-        return _evicted(f"from node {pod.node} ({words[:300].rstrip('.') or reason})", Remedy.RUN_AGAIN)
+        return _evicted(
+            f"this kernel had to leave node {pod.node} ({words[:300].rstrip('.') or reason})", Remedy.RUN_AGAIN
+        )
     return None
 
 
-def _node_lost(pod: Pod, how: str) -> Termination:
-    return Termination(Cause.NODE_LOST, f"Node lost: node {pod.node} {how}.", Remedy.RUN_AGAIN)
+def _node_lost(pod: Pod, how: str, doubt: str = "") -> Termination:
+    return Termination(Cause.NODE_LOST, f"Node lost: node {pod.node} {how}.", Remedy.RUN_AGAIN, doubt)
 
 
-def _evicted(how: str, remedy: Remedy = Remedy.NONE) -> Termination:
-    return Termination(Cause.EVICTED, f"Evicted: this kernel was evicted {how}.", remedy)
+def _evicted(how: str, remedy: Remedy = Remedy.NONE, doubt: str = "") -> Termination:
+    return Termination(Cause.EVICTED, f"Evicted: {how}.", remedy, doubt)
 
 
 def _own_files(words: str) -> Termination | None:
@@ -101,7 +112,7 @@ def _own_files(words: str) -> Termination | None:
         if match := re.search(pattern, words):
             where, cap = place.format_map(match.groupdict()), match["cap"]
             return _evicted(
-                f"because its own files {where} passed their {cap} cap on ephemeral storage", Remedy.WRITE_LESS
+                f"this kernel's own files {where} passed their {cap} cap on ephemeral storage", Remedy.WRITE_LESS
             )
     return None
 
@@ -110,14 +121,14 @@ def _node_shortage(pod: Pod, words: str) -> Termination | None:
     """The kubelet names the containers that used more than they had reserved, which is why it chose their pod."""
     if not (short := re.search(r"low on resource: ([\w./-]*\w)", words)):
         return None
-    how, amount = f"because node {pod.node} ran low on {short[1]}", r"([0-9]+(?:[KMGT]i|[kMGT])?)\b"
+    how, amount = f"node {pod.node} ran low on {short[1]}", r"([0-9]+(?:[KMGT]i|[kMGT])?)\b"
     if not (use := re.search(rf"Container {re.escape(pod.main.name)} was using {amount}, \D+{amount}", words)):
         return _evicted(how)
     used, reserved = (int(parse_quantity(amount)) // MIB for amount in use.groups())
     if not used:
         return _evicted(how)
     remedy = Remedy.USE_LESS_MEMORY if short[1] == "memory" else Remedy.WRITE_LESS
-    return _evicted(f"{how}. It was using {used}Mi, and {reserved}Mi was reserved for it", remedy)
+    return _evicted(f"{how}. This kernel was using {used}Mi, and {reserved}Mi was reserved for it", remedy)
 
 
 def _out_of_memory(pod: Pod, idle_memory: int | None) -> Termination:
@@ -128,9 +139,9 @@ def _out_of_memory(pod: Pod, idle_memory: int | None) -> Termination:
     if pod.main.exit_code == KILLED and (why := _not_by_its_limit(pod, idle_memory)):
         return Termination(Cause.OOM_KILLED, f"Out of memory: {why}", Remedy.USE_LESS_MEMORY)
     message = f"Out of memory: this kernel passed its {memory_text(pod.memory_limit)} limit."
-    if pod.main.exit_code != KILLED:  # cgroup v1 kills one process, and the flag outlasts it
-        message += " (If that killed only a child process earlier, a later exit looks the same.)"
-    return Termination(Cause.OOM_KILLED, message, Remedy.RAISE_LIMIT)
+    # cgroup v1 kills one process, and the flag outlasts it.
+    doubt = "If that killed only a child process earlier, a later exit looks the same."
+    return Termination(Cause.OOM_KILLED, message, Remedy.RAISE_LIMIT, "" if pod.main.exit_code == KILLED else doubt)
 
 
 def _not_by_its_limit(pod: Pod, idle_memory: int | None) -> str:
@@ -147,8 +158,8 @@ def _exit(pod: Pod, code: int, idle_memory: int | None) -> Termination:
     if code == 0:
         return Termination(
             Cause.EXITED,
-            "Exited: this kernel's process ended with exit code 0. Some images report that whatever happened, "
-            "so a crash cannot be told apart from a call to exit.",
+            "Exited: this kernel's process ended, by a crash or by a call to exit.",
+            doubt="Its exit code was 0. Some images report that whatever happened, so the two cannot be told apart.",
         )
     ended = f"Crashed: this kernel's process ended with exit code {code}"
     if code == KILLED and (why := _not_by_its_limit(pod, idle_memory)):

@@ -44,13 +44,18 @@ class Pod:
     status: Reason
     deleting: bool
     forced: bool  # deleted with no grace
+    grace: int  # the seconds that its deletion gives it
+    has_pre_stop: bool  # without that hook, its kernel dies as soon as it is told to stop
     has_finalizers: bool
     disruption: Reason | None
     unschedulable: Reason | None
     main: Container
     sidecars: tuple[Container, ...]
     inits: tuple[Container, ...]
-    memory_limit: int | None
+    memory_limit: int | None  # the one in force, which follows a resize only once the kubelet has applied that
+    memory_claimed: int  # the higher of that and the one in its spec
+    memory_request: int | None
+    resize_lacks_room: bool
     cpu_limit: int | None
     gpus: int
     needs: tuple[tuple[str, str], ...]  # (plural, name) of what its volumes cannot do without
@@ -82,6 +87,7 @@ def read_pod(pod: Json) -> Pod:
     # An init container that is always restarted is a sidecar: it runs beside the kernel, and is killed after it.
     beside = [*spec["containers"], *(item for item in inits if item.get("restartPolicy") == "Always")]
     limits = main.get("resources", {}).get("limits", {})
+    in_force = _memory(states.get(main["name"], {}), "limits") or _memory(main, "limits")
     return Pod(
         uid=meta["uid"],
         version=int(meta["resourceVersion"]),
@@ -96,13 +102,21 @@ def read_pod(pod: Json) -> Pod:
         status=_reason(status),
         deleting="deletionTimestamp" in meta,
         forced=meta.get("deletionGracePeriodSeconds") == 0,
+        grace=meta.get("deletionGracePeriodSeconds") or 0,
+        has_pre_stop="preStop" in main.get("lifecycle", ()),
         has_finalizers=bool(meta.get("finalizers")),
         disruption=conditions.get(("DisruptionTarget", "True")),
         unschedulable=conditions.get(("PodScheduled", "False")),
         main=_container(main, states, with_restarts=True),
         sidecars=tuple(_container(item, states) for item in beside if item is not main),
         inits=tuple(_container(item, states) for item in inits if item not in beside),
-        memory_limit=int(parse_quantity(limits.get("memory", "0"))) or None,
+        memory_limit=in_force or None,
+        memory_claimed=max(in_force, _memory(main, "limits")),
+        memory_request=_memory(main, "requests") or None,
+        resize_lacks_room=any(
+            item["type"] == "PodResizePending" and item.get("observedGeneration") in (None, meta.get("generation"))
+            for item in status.get("conditions", ())
+        ),
         cpu_limit=int(parse_quantity(limits.get("cpu", "0")) * 1000) or None,
         gpus=int(parse_quantity(limits.get(GPU, "0"))),
         needs=tuple(need for volume in spec.get("volumes", ()) if (need := _need(volume))),
@@ -137,6 +151,10 @@ def _container(spec: Json, states: dict[str, Json], *, with_restarts: bool = Fal
         exit_reason=ended.get("reason", ""),
         last_line=ended.get("message", "").strip().rpartition("\n")[2].strip(),
     )
+
+
+def _memory(container: Json, section: str) -> int:
+    return int(parse_quantity(container.get("resources", {}).get(section, {}).get("memory", "0")))
 
 
 def _address(status: Json) -> str:

@@ -4,8 +4,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
-from eg_proxies.model.types import Json
+T = TypeVar("T")
 
 
 class DaemonThreads:
@@ -16,11 +17,11 @@ class DaemonThreads:
         self._name = name
         self._count = 0
         self._idle = threading.Semaphore(0)
-        self._calls: SimpleQueue[tuple[Callable[[], Json], Future[Json]] | None] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
 
-    def submit(self, call: Callable[[], Json]) -> "Future[Json]":
+    def submit(self, call: Callable[[], T]) -> "Future[T]":
         """A call whose future is cancelled while it waits for a thread is never made."""
-        future: Future[Json] = Future()
+        future: Future[T] = Future()
         self._calls.put((call, future))
         if not self._idle.acquire(blocking=False) and self._count < self._most:
             threading.Thread(target=self._work, name=f"{self._name}_{self._count}", daemon=True).start()
@@ -38,7 +39,7 @@ class DaemonThreads:
             self._idle.release()
 
 
-def _run(call: Callable[[], Json], future: "Future[Json]") -> None:
+def _run(call: Callable[[], T], future: "Future[T]") -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())

@@ -63,9 +63,7 @@ def _kernel(namespace: str, kernel_id: str, pods: list[Json]) -> UserKernel | No
         return None
     # Spark's driver says what its executors will take, before they exist.
     announced = (raw["metadata"].get("annotations", {}).get(TOTAL_MEMORY_ANNOTATION, "") for raw, _ in live)
-    memory = max(
-        [sum(pod.memory_limit or 0 for _, pod in live), *(int(size) for size in announced if size.isdecimal())]
-    )
+    memory = max([sum(pod.memory_claimed for _, pod in live), *(int(size) for size in announced if size.isdecimal())])
     first, pod = min(live, key=lambda each: not each[1].is_kernel)
     kernelspec = read_user_and_kernelspec(first["metadata"])[1] or _variable(first, "KERNEL_NAME") or "a kernel"
     return UserKernel(namespace, kernel_id, kernelspec, memory, pod.created, all(pod.deleting for _, pod in live))

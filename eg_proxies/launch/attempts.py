@@ -52,6 +52,10 @@ class Attempts:
     def time_left(self) -> float:
         return self._ends - self._clock()
 
+    def allow(self, seconds: float) -> None:
+        """For time that has a timeout of its own, as a restore has."""
+        self._ends += seconds
+
     def timed_out(self, words: str, status: int = 504, reason: Failure = Failure.TIMEOUT) -> Refusal:
         earlier = f" Before that: {self.setback}" if self.setback and words != self.setback else ""
         after = f"The launch timed out after {duration_label(self._timeout)}."

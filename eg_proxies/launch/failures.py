@@ -182,7 +182,8 @@ def rejected(words: str, status: int) -> Refusal:
             f"Service account {match[2]} does not exist in namespace {match[1]}.", 400, Failure.SERVICE_ACCOUNT
         )
     if re.match(r"exceeded quota|status unknown for quota", words):
-        return Refusal(words[0].upper() + words[1:], 403, Failure.QUOTA)
+        remedy = "Shut down another kernel to make room, or ask an operator to raise the quota."
+        return Refusal(f"{words[0].upper()}{words[1:].rstrip('.')}. {remedy}", 403, Failure.QUOTA)
     if match := re.search(r"denied (?:the )?request: (.*)", words, re.DOTALL):
         words = f"{match[1]} ({words[: match.start()].strip()})"
     return Refusal(f"Refused: {words[:1000]}", 403 if status == 403 else 400, Failure.REFUSED)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Protocol
 
 from eg_proxies.config.variables import redacted
+from eg_proxies.kube.api import Api
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
@@ -18,7 +19,7 @@ from eg_proxies.launch.creation import Creation
 from eg_proxies.launch.failures import exited_before_callback, waiting_for, why_silent
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.monitor import StartupMonitor
-from eg_proxies.launch.user_memory import MemoryReservation, UserLocks
+from eg_proxies.launch.user_memory import Demand, MemoryReservation, UserLocks
 from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.manifests.templates import PER_POD_KINDS
 from eg_proxies.messaging import notices
@@ -68,6 +69,9 @@ class Launcher:
     def prepare(self, attempts: Attempts, pods: PodCache, installation: str) -> "Launch":
         return Launch(self, attempts, pods, installation)
 
+    def reservation(self, api: Api, demand: Demand, installation: str) -> MemoryReservation:
+        return MemoryReservation(self.clock, self.tasks, api, self.gateway, self.user_locks, demand, installation)
+
 
 class Launch:
     """If it fails or is cancelled, `abandon` must follow. Whatever it may have left is in its `footprint`."""
@@ -83,9 +87,16 @@ class Launch:
         self.footprint = Footprint(plan.name, leave_admission=partial(launcher.admission.leave, self._ticket))
         self._creation = Creation(launcher.clock, launcher.tasks, pods, plan, self.footprint)
         self._monitor = StartupMonitor(pods, plan, self.footprint, self._ticket)
-        self._reservation = MemoryReservation(
-            launcher.clock, launcher.tasks, pods.api, launcher.gateway, launcher.user_locks, plan, installation
+        demand = Demand(
+            user=plan.user,
+            kernel_id=pods.kernel_id,
+            namespace=plan.placement.namespace,
+            needed=plan.total_memory,
+            most=plan.settings.kernel.max_memory_per_user,
+            is_first=plan.is_first,
+            gateway_namespace=plan.rules.gateway_namespace,
         )
+        self._reservation = launcher.reservation(pods.api, demand, installation)
         self._running_since: float | None = None
         self._called_back = False
         self._connection: KernelConnection | None = None

@@ -5,13 +5,13 @@ The gateway and `eg-proxies check` both call `plan_launch`, so they accept and r
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 
 from eg_proxies.config.choices import allowed_part
 from eg_proxies.config.parsing.names import check_name
-from eg_proxies.config.policy import Policy, decide, policy_variables
+from eg_proxies.config.policy import Adjustments, Policy, adjusted, decide, policy_variables
 from eg_proxies.config.precedence import Origin, Settings
 from eg_proxies.config.settings import WAKE_TIMEOUT
 from eg_proxies.config.signatures import CREDENTIALS
@@ -78,6 +78,7 @@ class StartRequest:
     kernel_id: str
     sent: Mapping[str, str]  # the variables that the client sent
     env: Mapping[str, str]  # those over the kernelspec's, as Jupyter merges them
+    adjustments: Adjustments = field(default_factory=Adjustments)
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,11 @@ class Plan:
         """The same launch under a new pod name."""
         return plan_launch(self.kernelspec, self.start, self.rules, self.placement)
 
+    def adjusted(self, adjustments: Adjustments) -> "Plan":
+        if adjustments == self.start.adjustments:
+            return self
+        return replace(self, start=replace(self.start, adjustments=adjustments)).renamed()
+
     def manifests(self, owner: OwnerMetadata) -> list[Json]:
         """What the gateway creates, in order: the pod or the application is last. Raises a Refusal."""
         if self.kind is LaunchKind.POD:
@@ -190,6 +196,7 @@ def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, plac
         env |= volumes.as_variables(env)
 
     policy = decide(settings, env, rules.cull_idle_timeout, spark=kind.is_spark)
+    policy = adjusted(policy, start.adjustments, settings, rules.cull_idle_timeout)
     env |= policy_variables(policy)
     memory = policy.memory.limit or policy.memory.ceiling or 0
     if kind in (LaunchKind.SPARK_SUBMIT, LaunchKind.SPARK_APPLICATION):

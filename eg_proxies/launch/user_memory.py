@@ -8,6 +8,7 @@ import asyncio
 import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from weakref import WeakValueDictionary
 
@@ -17,7 +18,6 @@ from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.lock import ConfigMapLock, Held, Holder
 from eg_proxies.kube.retries import any_error, persistently
 from eg_proxies.kube.user_pods import UserKernel, kernels_of
-from eg_proxies.launch.plan import Plan
 from eg_proxies.manifests.names import user_slug
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, within
@@ -31,6 +31,19 @@ ASK_EVERY = 0.25
 MOST_NAMED = 10
 
 
+@dataclass(frozen=True)
+class Demand:
+    """The memory that one kernel is about to hold."""
+
+    user: str
+    kernel_id: str
+    namespace: str
+    needed: int
+    most: int | None  # for all of that user's kernels
+    is_first: bool  # the kernel has never had a pod
+    gateway_namespace: str
+
+
 class UserLocks:
     """This gateway's own launches queue here, since to a gateway any lock of its own in the cluster looks stale."""
 
@@ -42,7 +55,7 @@ class UserLocks:
 
 
 class MemoryReservation:
-    """`release` must follow `take`, once the pod exists or the launch has failed."""
+    """`release` must follow `take`, once the pod exists or has its new limit, or that has failed."""
 
     def __init__(
         self,
@@ -51,23 +64,23 @@ class MemoryReservation:
         api: Api,
         gateway: ThisGateway,
         locks: UserLocks,
-        plan: Plan,
+        demand: Demand,
         installation: str,
     ) -> None:
         self._clock = clock
         self._tasks = tasks
         self._api = api
         self._gateway = gateway
-        self._plan = plan
+        self._demand = demand
         self._installation = installation
-        self._local = locks.of(plan.user)
-        namespaces = [plan.rules.gateway_namespace, plan.placement.namespace]
-        self._shared = ConfigMapLock(api, f"memory-{user_slug(plan.user)}", namespaces, installation)
+        self._local = locks.of(demand.user)
+        namespaces = [demand.gateway_namespace, demand.namespace]
+        self._shared = ConfigMapLock(api, f"memory-{user_slug(demand.user)}", namespaces, installation)
         self._token = ""  # empty unless it has the local lock
 
     async def take(self, call: Callable[[Callable[[], _Counting]], _Counting], seconds: float) -> None:
         """`call` repeats a call until the API server answers it. Raises a Refusal if the user has no room."""
-        most, needed = self._plan.settings.kernel.max_memory_per_user, self._plan.total_memory
+        most, needed = self._demand.most, self._demand.needed
         if not most:
             return
         await self._local.acquire()
@@ -89,15 +102,15 @@ class MemoryReservation:
             self._tasks.spawn(self._unlock(token))
 
     async def _lock_and_count(self, seconds: float) -> list[UserKernel]:
-        identity, plan = await self._gateway.identity(), self._plan
+        identity, demand = await self._gateway.identity(), self._demand
         wanted = Holder(self._token, identity.address, identity.pod, self._clock() + seconds)
         try:
             await self._shared.take(wanted, self._clock(), identity)
         except Held:
             raise ApiError(503, "another gateway replica is starting a kernel for this user") from None
-        kernels = await kernels_of(self._api, plan.user, self._installation, plan.placement.namespace)
+        kernels = await kernels_of(self._api, demand.user, self._installation, demand.namespace)
         # A client can give the same KERNEL_ID to another replica, so only this very kernel's old pod is left out.
-        itself = None if plan.is_first else (plan.placement.namespace, plan.start.kernel_id)
+        itself = None if demand.is_first else (demand.namespace, demand.kernel_id)
         return [each for each in kernels if (each.namespace, each.kernel_id) != itself]
 
     async def _unlock(self, token: str) -> None:

@@ -11,6 +11,7 @@ from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import literal, read
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION, slug
 from eg_proxies.manifests.overrides import KERNEL_CONTAINER, with_settings
+from eg_proxies.manifests.pre_stop import add_pre_stop
 from eg_proxies.manifests.templates import render
 from eg_proxies.manifests.volumes import Volumes
 from eg_proxies.model.types import Json
@@ -109,6 +110,8 @@ def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner
     # The last log lines then show in the pod's status, and no right to read logs is needed.
     container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     container["env"] = env_entries(env) + [entry for entry in container.get("env") or [] if entry["name"] not in env]
+    if settings.save_variables and env.get("KERNEL_LANGUAGE", "").lower() == "python":
+        add_pre_stop(container)
     resources = container["resources"] = container.get("resources") or {}
     for section, suffix in (("requests", ""), ("limits", "_LIMIT")):
         resources[section] = (resources.get(section) or {}) | _amounts(env, suffix)

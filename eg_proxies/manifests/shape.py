@@ -22,6 +22,7 @@ def check_pod(pod: Json, source: str) -> None:
         _check_list(source, container.get(field), f"spec.containers[0].{field}")
     _check_mapping(source, container.get("resources"), "Pod's spec.containers[0].resources", "requests", "limits")
     _check_mapping(source, container.get("securityContext"), "Pod's spec.containers[0].securityContext")
+    _check_mapping(source, container.get("lifecycle"), "Pod's spec.containers[0].lifecycle")
     check_metadata(pod, source)
 
 

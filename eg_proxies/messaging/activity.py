@@ -17,6 +17,7 @@ class Activity:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.last_active = clock()
+        self.requests = 0  # how many a person has sent
         self.presumed_busy = False  # a kernel taken over from another gateway may be in the middle of a cell
         self.running: dict[str, str] = {}  # each subshell's request, which another replica may have sent
         self.running_since = 0.0
@@ -35,6 +36,7 @@ class Activity:
             self._automatic.append(message.id)
             return False
         if work := is_work(message.header) or needs_pod(message):
+            self.requests += 1
             self.touch()
         return work
 

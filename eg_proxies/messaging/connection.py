@@ -1,6 +1,7 @@
 """The gateway's one connection to a kernel's pod, which all of that kernel's notebooks share."""
 
 import asyncio
+import uuid
 from collections.abc import Callable
 from typing import Protocol
 
@@ -9,6 +10,15 @@ from eg_proxies.model.types import Json
 
 KERNEL_PORTS = ("shell_port", "iopub_port", "stdin_port", "hb_port", "control_port")
 PROBE_EVERY = 0.02
+SAVING_PREFIX = f"{PROBE_PREFIX}saving-"  # by which other replicas know to hold their cells
+
+
+class Stream(Protocol):
+    """A connection of its own to a pod, for more bytes than messages should carry. It raises OSError."""
+
+    async def send(self, data: bytes | bytearray | memoryview) -> None: ...
+    async def fill(self, target: memoryview) -> None: ...
+    def close(self) -> None: ...
 
 
 class Transport(Protocol):
@@ -23,6 +33,9 @@ class Transport(Protocol):
 
     async def probe(self) -> None:
         """Returns if the kernel's process can be reached, busy or not. Raises OSError or asyncio.TimeoutError."""
+
+    async def open_stream(self, port: int) -> Stream:
+        """Raises OSError."""
 
     def drain(self) -> None:
         """Pass on at once what has arrived, such as a kernel's last output."""
@@ -39,6 +52,8 @@ class KernelConnection:
     def __init__(self, connect: Connect, address: Json) -> None:
         self.address = address
         self.on_message: Callable[[Message], None] = lambda _: None
+        self.on_probe: Callable[[str], None] = lambda _: None  # takes its id, as the kernel begins it
+        self.saving_prefix = f"{SAVING_PREFIX}{uuid.uuid4().hex[:8]}-"  # of this connection's own saves
         self.session = ""  # the kernel's own, as its last message gave it
         self.heard = asyncio.Event()  # set once iopub delivers, which proves that this is the kernel
         self.heard_at = 0.0  # on the event loop's clock
@@ -47,9 +62,9 @@ class KernelConnection:
         self._asked: dict[str, asyncio.Future[Message]] = {}
         self.transport = connect(address, self._received)
 
-    async def ask(self, channel: str, kind: str, content: Json | None = None) -> Message:
+    async def ask(self, channel: str, kind: str, content: Json | None = None, prefix: str = PROBE_PREFIX) -> Message:
         """No notebook sees the reply, or the statuses that the request causes."""
-        request = Message.make(channel, kind, content or {}, prefix=PROBE_PREFIX)
+        request = Message.make(channel, kind, content or {}, prefix=prefix)
         reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
         self._asked[request.id] = reply
         try:
@@ -92,3 +107,5 @@ class KernelConnection:
             self.on_message(message)
         elif message.channel != "iopub" and (reply := self._asked.get(message.parent_id)) and not reply.done():
             reply.set_result(message)
+        elif message.execution_state == "busy":
+            self.on_probe(message.parent_id)

@@ -5,9 +5,8 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from eg_proxies.config.policy import ResourceLimits
-from eg_proxies.messaging import notices
-from eg_proxies.messaging.connection import KernelConnection
+from eg_proxies.in_kernel.pre_stop import STOPPING_ID
+from eg_proxies.messaging.connection import SAVING_PREFIX, KernelConnection
 from eg_proxies.messaging.reachability import Reachability
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.tasks import Tasks, is_set_within, poll_until, within
@@ -18,7 +17,6 @@ CELL_START_WAIT = 2.0
 CELL_SETTLES_IN = 0.1
 REPLAY_WAIT = 15.0
 SILENCE = 10.0
-WARN_AGAIN_BELOW = 0.75  # of the use that is warned of
 
 
 class KernelControl:
@@ -35,13 +33,14 @@ class KernelControl:
         self._clock = clock
         self._tasks = tasks
         self._router = router
-        self._connection = connection
+        self.connection = connection
         self._on_change = on_change
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._warned = False
         self._measured: tuple[int, float] | None = None  # its memory when idle, and its last activity before that
         self.reachability = Reachability(clock, connection, on_change)
         self.ready = False  # for the notebooks' messages
+        self.pod_is_stopping = False  # as its preStop hook says
+        connection.on_probe = self._heard_probe
 
     @property
     def idle_memory(self) -> int | None:
@@ -59,16 +58,16 @@ class KernelControl:
         activity = self._router.activity
 
         async def greet() -> None:
-            await self._connection.listen("shell", "control")  # a busy kernel answers only the second
+            await self.connection.listen("shell", "control")  # a busy kernel answers only the second
             activity.presumed_busy = True
             await self._get_ready()
-            reply = await self._connection.ask("shell", "kernel_info_request")
+            reply = await self.connection.ask("shell", "kernel_info_request")
             await asyncio.sleep(CELL_SETTLES_IN)  # for the last output of the cells before it
             activity.presumed_busy, self._router.kernel_info = False, reply.content
             self._on_change()
 
         async def doubt() -> None:
-            if not await is_set_within(self._connection.heard, SILENCE):
+            if not await is_set_within(self.connection.heard, SILENCE):
                 activity.presumed_busy = was_busy
                 self._on_change()
 
@@ -83,7 +82,7 @@ class KernelControl:
             while self._router.sent.cells:
                 if not self._router.activity.running:
                     count = self._router.sent.count
-                    await self._connection.ask("shell", "kernel_info_request")
+                    await self.connection.ask("shell", "kernel_info_request")
                     self._router.sent.settle(count)
                     self._on_change()
                 await asyncio.sleep(PROBE_EVERY)
@@ -100,25 +99,24 @@ class KernelControl:
         if is_wanted() and not self._is_running("reachability"):
             self._running["reachability"] = self._tasks.spawn(self.reachability.watch(is_wanted))
 
-    def watch_memory(self, limit: int, share: float, memory: ResourceLimits) -> None:
+    def watch_memory(self, every: float, on_measured: Callable[[int], None]) -> None:
         """While a cell runs, and once after. An ipykernel too old to answer is asked only once."""
 
         async def probe() -> None:
             busy = True
             while busy or self._router.busy:
-                await asyncio.sleep(PROBE_EVERY)
+                await asyncio.sleep(every)
                 busy, last_active = self._router.busy, self._router.activity.last_active
-                used = (await self._connection.ask("control", "usage_request")).field("kernel_memory")
-                if not isinstance(used, int):
-                    continue
-                self._measured = None if busy else (used, last_active)
-                if used < limit * share * WARN_AGAIN_BELOW:  # as when a file that was mapped is closed
-                    self._warned = False
-                elif 0 < limit * share <= used and not self._warned:
-                    self._warned = self._router.tell_running_cell(notices.memory_warning(used, limit, memory))
+                if (used := await self.memory_used()) is not None:
+                    self._measured = None if busy else (used, last_active)
+                    on_measured(used)
 
-        if self._router.busy and not self._is_running("memory"):
+        if not self._is_running("memory"):
             self._running["memory"] = self._tasks.spawn(probe())
+
+    async def memory_used(self) -> int | None:
+        used = (await self.connection.ask("control", "usage_request")).field("kernel_memory")
+        return used if isinstance(used, int) else None
 
     async def interrupt(self, number: int | None) -> None:
         """With no signal's number, it is a message. Raises OSError or asyncio.TimeoutError."""
@@ -126,26 +124,45 @@ class KernelControl:
         activity = self._router.activity
         await poll_until(lambda: activity.running or activity.presumed_busy or not self._router.busy, CELL_START_WAIT)
         await asyncio.sleep(max(0, activity.running_since + CELL_SETTLES_IN - self._clock()))
-        if self._connection.closed:
+        if self.connection.closed:
             return
-        if number is None or not self._connection.address["comm_port"]:
-            self._connection.tell("control", "interrupt_request")
+        if number is None or not self.connection.address["comm_port"]:
+            self.connection.tell("control", "interrupt_request")
         else:
-            await self._connection.transport.signal(number)
+            await self.connection.transport.signal(number)
 
     def kill(self) -> None:
         """Quicker than SIGTERM, which an image with no init ignores. The deletion does not depend on it."""
 
         async def kill() -> None:
             with suppress(OSError, asyncio.TimeoutError):
-                await self._connection.transport.signal(signal.SIGKILL)
+                await self.connection.transport.signal(signal.SIGKILL)
 
-        if self._connection.heard.is_set() and self._connection.address["comm_port"]:
+        if self.connection.heard.is_set() and self.connection.address["comm_port"]:
             self._tasks.spawn(kill())
 
     def stop(self) -> None:
         for task in self._running.values():
             task.cancel()
+
+    def _heard_probe(self, request_id: str) -> None:
+        async def await_save() -> None:
+            """Another replica is saving. If it goes on to stop the pod, this gets no answer."""
+            await self.connection.ask("shell", "kernel_info_request")
+            await asyncio.sleep(CELL_SETTLES_IN)  # a save is two requests, and this may have come between them
+            await self.connection.ask("shell", "kernel_info_request")
+            self.ready = True
+            self._on_change()
+
+        is_others_save = request_id.startswith(SAVING_PREFIX) and not request_id.startswith(
+            self.connection.saving_prefix
+        )
+        if request_id == STOPPING_ID:
+            self.pod_is_stopping = True
+            self._on_change()
+        elif is_others_save and self.ready:
+            self.ready, self._running["saving"] = False, self._tasks.spawn(await_save())
+            self._on_change()
 
     def _is_running(self, name: str) -> bool:
         return name in self._running and not self._running[name].done()
@@ -153,7 +170,7 @@ class KernelControl:
     async def _get_ready(self) -> None:
         if self._router.debugger.started:
             with suppress(asyncio.TimeoutError):
-                await within(REPLAY_WAIT, self._router.debugger.replay(self._connection))
+                await within(REPLAY_WAIT, self._router.debugger.replay(self.connection))
             self._router.activity.touch()
         self.ready = True
         self._on_change()

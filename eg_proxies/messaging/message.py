@@ -1,6 +1,7 @@
 """Jupyter messages as raw frames. Only the two headers are read, so a message costs the same whatever it carries."""
 
 import json
+import re
 import uuid
 from dataclasses import dataclass
 from dataclasses import field as attribute
@@ -26,7 +27,8 @@ _WORK = frozenset(
     {"execute_request", "complete_request", "inspect_request", "input_reply", "comm_open", "comm_msg", "comm_close"}
 )
 # All that the gateway reads of a client's message, unless that is for the debugger.
-_CLIENT_FIELDS = ("silent", "cursor_pos", "restart", "seq", "command", "comm_id", "target_name")
+_CLIENT_FIELDS = ("silent", "cursor_pos", "restart", "seq", "command", "comm_id", "target_name", "stop_on_error")
+_COMMAND = re.compile(r"[\s\ufeff\u200b]*%kernel(?![\w-])(.*)\s*")  # a cell that holds only this line
 
 
 @dataclass(slots=True)
@@ -90,6 +92,17 @@ class Message:
         return self.is_cell and not self.field("silent")
 
     @property
+    def command(self) -> list[str]:
+        """The words of a `%kernel` cell, without its comment. It is empty for any other message."""
+        match = _command(self.content) if self.is_cell else None
+        return ["%kernel", *match[1].partition("#")[0].split()] if match else []
+
+    @property
+    def stops_on_error(self) -> bool:
+        """Whether this cell's error aborts the cells behind it."""
+        return self.is_visible_cell and self.field("stop_on_error") is not False
+
+    @property
     def execution_state(self) -> str:
         return str(self.field("execution_state")) if self.kind == "status" else ""
 
@@ -124,7 +137,13 @@ def is_work(header: Json) -> bool:
 def short_fields(content: Json) -> Json:
     """All that is needed to route a client's message, or to answer it in the kernel's place."""
     scalars = {name: value for name in _CLIENT_FIELDS if isinstance(value := content.get(name), str | int | float)}
-    return {name: value for name, value in scalars.items() if len(str(value)) <= LONGEST_FIELD}
+    short = {name: value for name, value in scalars.items() if len(str(value)) <= LONGEST_FIELD}
+    return short | {"code": content["code"]} if _command(content) else short
+
+
+def _command(content: Json) -> re.Match[str] | None:
+    code = content.get("code")
+    return _COMMAND.fullmatch(code) if isinstance(code, str) and len(code) <= LONGEST_FIELD else None
 
 
 def _parse_content(frame: Frame) -> Json:

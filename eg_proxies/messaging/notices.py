@@ -8,12 +8,18 @@ from datetime import datetime, timezone
 from enum import Enum
 
 from eg_proxies.config.parsing.durations import duration_label
-from eg_proxies.config.parsing.quantities import MIB, memory_text
+from eg_proxies.config.parsing.quantities import MAX_MEMORY, MIB, memory_text
 from eg_proxies.config.policy import ResourceLimits, memory_ceiling_name
+from eg_proxies.messaging.variable_notices import fate, not_kept
 from eg_proxies.model.causes import Cause, Remedy, Termination
+from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.variables import Variables
 
-_LOST = "Variables, background jobs and files outside volumes"
 _ONCE_GONE = "Keep this notebook open, and the kernel starts by itself once that pod has gone."
+_AFTER_FAILED_START: dict[Failure | Cause, str] = {
+    Failure.STUCK: _ONCE_GONE,
+    Failure.QUOTA: "Once there is room, run a cell.",
+}
 _ERROR_NAMES = {
     Cause.OOM_KILLED: "KernelOutOfMemory",
     Cause.EVICTED: "KernelEvicted",
@@ -46,6 +52,9 @@ class Outlook(Enum):
     RESTARTING = "The kernel is being restarted."
     WAITING = "The kernel starts again at your next cell."
     GIVEN_UP = "It keeps dying soon after it starts, so automatic restarts have stopped. Running a cell tries again."
+    STOPPED = (
+        "Since on_state_loss is fail, no further cell is run. Restart the kernel, and run the notebook from its top."
+    )
 
 
 ASLEEP = "This kernel is asleep. Run any cell to wake it."
@@ -64,44 +73,80 @@ OUTPUT_CUT_SHORT = Notice(
 )
 
 
+def with_help(text: str, help_message: str) -> str:
+    """The operator's `help_message` ends whatever sends its reader to "an operator"."""
+    return f"{text}\n{help_message}" if help_message and "an operator" in text.lower() else text
+
+
+def refusal_with_help(refusal: Refusal, help_message: str) -> str:
+    """For a first start. Its user can mend what they have typed, and needs a person for anything else."""
+    is_theirs = refusal.reason is Failure.BAD_INPUT and "an operator" not in str(refusal).lower()
+    return str(refusal) if is_theirs else f"{refusal} {help_message}"
+
+
 # When a pod has ended
 
 
 def pod_ended(termination: Termination, outlook: Outlook, memory: ResourceLimits, home: str) -> Notice:
-    cause, message = termination.cause, termination.message
-    if cause is Cause.CULLED:
+    cause, message, saved = termination.cause, termination.message, termination.saved
+    if cause in (Cause.CULLED, Cause.RESIZED):
         return Notice(pod_lost(termination, home))
+    what = fate(termination.variables, home, cause)
     if cause is Cause.LAUNCH_FAILED:
-        return Notice(f"{message}\nIt has started since. {_LOST} are lost.{_kept(home)}", "KernelStartFailed")
-    text = f"{message}\n{outlook.value}\n{_LOST} are lost.{_kept(home, cause)}"
+        return Notice(f"{message}\nIt has started since. {what}", "KernelStartFailed")
+    if saved and outlook is Outlook.RESTARTED:
+        return Notice(f"{message} {what}")
+    text = f"{message}\n{outlook.value}\n{what}"
     if termination == ASKED_TO_EXIT:
         return Notice(text)
-    remedy = (_REMEDIES | {Remedy.RAISE_LIMIT: _more_memory(memory)}).get(termination.remedy)
+    remedies = {} if saved or outlook is Outlook.STOPPED else _REMEDIES | {Remedy.RAISE_LIMIT: _more_memory(memory)}
+    remedy = remedies.get(termination.remedy)
     return Notice(f"{text}\n{remedy}" if remedy else text, _ERROR_NAMES.get(cause, "KernelDied"))
 
 
 def stopped(termination: Termination, home: str) -> Notice:
     """For a cell that was running when the gateway itself ended the pod."""
+    error = _ERROR_NAMES.get(termination.cause, "KernelStopped")
+    return Notice(f"{termination.message} {fate(termination.variables, home)}", error)
+
+
+def interrupting(why: str) -> Notice:
     return Notice(
-        f"{termination.message} {_LOST} are lost.{_kept(home)}", _ERROR_NAMES.get(termination.cause, "KernelStopped")
+        f"{why} This cell is being interrupted, so that your variables can be saved. Run it again afterwards."
     )
 
 
-def start_failed(why: str, earlier: Termination | None, home: str, *, awaits_deletion: bool = False) -> Notice:
-    lost = f"{_LOST} are lost.{_kept(home, earlier.cause if earlier else None)}"
-    remedy = _ONCE_GONE if awaits_deletion else "Run a cell or restart to try again."
-    return Notice(f"{launch_failure(why, earlier).message}\n{lost} {remedy}", "KernelStartFailed")
+def start_failed(refusal: Refusal, earlier: Termination | None, variables: Variables | None, home: str) -> Notice:
+    what = fate(variables, home, earlier.cause if earlier else None)
+    remedy = _AFTER_FAILED_START.get(refusal.reason, "Run a cell to try again. If that fails too, ask an operator.")
+    return Notice(f"{launch_failure(str(refusal), earlier, None).message}\n{what} {remedy}", "KernelStartFailed")
 
 
-def launch_failure(why: str, earlier: Termination | None) -> Termination:
+def launch_failure(why: str, earlier: Termination | None, variables: Variables | None) -> Termination:
     """`earlier` is why the last pod ended, if no page has been told yet."""
     before = f"{earlier.message}\n" if earlier else ""
-    return Termination(Cause.LAUNCH_FAILED, f"{before}The kernel could not be started. {why}")
+    return Termination(Cause.LAUNCH_FAILED, f"{before}The kernel could not be started. {why}", variables=variables)
 
 
 def culled(limit: float, *, by_age: bool, suspend: bool) -> Termination:
     rule = "it reached its maximum age of" if by_age else "it was idle for"
     return Termination(Cause.CULLED, f"This kernel was {_action(suspend)} because {rule} {duration_label(limit)}.")
+
+
+def about_to_sleep(limit: float, *, by_age: bool) -> str:
+    return f"This kernel has {'reached its maximum age of' if by_age else 'been idle for'} {duration_label(limit)}."
+
+
+def loss(termination: Termination) -> str:
+    """What a job has lost."""
+    if not (saved := termination.saved):
+        return f"{termination.message} {fate(termination.variables, '')}"
+    interrupted = " A running cell was interrupted." if saved.cell_was_interrupted else ""
+    return f"{termination.message}{interrupted}{not_kept(saved)}"
+
+
+def state_lost(what: str) -> Notice:
+    return Notice(f"{what}\n{Outlook.STOPPED.value}", "KernelStateLost")
 
 
 ASKED_TO_EXIT = Termination(Cause.EXITED, "This kernel was asked to exit.")
@@ -110,27 +155,24 @@ ASKED_TO_EXIT = Termination(Cause.EXITED, "This kernel was asked to exit.")
 # The banner: one line under a page's last cell, which is rewritten as things change
 
 
-def cull_warning(at: float, left: float, home: str, *, max_age: float | None, suspend: bool) -> str:
-    when = f"will be {_action(suspend)} in {duration_label(left)} (at {_clock_time(at)})"
+def cull_warning(at: float, left: float, forecast: str, *, max_age: float | None, suspend: bool) -> str:
+    when = f"will be {_action(suspend)} in {duration_label(left)} (at {clock_time(at)})"
     if max_age:
-        return (
-            f"This kernel {when}, at its maximum age of {duration_label(max_age)}. {_LOST} will be gone.{_kept(home)}"
-        )
-    return f"This kernel is idle and {when}. {_LOST} will be gone.{_kept(home)} Run any cell to keep it."
+        return f"This kernel {when}, at its maximum age of {duration_label(max_age)}. {forecast}"
+    return f"This kernel is idle and {when}. {forecast} Run any cell to keep it."
 
 
-def asleep(since: float, home: str) -> str:
-    day = f"{datetime.fromtimestamp(since, timezone.utc):%Y-%m-%d}"
-    gone = f"{_LOST} are gone.{_kept(home)}"
-    return f"This kernel has been asleep since {_clock_time(since)} on {day}. {gone} Run any cell to wake it."
+def asleep(since: float, variables: Variables | None, home: str) -> str:
+    what = fate(variables, home, verb="are gone")
+    return f"This kernel has been asleep since {day_and_time(since)}. {what} Run any cell to wake it."
 
 
 def failed(why: str, *, awaits_deletion: bool) -> str:
-    return f"This kernel has no pod. {why} {_ONCE_GONE if awaits_deletion else 'Run any cell to try again.'}"
+    return f"This kernel has no pod. {why} {_ONCE_GONE if awaits_deletion else 'The next cell tries again.'}"
 
 
 def pod_lost(termination: Termination, home: str) -> str:
-    return f"{termination.message} {_LOST} are gone.{_kept(home)}"
+    return f"{termination.message} {fate(termination.variables, home, verb='are gone')}"
 
 
 # While a cell waits for a pod
@@ -147,7 +189,8 @@ def queued(ahead: int) -> str:
 # While it runs
 
 
-def memory_warning(used: int, limit: int, memory: ResourceLimits) -> Notice:
+def memory_warning(used: int, memory: ResourceLimits) -> Notice:
+    limit = memory.limit or used
     return Notice(
         f"Memory warning: this kernel is using {used // MIB}Mi, {used / limit:.0%} of its {memory_text(limit)} "
         f"limit. At the limit it is restarted and its variables are lost. {_more_memory(memory)} "
@@ -155,10 +198,16 @@ def memory_warning(used: int, limit: int, memory: ResourceLimits) -> Notice:
     )
 
 
+def grown(before: int, memory: ResourceLimits) -> Notice:
+    now = memory_text(memory.limit or before)
+    most = " That is the most allowed here." if memory.limit == memory.ceiling else ""
+    return Notice(f"This kernel neared its memory limit of {memory_text(before)}, so that was raised to {now}.{most}")
+
+
 def unreachable(node: str, since: float) -> str:
     where = f"its pod on node {node}" if node else "its pod"
     return (
-        f"This kernel cannot be reached: {where} has not answered since {_clock_time(since)}. If it comes back, it "
+        f"This kernel cannot be reached: {where} has not answered since {clock_time(since)}. If it comes back, it "
         "carries on with its variables. If Kubernetes gives it up, a new kernel starts without them. "
         "You can wait, or change to another kernel."
     )
@@ -198,18 +247,16 @@ def output_dropped(count: int, size: int, *, offline: bool) -> Notice:
     return Notice(f"{what} dropped {why} (max_output_backlog). Print less, or write it to a file.")
 
 
-def _kept(home: str, cause: Cause | None = None) -> str:
-    """A pod that someone has deleted may have gone with its whole namespace."""
-    unless = ", unless it was deleted too" if cause is Cause.DELETED else ""
-    return f" Files in your home folder, {home}, are kept{unless}." if home else ""
+def clock_time(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, timezone.utc):%H:%M} UTC"
+
+
+def day_and_time(moment: float) -> str:
+    return f"{clock_time(moment)} on {datetime.fromtimestamp(moment, timezone.utc):%Y-%m-%d}"
 
 
 def _size(size: int) -> str:
     return f"{size / MIB:.1f}Mi" if size >= MIB else f"{size:,} bytes"
-
-
-def _clock_time(moment: float) -> str:
-    return f"{datetime.fromtimestamp(moment, timezone.utc):%H:%M} UTC"
 
 
 def _action(suspend: bool) -> str:
@@ -219,8 +266,8 @@ def _action(suspend: bool) -> str:
 def _more_memory(memory: ResourceLimits) -> str:
     if memory.is_fixed:
         return "For more, change to a kernel with more memory. If the list has none, ask an operator."
-    if memory.ceiling and memory.limit == memory.ceiling:
-        setting = memory_ceiling_name(memory)
-        return f"That is the most that KERNEL_MEMORY_LIMIT may ask for here: an operator can raise {setting}."
+    if memory.ceiling and (memory.limit or 0) >= memory.ceiling:
+        return f"That is the most allowed here. Use less, or ask an operator to raise {memory_ceiling_name(memory)}."
+    more = min(2 * (memory.limit or 2**31), memory.ceiling or MAX_MEMORY)
     ceiling = f" (up to {memory_text(memory.ceiling)})" if memory.ceiling else ""
-    return f"For more, start a new kernel with a higher KERNEL_MEMORY_LIMIT{ceiling}."
+    return f"To get more, run `%kernel memory {memory_text(more)}`{ceiling}."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
-from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.causes import Cause, Loss, Termination
 from eg_proxies.model.types import Json
 
 MAX_PAGES = 32
@@ -119,5 +119,7 @@ class Pages:
 
 
 def _more_telling(earlier: Termination | None, later: Termination) -> Termination:
-    """A page that never heard of a death lost its variables then, and not when the empty kernel was culled."""
-    return earlier if earlier and later.cause is Cause.CULLED else later
+    """A page that never heard of a death lost its variables then, whatever a later sleep kept or lost."""
+    if earlier and (earlier.loss > later.loss or (earlier.loss is Loss.ALL and later.cause is Cause.CULLED)):
+        return earlier
+    return later

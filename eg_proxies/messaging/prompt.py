@@ -47,6 +47,7 @@ class Prompt:
 
         The prompt itself goes only with all the cell's output. So it stays, if that output cannot be sent again.
         """
+        self._asker = None
         self._replies.publish("shutdown_reply", {"status": "ok", "restart": False})
         if self._outputs is not None and self._cell_id == cell.get("msg_id"):
             self._replies.publish("clear_output", {"wait": False}, cell)

@@ -16,6 +16,7 @@ from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.activity import Activity
 from eg_proxies.messaging.banner import Banner
+from eg_proxies.messaging.command_queue import CommandQueue
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.debugger import DebugSession
 from eg_proxies.messaging.message import Message
@@ -58,11 +59,12 @@ class MessageRouter:
         buffers_offline: bool,
         describe: Callable[[Termination], Notice],
         on_change: Callable[[], None],
+        help_message: str = "",
     ) -> None:
         self._log = log
         self._limits = limits
         self._on_change = on_change
-        self.replies = SyntheticReplies(clock, limits, buffers_offline)
+        self.replies = SyntheticReplies(clock, limits, buffers_offline, help_message)
         self.clients = self.replies.clients
         self.pages = Pages(self.replies, describe)
         self.banner = Banner(self.replies, self.pages.last_cells)
@@ -70,7 +72,9 @@ class MessageRouter:
         self.activity = Activity(clock)
         self.debugger = DebugSession()
         self.kernel_info: Json = {}
+        self.commands = CommandQueue()
         self._mode = Mode.HOLD
+        self._refusal: Notice | None = None  # the answer to every cell that is not held
         self._held = HeldRequests()
         self._releasing = False
         # These last as long as one pod.
@@ -82,8 +86,16 @@ class MessageRouter:
 
     @property
     def busy(self) -> bool:
-        working = self.activity.presumed_busy or self.activity.running or self.sent.cells
-        return bool(self.wants_pod or (working and not self._prompt.is_open))
+        return self.wants_pod or (self.is_running_code and not self._prompt.is_open)
+
+    @property
+    def is_running_code(self) -> bool:
+        """In the pod, for any replica. A cell that waits on `input()` counts."""
+        return bool(self.activity.presumed_busy or self.activity.running or self.sent.cells)
+
+    @property
+    def command_is_due(self) -> bool:
+        return self.commands.next is not None and not (self.holds_cell or self.is_running_code)
 
     @property
     def asked_to_exit(self) -> bool:
@@ -110,11 +122,11 @@ class MessageRouter:
     @property
     def has_visible_cell(self) -> bool:
         """Held, or sent to the pod."""
-        return self.holds_visible_cell or self.sent.first_visible_cell() is not None
+        return bool(self.holds_visible_cell or self.sent.first_visible_cell() or self.commands.running)
 
     def waiting_cells(self, *, with_sent: bool) -> list[Message]:
         """The first of each page. With `with_sent`, the cell that the pod is running counts too."""
-        running = self.sent.first_visible_cell() if with_sent else None
+        running = self.commands.running or (self.sent.first_visible_cell() if with_sent else None)
         cells = [*self._held.first_visible_cells(), *([running.message] if running else [])]
         return list({cell.page: cell for cell in cells}.values())
 
@@ -139,7 +151,9 @@ class MessageRouter:
             self.banner.show()  # or a widget that does nothing would get no explanation
         if not self._has_room(message):
             self._refuse(request, notices.TOO_MUCH_WAITING)
-        elif self._mode is Mode.HOLD or self._releasing or (self._mode is Mode.ANSWER and needs_pod(message)):
+        elif message.is_cell and (self.commands or message.command) and self._mode is not Mode.REJECT:
+            self.commands.append(request)
+        elif self._mode is Mode.HOLD or self._releasing or (self._waits_for_wake and needs_pod(message)):
             self._held.append(request)
             if message.is_cell and self._held.cells == 1 and self._connection is None:
                 self.replies.status("busy", message.header)
@@ -149,11 +163,27 @@ class MessageRouter:
 
     # What the kernel calls
 
-    def set_mode(self, mode: Mode) -> None:
-        if mode is not self._mode:
-            self._mode = mode
-            if not self._releasing:
-                self._release()
+    def set_mode(self, mode: Mode, refusal: Notice | None = None) -> None:
+        if (mode, refusal) != (self._mode, self._refusal):
+            self._mode, self._refusal = mode, refusal
+            self._hold_and_release(self.commands.clear() if mode is Mode.REJECT else [])
+
+    def begin_command(self) -> Message:
+        command = self.commands.begin().message
+        self.replies.status("busy", command.header)
+        return command
+
+    def end_command(self, answer: Notice) -> None:
+        command = self.commands.running
+        assert command
+        self.progress.remove()
+        self.activity.touch()
+        if not answer.error:
+            self.replies.finish_cell(command, answer.text)
+        else:
+            self.replies.end_cell(command, answer)
+            self._end(self.commands.clear() if command.message.stops_on_error else [], None, None)
+        self._hold_and_release(self.commands.finish())
 
     def attach(self, connection: KernelConnection) -> None:
         """Relay what the pod says. Nothing is sent to it until the mode is FORWARD."""
@@ -169,8 +199,9 @@ class MessageRouter:
         running, unfinished = self.sent.first_visible_cell(), self.sent.unfinished()
         if (exiting := self.exiting_cell) and exiting.is_visible_cell:
             self.replies.tell(notices.OUTPUT_CUT_SHORT, exiting.header)
-        if self._prompt.is_open:
-            self._prompt.close(running.message.header if running else {})
+        self.close_prompt()
+        if self.sent.cells:  # a command ends with the cells before it
+            unfinished += self.commands.clear()
         self._connection, self.sent = None, SentRequests(self._limits.max_waiting_messages)
         self._prompt = Prompt(self.replies, self.sent, self.activity)
         self._subshells, self._exit_request = set(), None
@@ -186,9 +217,21 @@ class MessageRouter:
         self.pages.forget_untold()
         self.debugger.forget()
 
+    def close_prompt(self) -> None:
+        if self._prompt.is_open:
+            running = self.sent.first_visible_cell()
+            self._prompt.close(running.message.header if running else {})
+
     def fail_held_cells(self, notice: Notice) -> None:
-        first = self._held.first_visible_cell()
-        self._end(self._held.remove_those_needing_pod(), first, notice)
+        first, behind = self._held.first_visible_cell(), self.commands.clear() if self.holds_cell else []
+        self._end(self._held.remove_those_needing_pod() + behind, first, notice)
+
+    def interrupt(self) -> None:
+        """End the cells that wait in the gateway. A command that has begun stops where it can."""
+        self.fail_held_cells(notices.INTERRUPTED)
+        first = None if self.is_running_code else self.commands.next
+        self._end(self.commands.clear(), first, notices.INTERRUPTED)
+        self.commands.is_interrupted = self.commands.running is not None
 
     def tell_running_cell(self, notice: Notice) -> bool:
         if cell := self.sent.first_visible_cell():
@@ -197,11 +240,16 @@ class MessageRouter:
 
     # From the notebooks
 
+    @property
+    def _waits_for_wake(self) -> bool:
+        return self._mode is Mode.ANSWER and not self._refusal
+
     def _has_room(self, message: Message) -> bool:
         """Cells that the pod has yet to run count only against further cells, so that an `input_reply` gets through."""
         transport = self._connection and self._connection.transport
         unsent, size = (transport.unsent_count, transport.unsent_size) if transport else (0, 0)
-        count, size = len(self._held) + max(unsent, self.sent.cells * message.is_cell), size + self._held.size
+        count = len(self._held) + max(unsent, (self.sent.cells + len(self.commands)) * message.is_cell)
+        size += self._held.size + self.commands.size * message.is_cell
         return not (0 < self._limits.max_waiting_messages <= count or 0 < self._limits.max_waiting_size <= size)
 
     def _refuse(self, request: Request, notice: Notice) -> None:
@@ -211,10 +259,16 @@ class MessageRouter:
             self.replies.tell(Notice(notice.text), request.message.header)
             self._answer(request, asleep=False)
 
+    def _hold_and_release(self, cells: list[Request]) -> None:
+        for cell in cells:
+            self._held.append(cell)
+        if not self._releasing:
+            self._release()
+
     def _release(self) -> None:
         for _ in range(SLICE):
             self._releasing = bool(self._held) and self._mode is not Mode.HOLD
-            if not self._releasing or (self._mode is Mode.ANSWER and self.wants_pod):
+            if not self._releasing or (self._waits_for_wake and self.wants_pod):
                 self._releasing = False
                 return
             self._dispatch(self._held.pop())
@@ -238,7 +292,9 @@ class MessageRouter:
         message = request.message
         if message.kind == "debug_request":
             message = self.debugger.from_notebook(message)
-        if self._mode is Mode.FORWARD and self._connection:
+        if message.is_cell and self._refusal:
+            self.replies.end_cell(request, self._refusal)
+        elif self._mode is Mode.FORWARD and self._connection:
             if message.is_visible_cell:
                 self.pages.tell_untold(message)
             if "subshell_id" in message.header and str(message.header["subshell_id"]) not in self._subshells:
@@ -278,7 +334,7 @@ class MessageRouter:
         if len(message.frames) > MAX_PARTS:
             self.replies.tell(notices.too_many_parts(MAX_PARTS), message.parent)
             return
-        before = self.busy, self._exit_request
+        before = self.busy, self.command_is_due, self._exit_request
         self.replies.session = message.page
         self.activity.from_kernel(message)
         self._prompt.from_kernel(message)
@@ -288,7 +344,7 @@ class MessageRouter:
             self._relay_output(message)
         elif request := self.sent.get(message.parent):
             self._relay_reply(request, message)
-        if (self.busy, self._exit_request) != before or self.banner.is_shown:
+        if (self.busy, self.command_is_due, self._exit_request) != before or self.banner.is_shown:
             self._on_change()
 
     def _relay_output(self, message: Message) -> None:
@@ -311,6 +367,8 @@ class MessageRouter:
         if reply.kind == "create_subshell_reply" and len(self._subshells) < MAX_SUBSHELLS:
             self._subshells.add(str(reply.field("subshell_id"))[:100])
         self.clients.send(request.sender, reply)
+        if self.commands.next and request.message.stops_on_error and reply.field("status") == "error":
+            self._end(self.commands.clear(), None, None)  # as the kernel aborts the cells that it has
 
 
 def _asks_exit(reply: Message) -> bool:

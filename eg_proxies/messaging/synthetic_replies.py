@@ -3,14 +3,15 @@
 from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging.clients import Clients
 from eg_proxies.messaging.message import GATEWAY_USERNAME, Message
-from eg_proxies.messaging.notices import Notice
+from eg_proxies.messaging.notices import Notice, with_help
 from eg_proxies.messaging.podless_replies import reply_kind
 from eg_proxies.messaging.requests import Request
 from eg_proxies.model.types import Clock, Json
 
 
 class SyntheticReplies:
-    def __init__(self, clock: Clock, limits: MessageLimits, buffers_offline: bool) -> None:
+    def __init__(self, clock: Clock, limits: MessageLimits, buffers_offline: bool, help_message: str) -> None:
+        self._help = help_message
         self.clients = Clients(clock, limits, buffers_offline, self._as_output)
         # JupyterLab drops the messages that it is still handling as soon as one bears another session.
         self.session = GATEWAY_USERNAME
@@ -26,6 +27,7 @@ class SyntheticReplies:
 
     def display(self, display_id: str, text: str, cell: Json, *, is_update: bool) -> None:
         """A line that can be rewritten. An empty text removes it."""
+        text = with_help(text, self._help)
         data = {"text/plain": text, "application/vnd.jupyter.stderr": text} if text else {}
         content = {"data": data, "metadata": {}, "transient": {"display_id": display_id}}
         self.publish("update_display_data" if is_update else "display_data", content, cell)
@@ -35,10 +37,17 @@ class SyntheticReplies:
         if notice and cell.message.is_visible_cell:
             self.tell(notice, cell.message.header)
         if not cell.replied:
-            outcome = {"status": "error", **_error(notice)} if notice else {"status": "aborted"}
+            outcome = {"status": "error", **self._error(notice)} if notice else {"status": "aborted"}
             self._reply(cell, outcome | {"execution_count": None})
         if not cell.went_idle:
             self.status("idle", cell.message.header)
+
+    def finish_cell(self, cell: Request, text: str) -> None:
+        """One that the gateway has run itself."""
+        if cell.message.is_visible_cell:
+            self.publish("stream", {"name": "stdout", "text": with_help(text, self._help) + "\n"}, cell.message.header)
+        self._reply(cell, {"status": "ok", "execution_count": None, "payload": [], "user_expressions": {}})
+        self.status("idle", cell.message.header)
 
     def answer(self, request: Request, content: Json) -> None:
         """Anything but a cell. `content` is for the reply, if its kind has one."""
@@ -60,17 +69,18 @@ class SyntheticReplies:
 
     def _as_output(self, notice: Notice, cell: Json) -> Message:
         if notice.error:
-            return Message.make("iopub", "error", _error(notice), cell, self.session)
-        return Message.make("iopub", "stream", {"name": "stderr", "text": notice.text + "\n"}, cell, self.session)
+            return Message.make("iopub", "error", self._error(notice), cell, self.session)
+        text = with_help(notice.text, self._help) + "\n"
+        return Message.make("iopub", "stream", {"name": "stderr", "text": text}, cell, self.session)
+
+    def _error(self, notice: Notice) -> Json:
+        """A notebook shows only the traceback. The error's name is for programs."""
+        text = with_help(notice.text, self._help)
+        traceback = [f"\x1b[31m{line}\x1b[0m" for line in text.splitlines()]
+        return {"ename": notice.error or "KernelStopped", "evalue": text, "traceback": traceback}
 
     def _reply(self, request: Request, content: Json) -> None:
         asked = request.message
         self.clients.send(
             request.sender, Message.make(asked.channel, reply_kind(asked), content, asked.header, self.session)
         )
-
-
-def _error(notice: Notice) -> Json:
-    name = notice.error or "KernelStopped"
-    lines = f"{name}: {notice.text}".splitlines()
-    return {"ename": name, "evalue": notice.text, "traceback": [f"\x1b[31m{line}\x1b[0m" for line in lines]}

@@ -22,6 +22,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, w
 
 from eg_proxies.messaging.message import Frame, Message
 from eg_proxies.messaging.shell_nudge import ShellNudge
+from eg_proxies.messaging.tcp_stream import TcpStream
 from eg_proxies.messaging.wire import MAX_PARTS
 from eg_proxies.model.tasks import log_unexpected, within
 from eg_proxies.model.types import Json
@@ -117,6 +118,9 @@ class ZmqTransport:
                     raise ConnectionResetError
 
         await within(PROBE_TIMEOUT, greeted())
+
+    async def open_stream(self, port: int) -> TcpStream:
+        return await TcpStream.open(self._address["ip"], port)
 
     def drain(self) -> None:
         for channel in list(self._channels.values()):

@@ -1,7 +1,9 @@
 """Why a kernel's pod ended."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
+
+from eg_proxies.model.variables import Variables
 
 
 class Cause(str, Enum):
@@ -15,12 +17,14 @@ class Cause(str, Enum):
     RESTARTED = "restarted"
     SHUTDOWN = "shutdown"
     CULLED = "culled"
+    RESIZED = "resized"
     LAUNCH_FAILED = "launch_failed"
     PORT_CLASH = "port_clash"
     OVER_CEILING = "over_ceiling"
     ORPHANED = "orphaned"
 
 
+TAKEN_AWAY = (Cause.EVICTED, Cause.PREEMPTED, Cause.NODE_LOST, Cause.DELETED)  # as against ending by itself
 WOKEN = "woken"  # in the history only, where a wake has a row too
 RECORDED_CAUSES = (*(cause.value for cause in Cause), WOKEN)
 
@@ -35,8 +39,28 @@ class Remedy(str, Enum):
     WRITE_LESS = "write_less"
 
 
+class Loss(IntEnum):
+    """How much of the kernel's state went with its pod."""
+
+    NONE = 0
+    SOME = 1
+    ALL = 2
+
+
 @dataclass(frozen=True)
 class Termination:
     cause: Cause
     message: str
     remedy: Remedy = Remedy.NONE
+    doubt: str = ""  # what else the evidence would fit, which only the history is told
+    variables: Variables | None = None  # None if there was no attempt to save them
+
+    @property
+    def saved(self) -> Variables | None:
+        return self.variables if self.variables and not self.variables.failure else None
+
+    @property
+    def loss(self) -> Loss:
+        if not (saved := self.saved):
+            return Loss.ALL
+        return Loss.SOME if saved.left_out or saved.cell_was_interrupted else Loss.NONE

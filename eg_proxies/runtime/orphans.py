@@ -19,8 +19,9 @@ from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.manifests.names import GATEWAY_LABEL, INSTALLATION_LABEL
 from eg_proxies.manifests.ownership import GatewayIdentity, read_owner, read_user_and_kernelspec
 from eg_proxies.model.causes import Cause, Termination
-from eg_proxies.model.tasks import is_set_within, log_unexpected
+from eg_proxies.model.tasks import is_set_within, log_unexpected, within
 from eg_proxies.model.types import Clock, Json
+from eg_proxies.runtime.stray_saves import StraySaves
 from eg_proxies.sessions.record import PODLESS, State, StoredSession, StoreError
 from eg_proxies.sessions.store import SessionStore
 from eg_proxies.telemetry.recorder import Recorder
@@ -42,7 +43,9 @@ class Sweeper:
         namespace: str,
         own: Mapping[str, Kernel],
         recorder: Callable[[str, str, str], Recorder],
+        saves: StraySaves,
     ) -> None:
+        self.saves = saves
         self._log = log
         self._clock = clock
         self._api = api
@@ -68,6 +71,8 @@ class Sweeper:
             try:
                 if self._grace:
                     await self._sweep()
+                    with suppress(asyncio.TimeoutError):  # a store that hangs must not end the sweep for pods
+                        await within(LONGEST_PAUSE, self.saves.sweep(self._grace))
             except (ApiError, StoreError) as error:
                 self._since.clear()
                 self._log.debug("eg-proxies could not look for orphans: %s", error)

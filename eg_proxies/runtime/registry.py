@@ -14,6 +14,8 @@ from eg_proxies.launch.launcher import Launcher
 from eg_proxies.manifests.names import installation_label
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.runtime.orphans import Sweeper
+from eg_proxies.runtime.stray_saves import StraySaves
+from eg_proxies.saves.stores import SaveStores
 from eg_proxies.sessions.lock import KernelLock
 from eg_proxies.sessions.record import KernelRecord, StoredSession
 from eg_proxies.sessions.store import SessionStore
@@ -33,6 +35,7 @@ class KernelRegistry:
         launcher: Launcher,
         history: History,
         store: SessionStore | None,
+        saves: SaveStores,
         namespace: str,
         on_finished: Callable[[str], None],
     ) -> None:
@@ -41,6 +44,7 @@ class KernelRegistry:
         self._launcher = launcher
         self._history = history
         self._store = store
+        self._saves = saves
         self._namespace = namespace
         self._on_finished = on_finished
         self._sweepers: dict[str, Sweeper] = {}
@@ -70,6 +74,7 @@ class KernelRegistry:
             recorder=self._recorder(settings, kernel_id, record.user, options.kernelspec),
             store=store,
             lock=KernelLock(clock, self._api, store, launcher.gateway, kernel_id, config_map) if store else None,
+            saves=self._saves,
             on_finished=lambda: self._remove(kernel_id),
         )
         self.reflector.add(kernel.pods)
@@ -87,18 +92,24 @@ class KernelRegistry:
             return
         name, grace = self._installation(settings), settings.gateway.orphan_grace
         if name not in self._sweepers:
+            launcher = self._launcher
+            saves = StraySaves(
+                self._log, launcher.clock, self._api, launcher.gateway, self._store, self._saves, name, self.kernels
+            )
             self._sweepers[name] = Sweeper(
                 self._log,
-                self._launcher.clock,
+                launcher.clock,
                 self._api,
-                self._launcher.gateway,
+                launcher.gateway,
                 self._store,
                 name,
                 self._namespace,
                 self.kernels,
                 lambda *who: self._recorder(settings, *who),
+                saves,
             )
-            self._launcher.tasks.spawn(self._sweepers[name].run())
+            launcher.tasks.spawn(self._sweepers[name].run())
+        self._sweepers[name].saves.locations.add(self._saves.location(settings))
         self._sweepers[name].set_grace(grace)
 
     async def close(self) -> None:
@@ -108,7 +119,7 @@ class KernelRegistry:
             _, late = await asyncio.wait(closing, timeout=EXIT_WAIT)
             if late:
                 self._log.warning("eg-proxies exits with %d deletions unconfirmed.", len(late))
-        await self._history.flush(2)
+        await asyncio.gather(self._history.flush(2), self._saves.flush(2))
         self._launcher.tasks.cancel()
         self.reflector.close()
         self._api.close()

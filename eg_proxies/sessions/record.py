@@ -1,19 +1,20 @@
 """What a kernel keeps in EG's persisted session, under `process_info["eg_proxies"]`.
 
 This is version 1 of the format. Fields may be added within it, since a reader ignores those that it does not know.
-So a new field needs a default, and `state` may only ever hold the values below. Any other change needs a new version,
-and a migration in `read_session`.
+So a new field needs a default, and `state` may only ever hold the values that it has now. Any other change needs a new
+version, and a migration in `read_session`.
 """
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import Enum
 
-from eg_proxies.config.policy import Policy, ResourceLimits
+from eg_proxies.config.policy import Adjustments, Policy, ResourceLimits
 from eg_proxies.kube.lock import Holder
 from eg_proxies.model.causes import Cause, Remedy, Termination
 from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.types import Json
+from eg_proxies.model.variables import Save, Variables
 
 KEY = "eg_proxies"
 VERSION = 1
@@ -27,6 +28,9 @@ class State(str, Enum):
     SUSPENDED = "suspended"  # it gave up its pod, after a cull or a death that nobody watched
     FAILED = "failed"  # it has no working pod, after a failed restart or wake
     ENDED = "ended"
+    # These two are only shown. Meanwhile the record says RUNNING, or STARTING.
+    SAVING = "saving"
+    RESTORING = "restoring"
 
 
 PODLESS = (State.SUSPENDED, State.FAILED)
@@ -65,6 +69,14 @@ class KernelRecord:
     termination: Termination | None = None  # why its last pod ended
     failure: str = ""  # why it is FAILED
     awaits_deletion: bool = False  # it is FAILED only because its old pod is not confirmed gone
+    save: Save | None = None  # what its next pod restores
+    adjustments: Adjustments = field(default_factory=Adjustments)
+    lost_state: str = ""  # why it runs no more cells, under `on_state_loss: fail`
+
+    @property
+    def variables(self) -> Variables | None:
+        """What became of those of its last pod."""
+        return self.termination.variables if self.termination else None
 
     @property
     def kept_home(self) -> str:
@@ -111,6 +123,13 @@ _PLAIN_RECORD = {
     "kernel_info": dict,
     "failure": str,
     "awaits_deletion": bool,
+    "lost_state": str,
+}
+_ADJUSTMENTS = {"memory_limit": (int, type(None)), "idle_timeout": (int, float, type(None))}
+_VARIABLES = {
+    **dict.fromkeys(("count", "size", "unnamed"), int),
+    **dict.fromkeys(("lacked_room", "cell_was_interrupted", "is_restored"), bool),
+    "failure": str,
 }
 _PLAIN_SESSION = {
     "generation": int,
@@ -130,6 +149,8 @@ def our_part(stored: StoredSession) -> Json:
         **{name: getattr(stored, name) for name in _PLAIN_SESSION},
         "policy": record.policy and asdict(record.policy, dict_factory=_policy_fields),
         "termination": _termination_json(record.termination),
+        "save": record.save and asdict(record.save),
+        "adjustments": asdict(record.adjustments),
         "untold": _termination_json(stored.untold),
         "presence": {name: [each.count, each.until] for name, each in stored.presence.items()},
         "lock": stored.lock and stored.lock.to_json(),
@@ -174,6 +195,8 @@ def _read_ours(ours: Json, address: Json) -> StoredSession:
         address=address,
         policy=policy and _policy(policy),
         termination=_termination(ours.get("termination")) or untold,
+        save=(save := ours.get("save")) and Save(str(save["location"]), str(save["name"]), int(save["size"])),
+        adjustments=Adjustments(**_plain(ours.get("adjustments", {}), _ADJUSTMENTS)),
         **_plain(ours, _PLAIN_RECORD),
     )
     return StoredSession(
@@ -194,12 +217,13 @@ def _plain(ours: Json, types: Json) -> Json:
 
 def _policy_fields(fields: list[tuple[str, object]]) -> Json:
     """Those that the first release lacked are stored only where they are in use."""
-    unused = ("max_gpus", None), ("ceiling_is_per_user", False), ("is_fixed", False)
+    unused = ("max_gpus", None), ("ceiling_is_per_user", False), ("is_fixed", False), ("fails_on_loss", False)
     return dict(field for field in fields if field not in unused)
 
 
 def _policy(stored: Json) -> Policy:
-    return Policy(_limits(stored["memory"]), _limits(stored["cpu"]), stored["idle_timeout"], stored.get("max_gpus"))
+    memory, cpu = _limits(stored["memory"]), _limits(stored["cpu"])
+    return Policy(memory, cpu, stored["idle_timeout"], stored.get("max_gpus"), bool(stored.get("fails_on_loss")))
 
 
 def _limits(amounts: Json) -> ResourceLimits:
@@ -213,14 +237,23 @@ def _termination(stored: Json | None) -> Termination | None:
         return None
     cause = next((cause for cause in Cause if cause.value == stored["cause"]), Cause.CRASHED)
     remedy = next((remedy for remedy in Remedy if remedy.value == stored.get("remedy")), _usual_remedy(cause))
-    return Termination(cause, str(stored["message"]), remedy)
+    return Termination(cause, str(stored["message"]), remedy, str(stored.get("doubt", "")), _variables(stored))
+
+
+def _variables(termination: Json) -> Variables | None:
+    if not (stored := termination.get("variables")):
+        return None
+    left_out = tuple((str(name), str(why)) for name, why in stored["left_out"])
+    return Variables(left_out=left_out, **_plain(stored, _VARIABLES))
 
 
 def _termination_json(termination: Termination | None) -> Json | None:
     if termination is None:
         return None
     remedy = {} if termination.remedy is _usual_remedy(termination.cause) else {"remedy": termination.remedy.value}
-    return {"cause": termination.cause.value, "message": termination.message, **remedy}
+    later = {"doubt": termination.doubt, "variables": termination.variables and asdict(termination.variables)}
+    used = {name: value for name, value in later.items() if value}
+    return {"cause": termination.cause.value, "message": termination.message, **remedy, **used}
 
 
 def _usual_remedy(cause: Cause) -> Remedy:

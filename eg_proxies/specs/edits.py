@@ -1,8 +1,10 @@
 """Changes to a kernelspec's settings, from `eg-proxies install` or from a flavour."""
 
+import math
 import re
 from contextlib import suppress
 
+from eg_proxies.config.parsing.durations import parse_duration
 from eg_proxies.config.parsing.scalars import is_blank
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS
 from eg_proxies.model.types import Json
@@ -37,4 +39,8 @@ def edited(config: Json, changes: Json) -> Json:
                 old = kind.parse(config[name])
                 if (new := min([max([old, *below]), *above])) != old:
                     config[name] = kind.show(new)
+    with suppress(KeyError, ValueError):
+        timeout, ceiling = parse_duration(changes["cull_idle_timeout"]), parse_duration(config["max_cull_idle_timeout"])
+        if 0 < ceiling < (timeout or math.inf):
+            del config["max_cull_idle_timeout"]  # which then is the timeout itself
     return {name: value for name, value in (config | changes).items() if value is not None}

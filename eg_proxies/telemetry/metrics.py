@@ -32,7 +32,14 @@ class Metrics:
         self.queue_wait_seconds = histogram("queue_wait_seconds", "How long admitted launches waited.")
         self.breaker_trips = counter("breaker_trips", "Times that a breaker opened.")
         self.history_failures = counter("history_failures", "Records that could not be written to the history.")
+        self.saves = counter("saves", "Attempts to save a kernel's variables, by outcome.", "outcome")
+        self.restores = counter("restores", "Attempts to restore a kernel's variables, by outcome.", "outcome")
+        self.save_seconds = histogram("save_seconds", "How long the saves that worked took.")
+        self.restore_seconds = histogram("restore_seconds", "How long the restores that worked took.")
 
+        for outcome in ("whole", "partial", "failed"):
+            self.saves.labels(outcome)
+            self.restores.labels(outcome)
         for cause in Cause:  # so that increase() sees the first of each
             self.ends.labels(cause.value)
         for reason in Failure:

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from prometheus_client import Counter, Histogram
+
 from eg_proxies.config.precedence import Origin, Settings
 from eg_proxies.kube.pod import Pod
 from eg_proxies.model.causes import WOKEN, Termination
 from eg_proxies.model.types import Clock
+from eg_proxies.model.variables import Variables
 from eg_proxies.telemetry.history import History, HistoryRecord, Retention, history_file
 from eg_proxies.telemetry.metrics import Metrics
 
@@ -30,12 +33,18 @@ class Recorder:
     def pod_ended(self, termination: Termination, pod: Pod | str, event: str = "end") -> None:
         """`pod` is only a name if the pod itself is not known."""
         self.metrics.ends.labels(termination.cause.value).inc()
-        self._add(event, termination.cause.value, termination.message, pod)
+        self._add(event, termination.cause.value, f"{termination.message} {termination.doubt}".rstrip(), pod)
 
     def woken(self, pod: Pod | str, seconds: float) -> None:
         self.metrics.wakes.inc()
         self.metrics.wake_seconds.observe(seconds)
         self._add("wake", WOKEN, "This kernel was woken.", pod)
+
+    def saved(self, variables: Variables, seconds: float) -> None:
+        _count(self.metrics.saves, self.metrics.save_seconds, variables, seconds)
+
+    def restored(self, variables: Variables, seconds: float) -> None:
+        _count(self.metrics.restores, self.metrics.restore_seconds, variables, seconds)
 
     def forgotten(self, termination: Termination, last_pod: str = "", limit: int | None = None) -> None:
         self._add("forget", termination.cause.value, termination.message, last_pod, limit)
@@ -46,3 +55,9 @@ class Recorder:
             name, node, limit, age = pod.name, pod.node, pod.memory_limit, round(max(0, now - pod.created), 1)
         who = self.kernel_id, self.user, self.kernelspec
         self.history.add(HistoryRecord(now, event, *who, str(name), node, cause, message, limit, age), self.retention)
+
+
+def _count(attempts: Counter, durations: Histogram, variables: Variables, seconds: float) -> None:
+    attempts.labels("failed" if variables.failure else "partial" if variables.left_out else "whole").inc()
+    if not variables.failure:
+        durations.observe(seconds)

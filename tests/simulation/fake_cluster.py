@@ -48,6 +48,7 @@ class FakeCluster:
         self.rejections = 0  # how many of the next pods their kubelet rejects
         self.is_quick = False  # no slow pulls, and no port clashes
         self.quick_start = 1  # seconds, if `is_quick`
+        self.may_resize = True
         self.most_live = 0
         self._version = 0
 
@@ -58,6 +59,8 @@ class FakeCluster:
             raise ApiError(403, "configmaps is forbidden")
         if method == "POST":
             return self._create(where, body)
+        if method == "PATCH":
+            return self._resize(where.removesuffix("/resize"), body)
         if query:
             inside = "/pods/" if where == path("pods") else where + "/"
             found = [item for key, item in self.objects.items() if inside in key and "/" not in key.split(inside)[1]]
@@ -112,6 +115,12 @@ class FakeCluster:
         stamp = datetime.fromtimestamp(now(), timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
         return self.put(where, body | {"metadata": body["metadata"] | {"creationTimestamp": stamp}})
 
+    def _resize(self, where, changes):
+        if not self.may_resize or (item := self.objects.get(where)) is None:
+            raise ApiError(404 if self.may_resize else 403, "cannot patch")
+        container = item["spec"]["containers"][0] | changes["spec"]["containers"][0]
+        return self.put(where, item | {"spec": item["spec"] | {"containers": [container]}})
+
     def _schedule(self, pod, delay):
         if pod.deleted or not pod.live:
             return
@@ -134,17 +143,20 @@ class FakeCluster:
         item = self.objects[where]
         if item["kind"] == "Pod" and (pod := self.pods.get(item["metadata"]["name"])):
             pod.deleted, pod.died = pod.deleted or (caller, now()), pod.died or now()
-            self._kubelet(pod, self._random.uniform(0.05, 0.6), self._stop, 137, "Error")
+            # A preStop hook holds the pod for its grace period, unless its kernel is killed.
+            hold = grace if "lifecycle" in item["spec"]["containers"][0] and pod.kernel and pod.kernel.alive else 0
+            self._kubelet(pod, hold + self._random.uniform(0.05, 0.6), self._stop, 137, "Error")
             if "nodeName" not in item["spec"]:
                 self._end(pod)
             if grace == 0 or "nodeName" not in item["spec"]:  # the API server forgets it, stopped or not
                 return self.remove(where)
-            self._kubelet(pod, 1, self._forget)
+            self._kubelet(pod, hold + 1, self._forget)
         elif item["kind"] == "Namespace":
             later(0.5, self._empty, where)
         else:
             return self.remove(where)
-        return self.put(where, item | {"metadata": item["metadata"] | {"deletionTimestamp": "soon"}})
+        deleting = {"deletionTimestamp": "soon", "deletionGracePeriodSeconds": grace}
+        return self.put(where, item | {"metadata": item["metadata"] | deleting})
 
     def _empty(self, namespace):
         inside = [key for key in self.objects if f"/namespaces/{namespace.rsplit('/', 1)[1]}/" in key]
@@ -157,6 +169,9 @@ class FakeCluster:
             self.remove(namespace)
 
     # What happens to pods
+
+    def on_restore(self, pod, variables):
+        pass
 
     def run_out_of_memory(self, pod):
         if pod.kernel and pod.kernel.alive:
@@ -204,6 +219,8 @@ class FakeCluster:
             return
         pod.kernel = FakeKernel(pod.name, self._on_cell)
         pod.kernel.on_exit = lambda: (setattr(pod, "struck", True), self._kubelet(pod, 29, self._stop, 0, "Completed"))
+        pod.kernel.transfer_time = 0.05 if self.is_quick else self._random.choice([0.05, 0.05, 0.5, 3, 40])
+        pod.kernel.on_restore = lambda variables: self.on_restore(pod, variables)
         running = [{"name": "kernel", "state": {"running": {}}}]
         item = self._set_status(pod, phase="Running", podIP=pod.name, containerStatuses=running)
         env = {entry["name"]: entry["value"] for entry in item["spec"]["containers"][0]["env"]}

@@ -18,10 +18,12 @@ from eg_proxies.launch.plan import GatewayRules, Kernelspec, StartRequest, plan_
 from eg_proxies.model.tasks import Tasks, is_set_within
 from eg_proxies.runtime.registry import KernelRegistry
 from eg_proxies.runtime.status import Gauges
+from eg_proxies.saves.stores import SaveStores
 from eg_proxies.sessions.record import KernelRecord, StoreError, read_session, write_session
 from eg_proxies.telemetry.metrics import Metrics
 
 from .fake_kernel import FakeTransport
+from .fake_saves import SaveStore
 from .virtual_time import later, now
 
 NAMESPACE = "gateway"
@@ -205,7 +207,11 @@ class FakeGateway:
         launcher = Launcher(
             now, self.tasks, self.metrics, identity, self.admission, breaker, self, self._connect, "role"
         )
-        self.registry = KernelRegistry(self.log, self.network, launcher, world, self.store, NAMESPACE, lambda _: None)
+        self.save_store = SaveStore(self)
+        saves = SaveStores(self.log, self.tasks, "/saves", lambda _: self.save_store)
+        self.registry = KernelRegistry(
+            self.log, self.network, launcher, world, self.store, saves, NAMESPACE, lambda _: None
+        )
         self.registry.sweep_for(operator)
         self._gauges = Gauges(self.registry, self.admission, breaker)
 
@@ -260,4 +266,13 @@ class FakeGateway:
 
 
 def _options(kernel_id):
-    return KernelOptions(kernel_id, "python", "python", 2, autorestart=True, can_wake=True, buffers_offline=True)
+    return KernelOptions(
+        kernel_id,
+        "python",
+        "python",
+        2,
+        autorestart=True,
+        can_wake=True,
+        buffers_offline=True,
+        gateway_namespace=NAMESPACE,
+    )

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import deque
+from contextlib import suppress
 
 from eg_proxies.messaging.message import Message
 
+from .fake_saves import StreamEnd, run_in_kernel
 from .virtual_time import later, now
 
 LATENCY = 0.001
@@ -13,13 +15,34 @@ LATENCY = 0.001
 class FakeKernel:
     def __init__(self, name, on_cell):
         self.name = name
-        self.alive = True
+        self._alive = True
+        self.variables = []  # the ids of the cells that it has run, here or in the pods before
+        self.memory = 2**20
+        self.transfer_time = 0.05  # for a save or a restore
+        self.listening = None  # for the gateway's stream
+        self.streams = []
+        self._own_request = None  # the task that runs one of the gateway's
         self.cut_until = 0  # nothing reaches it, or leaves it, before that
         self.transports = []
         self._on_cell = on_cell
         self._shell = deque()
         self._cell = None  # its transport, its request and its timer
         self._exiting = False
+
+    @property
+    def alive(self):
+        return self._alive
+
+    @alive.setter
+    def alive(self, alive):
+        self._alive = alive
+        if self._own_request:
+            self._own_request.cancel()
+        for stream in self.streams:
+            stream.close()
+
+    def on_restore(self, variables):
+        pass
 
     def receive(self, transport, request):
         if not self.alive or self._exiting:
@@ -29,7 +52,7 @@ class FakeKernel:
             self._work()
         elif request.channel == "control":
             self._publish("status", request, execution_state="busy")
-            self._finish(transport, request)
+            self._finish(transport, request, kernel_memory=self.memory)
 
     def interrupt(self):
         if self._cell:
@@ -37,15 +60,26 @@ class FakeKernel:
             self._end_cell("error")
 
     def _work(self):
-        while self._shell and self.alive and not (self._cell or self._exiting):
+        while self._shell and self.alive and not (self._cell or self._own_request or self._exiting):
             transport, request = self._shell.popleft()
             self._publish("status", request, execution_state="busy")
-            if request.kind == "execute_request":
+            if request.field("user_expressions"):
+                self._own_request = asyncio.ensure_future(self._run_own(transport, request))
+            elif request.kind == "execute_request":
                 self._on_cell(self, request)
+                self.variables = [*self.variables, request.id[:8]]
                 code = request.field("code")
                 self._cell = transport, request, later(0 if code == "exit()" else float(code), self._end_cell, "ok")
             else:
                 self._finish(transport, request)
+
+    async def _run_own(self, transport, request):
+        result = None
+        with suppress(asyncio.TimeoutError):  # as for a stream that never comes
+            result = await asyncio.wait_for(run_in_kernel(self, request.field("user_expressions")), 600)
+        self._own_request = None
+        self._finish(transport, request, status="ok", payload=[{"source": "eg-proxies", "result": result}])
+        self._work()
 
     def _end_cell(self, status):
         (transport, request, _), self._cell = self._cell, None
@@ -82,6 +116,7 @@ class FakeTransport:
         self._on_message = on_message
         self._inbound, self._outbound = deque(), deque()
         self.closed = False
+        self.streams = []
         kernel.transports.append(self)
 
     def send(self, message):
@@ -105,6 +140,14 @@ class FakeTransport:
         if self.closed_for_good or not self._kernel.alive:
             raise ConnectionRefusedError
 
+    async def open_stream(self, port):
+        await self.probe()
+        self.streams.append(stream := StreamEnd(self._kernel))
+        self._kernel.streams.append(stream)
+        if not self._kernel.listening.done():
+            self._kernel.listening.set_result(stream.other)
+        return stream
+
     closed_for_good = False  # its gateway has been killed
 
     def drain(self):
@@ -114,6 +157,8 @@ class FakeTransport:
     def close(self):
         if not self.closed:
             self.closed = True
+            for stream in self.streams:
+                stream.close()
             self._kernel.transports.remove(self)
 
     def _flush(self):

@@ -24,7 +24,10 @@ WEIGHTS = {
     "cell": 60,
     "silent_cell": 6,
     "other_request": 8,
+    "command": 10,
     "exit": 2,
+    "use_memory": 2,
+    "change_resize_right": 2,
     "interrupt": 4,
     "open_notebook": 14,
     "close_notebook": 6,
@@ -45,6 +48,9 @@ WEIGHTS = {
     "lose_replies": 4,
     "stall_store": 1,
     "fail_store": 1,
+    "stall_saves": 1,
+    "fail_saves": 1,
+    "damage_save": 1,
     "kill_gateway": 1.5,
 }
 
@@ -83,7 +89,8 @@ class RandomRun:
                 await _until(lambda kernel=kernel: kernel.is_settled)  # a StopPod may be queued behind a slow restart
                 cell = world.open(gateway, kernel_id).run()
                 await _until(lambda cell=cell: cell.replies)
-                assert cell.replies == ["ok"] or kernel.ending, f"{kernel_id} does not recover: {cell.notices}"
+                is_stopped = kernel.ending or kernel.record.lost_state
+                assert cell.replies == ["ok"] or is_stopped, f"{kernel_id} does not recover: {cell.notices}"
                 await world.delete(kernel)
         await _until(lambda: not world.leftovers())
         assert not world.leftovers(), f"Left over: {world.leftovers()}"
@@ -155,6 +162,11 @@ class RandomRun:
             "suspend_timeout": self.any([100, 3000, 3000]),
             "wake_timeout": self.any([20, 600, 600, "never"]),
             "deletion_timeout": self.any([8, 8, 30, "never"]),
+            "save_variables": self.any([True, True, False]),
+            "save_timeout": self.any([10, 120]),
+            "on_state_loss": self.any(["continue"] * 5 + ["fail"]),
+            "memory_growth": self.any([True, False, False]),
+            "max_memory_limit": "4Gi",
         }
         self._request(start())
         return f"{namespace} {settings}"
@@ -168,6 +180,17 @@ class RandomRun:
     def other_request(self):
         kind = self.any(["kernel_info_request", "complete_request", "inspect_request", "comm_msg"])
         return self._with_notebook(lambda notebook: notebook.send(kind))
+
+    def command(self):
+        line = self.any(["", "sleep", "sleep", "memory 2Gi", "memory 3Gi", "memory 9Gi", "idle 10s"])
+        return self._with_notebook(lambda notebook: notebook.run(f"%kernel {line}"))
+
+    def use_memory(self):
+        return self._with_pod(lambda pod: pod.kernel and setattr(pod.kernel, "memory", 2**30))
+
+    def change_resize_right(self):
+        self.cluster.may_resize = not self.cluster.may_resize
+        return self.cluster.may_resize
 
     def exit(self):
         return self._with_notebook(lambda notebook: notebook.run("exit()"))
@@ -238,6 +261,17 @@ class RandomRun:
 
     def fail_store(self):
         return self._trouble(self.gateway.store, "failing_until")
+
+    def stall_saves(self):
+        return self._trouble(self.gateway.save_store, "stalled_until")
+
+    def fail_saves(self):
+        return self._trouble(self.gateway.save_store, "failing_until")
+
+    def damage_save(self):
+        if name := self.any([name for name in self.world.saves if name.endswith(".save")]):
+            self.world.saves[name] = self.world.saves[name][:-9] + b"changed!!"
+        return name
 
     def lose_replies(self):
         self.gateway.network.replies_to_lose = self.any([1, 1, 2, 4])

@@ -45,6 +45,7 @@ class Notebook:
         world.counts["notebook"] += 1
         self.messages = []
         self.last_pod = None  # where its variables are, as far as it has been told
+        self.last_cell = None  # which those variables include
         kernel.router.join(self)
 
     def send(self, kind, channel="shell", **content):
@@ -78,7 +79,7 @@ class Notebook:
         cell.notices.append(text)
         self.world.expect(not cell.silent, f"a silent request was told: {text}")
         if "are lost" in text or "are gone" in text:
-            self.last_pod = None
+            self.last_pod = self.last_cell = None
         if "was restarted" in text and cell.pods:
             pods = [pod for pod in self.world.cluster.pods.values() if pod.kernel_id == self.kernel.options.kernel_id]
             self.world.expect(pods[-1].name != cell.pods[0], "a cell was told of a restart that had not happened")
@@ -91,13 +92,16 @@ class World:
         self.violations = []
         self.counts = Counter()
         self.log = _Log(self)
-        self.sessions, self.specs, self.cells = {}, {}, {}
+        self.sessions, self.specs, self.cells, self.saves = {}, {}, {}, {}
         self.history = []
         self.notebooks = []
         self.deleted = set()  # the kernels whose deletion somebody has asked for
         self.restarted = {}  # when each kernel's restart button was last pressed, or answered
+        self.emptied = {}  # when it was last pressed with success
+        self._pods_with_cells = set()
         self._persists = persists
         self.cluster = FakeCluster(self.random, self._cell_began)
+        self.cluster.on_restore = self._restored
         self.cluster.forbids_configmaps = not configmaps
         for name in (NAMESPACE, SHARED):
             self.cluster.put(path("namespaces", name=name), {"kind": "Namespace", "metadata": {"name": name}})
@@ -129,8 +133,10 @@ class World:
 
     async def restart(self, kernel):
         self.restarted[kernel.options.kernel_id] = float("inf")
+        pressed = now()
         try:
             await kernel.restart()
+            self.emptied[kernel.options.kernel_id] = pressed - NOTICING
         finally:
             self.restarted[kernel.options.kernel_id] = now()
 
@@ -188,6 +194,7 @@ class World:
             *self.cluster.objects.keys() - self.foreign.keys() - own,
             *(f"session {each}" for each in self.sessions),
         ]
+        left += [f"the save {name}" for name in self.saves]
         left += ["a cell with no reply" for cell in self.cells.values() if cell.notebook.is_open and not cell.replies]
         for gateway in self.gateways:
             left += [f"{kernel_id} in memory" for kernel_id in gateway.registry.kernels]
@@ -229,8 +236,19 @@ class World:
                 f"{pod.name} is stuck, and not counted",
             )
 
+    def _restored(self, pod, variables):
+        """They must be the very last that the kernel had, from before no restart."""
+        self.counts["restored"] += 1
+        earlier = [each for each in self.cluster.pods.values() if each.kernel_id == pod.kernel_id and each is not pod]
+        used = [each for each in earlier if each.name in self._pods_with_cells]
+        self.expect(not variables or variables == used[-1].kernel.variables, f"{pod.name} got stale variables")
+        emptied = self.emptied.get(pod.kernel_id, 0)
+        self.expect(not variables or used[-1].created > emptied, f"{pod.name} got variables from before a restart")
+
     def _cell_began(self, kernel, request):
         cell = self.cells[request.id]
+        self.expect(not request.command, "a command went to the kernel")
+        self._pods_with_cells.add(kernel.name)
         cell.pods.append(kernel.name)
         self.expect(len(cell.pods) == 1, "a cell ran twice")
         notebook, pod = cell.notebook, self.cluster.pods[kernel.name]
@@ -240,10 +258,10 @@ class World:
             "a cell ran after its reply",
         )
         if not (cell.silent or cell.replies) and notebook.is_open:
-            if (last := notebook.last_pod) and last is not pod:
+            if (last := notebook.last_pod) and notebook.last_cell not in kernel.variables:
                 restarted = self.restarted.get(pod.kernel_id, 0) > last.created
                 self.expect(restarted, f"{notebook.key} lost {last.name} untold")
-            notebook.last_pod = pod
+            notebook.last_pod, notebook.last_cell = pod, request.id[:8]
 
     def _new_gateway(self, slot):
         return FakeGateway(self, slot, persists=self._persists, operator=OPERATOR)

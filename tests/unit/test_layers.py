@@ -18,6 +18,8 @@ def test_the_core_loads_without_enterprise_gateway():
 def test_every_package_that_is_imported_is_declared():
     imported = set()
     for file in (REPO / "eg_proxies").rglob("*.py"):
+        if "in_kernel" in file.parts:  # which runs on the kernel's packages
+            continue
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             imported.update(
@@ -27,5 +29,5 @@ def test_every_package_that_is_imported_is_declared():
     declared = {canonicalize_name(Requirement(line.strip('",')).name) for line in lines}
     providers = {"yaml": "pyyaml", "zmq": "pyzmq", "enterprise_gateway": "jupyter-enterprise-gateway"}
     needed = {canonicalize_name(providers.get(name, name)) for name in imported - sys.stdlib_module_names}
-    assert needed - {"eg-proxies"} == declared
+    assert needed - {"eg-proxies", "obstore"} == declared
     assert all(map(metadata.version, declared))

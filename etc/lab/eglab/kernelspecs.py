@@ -15,6 +15,7 @@ BARE_IMAGE = "lab.test/kernel-bare:1"
 # These two have ipywidgets and debugpy. The node gets each when a kernelspec first names it.
 IPYKERNEL_6_IMAGE = "lab.test/kernel-ipykernel6:1"
 IPYKERNEL_7_IMAGE = "lab.test/kernel-ipykernel7:1"
+SCIENCE_IMAGE = "lab.test/kernel-science:1"  # numpy, pandas, scikit-learn and matplotlib, loaded in the same way
 
 Env = dict[str, str]
 
@@ -62,7 +63,7 @@ def _edit(folder: Path, class_name: str | None, config: Json, env: Env) -> None:
     proxy = spec["metadata"]["process_proxy"]
     proxy["class_name"] = class_name or proxy["class_name"]
     merged = proxy["config"] | {"image_name": PYTHON_IMAGE} | config
-    if merged["image_name"] in (IPYKERNEL_6_IMAGE, IPYKERNEL_7_IMAGE):
+    if merged["image_name"] in (IPYKERNEL_6_IMAGE, IPYKERNEL_7_IMAGE, SCIENCE_IMAGE):
         images.load(merged["image_name"].removeprefix("lab.test/").removesuffix(":1"))
     proxy["config"] = {key: value for key, value in merged.items() if value is not None}
     spec["env"] = spec.get("env", {}) | env

@@ -13,6 +13,7 @@ JUPYTERHUB = TOOLS / "jupyterhub"
 OLDER_GATEWAY = TOOLS / "enterprise-gateway-3.2"  # for PYTHONPATH
 LAST_RELEASE = TOOLS / "last-release"  # an environment, for `Gateway(venv=...)`
 PYTHON_310 = TOOLS / "python-3.10"
+SEAWEEDFS = TOOLS / "seaweedfs"
 SPARK = TOOLS / "spark"
 SPARK_HOME = "lib/python3.9/site-packages/pyspark"  # within SPARK
 

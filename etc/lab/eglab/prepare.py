@@ -12,9 +12,9 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from . import fetch, images, kernel_images, r_image, spark_image, widget_images
+from . import fetch, images, kernel_images, r_image, science_image, spark_image, widget_images
 from .last_release import last_release
-from .paths import JUPYTERHUB, JUPYTERLAB, OLDER_GATEWAY, PYTHON_310, SPARK, TOOLS, UPSTREAM
+from .paths import JUPYTERHUB, JUPYTERLAB, OLDER_GATEWAY, PYTHON_310, SEAWEEDFS, SPARK, TOOLS, UPSTREAM
 from .shipping import shipping
 
 
@@ -32,7 +32,7 @@ def cluster() -> None:
 
 def jupyterlab() -> None:
     """In an environment of its own, since the gateway pins jupyter_server 1."""
-    fetch.environment(JUPYTERLAB, ["python=3.11", "pip"], ["jupyterlab>=4,<5", "jupyterlab_widgets"])
+    fetch.environment(JUPYTERLAB, ["python=3.11", "pip"], ["jupyterlab>=4,<5", "jupyterlab_widgets", "papermill"])
 
 
 def jupyterhub() -> None:
@@ -42,6 +42,14 @@ def jupyterhub() -> None:
 def widgets() -> None:
     kernel_images.build("kernel-ipykernel6", widget_images.ipykernel_6)
     kernel_images.build("kernel-ipykernel7", widget_images.ipykernel_7)
+
+
+def science() -> None:
+    kernel_images.build("kernel-science", science_image.fill)
+
+
+def s3() -> None:
+    fetch.environment(SEAWEEDFS, ["seaweedfs"])
 
 
 def python_310() -> None:
@@ -92,6 +100,8 @@ STEPS: list[Callable[[], None]] = [
     jupyterlab,
     jupyterhub,
     widgets,
+    science,
+    s3,
     last_release,
     older_gateway,
     python_310,

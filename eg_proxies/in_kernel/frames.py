@@ -1,0 +1,68 @@
+"""The frames on the connection between a kernel and the gateway. Each is a kind, a length and a payload."""
+
+from __future__ import annotations
+
+import json
+import select
+import socket
+import struct
+from typing import Any
+
+HEAD = struct.Struct("!cI")
+LARGEST = 2**20
+
+# A save is a sequence of parts, and then END. A part is BEGIN, the DATA of one pickle, and DONE or ABORT.
+BEGIN, DATA, DONE, ABORT, END = b"b", b"d", b"o", b"a", b"z"
+SAVED_KINDS = (BEGIN, DATA, DONE, ABORT, END)
+ROOM = b"Q"  # the kernel asks how many bytes it may send, and the gateway answers
+REPORT = b"R"  # the kernel says what it has saved or restored
+KEEP_WAITING = b"K"  # the save is stored, so the kernel must run nothing more
+
+
+class Disconnected(BaseException):
+    """The gateway has hung up. It is no Exception, so that a value's own pickling code does not catch it."""
+
+
+def encode(kind: bytes, content: object) -> bytes:
+    payload = json.dumps(content).encode()
+    return HEAD.pack(kind, len(payload)) + payload
+
+
+class Channel:
+    """The kernel's end."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLRDHUP)
+
+    def is_closed(self) -> bool:
+        return bool(self._poller.poll(0))
+
+    def send(self, data: bytes | memoryview) -> None:
+        try:
+            self._connection.sendall(data)
+        except OSError:
+            raise Disconnected from None
+
+    def fill(self, target: memoryview) -> None:
+        while target:
+            try:
+                count = self._connection.recv_into(target)
+            except OSError:
+                count = 0
+            if not count:
+                raise Disconnected
+            target = target[count:]
+
+    def read(self, size: int) -> bytearray:
+        self.fill(memoryview(data := bytearray(size)))
+        return data
+
+    def read_head(self) -> tuple[bytes, int]:
+        kind, size = HEAD.unpack(self.read(HEAD.size))
+        return kind, size
+
+    def read_json(self) -> tuple[bytes, Any]:
+        kind, size = self.read_head()
+        return kind, json.loads(self.read(size))

@@ -1,0 +1,101 @@
+"""A pickler for a notebook's values. It corrects cloudpickle wherever a value would come back changed."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import marshal
+import sys
+from contextlib import suppress
+from importlib.util import MAGIC_NUMBER
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, Callable
+
+from eg_proxies.in_kernel import rebuild
+from eg_proxies.in_kernel.arrays import reduce_array, reduce_frame
+from eg_proxies.in_kernel.cloudpickle import Pickler
+from eg_proxies.in_kernel.reasons import LeftOut, unsaveable
+
+PROTOCOL = 5  # which writes an array's memory as it is
+
+_FUNCTION_PARTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
+_DICT_VIEWS: dict[type, Any] = {type(view({})): view for view in (dict.keys, dict.values, dict.items)}
+_CACHED_FUNCTION = type(functools.lru_cache()(id))
+
+_unsaveable: Callable[[type], str] = functools.lru_cache(maxsize=None)(unsaveable)
+
+
+class ValuePickler(Pickler):  # type: ignore[misc]
+    """`reference` is pickle's `persistent_id`. It must take the namespace itself out of the pickle."""
+
+    def __init__(self, file: Any, namespace: dict[str, Any], reference: Callable[[Any], object]) -> None:
+        self.persistent_id = reference
+        self._namespace = namespace
+        self._numpy = sys.modules.get("numpy")
+        self._frames = tuple(getattr(sys.modules.get("pandas"), name, ()) for name in ("DataFrame", "Series"))
+        self.last_met: object = None
+        super().__init__(file, PROTOCOL)
+
+    def reducer_override(self, value: Any) -> Any:
+        self.last_met, kind = value, type(value)
+        if words := _unsaveable(kind):
+            raise LeftOut(words)
+        if kind is FunctionType:
+            return self._reduce_function(value)
+        if issubclass(kind, type):
+            return self._reduce_class(value)
+        if self._numpy and issubclass(kind, self._numpy.ndarray):
+            return reduce_array(self._numpy, value)
+        if issubclass(kind, self._frames):
+            return reduce_frame(value)
+        return _reduce_other(value, kind)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        """cloudpickle would give it a copy of its globals, and closure cells that no other function shares."""
+        by_copy, scope = super().reducer_override(function), function.__globals__
+        module = scope.get("__name__", "")
+        is_live = scope is self._namespace or getattr(sys.modules.get(module), "__dict__", None) is scope
+        if by_copy is NotImplemented or not is_live:
+            return by_copy
+        made = function.__code__, scope if scope is self._namespace else module, function.__closure__
+        parts = {name: getattr(function, name) for name in _FUNCTION_PARTS}
+        with suppress(NameError):  # from Python 3.14 they are evaluated only now
+            parts["__annotations__"] = function.__annotations__
+        return rebuild.function, made, parts, None, None, rebuild.set_attributes
+
+    def _reduce_class(self, kind: type) -> Any:
+        """cloudpickle sets `__slots__` once the class is made, when it has no effect."""
+        reduced = super().reducer_override(kind)
+        if reduced is not NotImplemented and "__slots__" in vars(kind):
+            for body in (argument for argument in reduced[1] if isinstance(argument, dict)):
+                body["__slots__"] = vars(kind)["__slots__"]
+        return reduced
+
+
+def _reduce_other(value: Any, kind: type) -> Any:
+    if kind is CodeType:
+        return rebuild.code, (MAGIC_NUMBER, marshal.dumps(value))
+    if kind is CellType:
+        contents = dict(zip(["cell_contents"], gc.get_referents(value)))  # none, if it is empty
+        return rebuild.cell, (), contents, None, None, rebuild.set_attributes
+    if kind in _DICT_VIEWS:
+        return _DICT_VIEWS[kind], tuple(gc.get_referents(value))
+    if kind is MappingProxyType:
+        return kind, tuple(gc.get_referents(value))
+    if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
+        options = value.cache_parameters() if hasattr(value, "cache_parameters") else {"maxsize": value.cache_info()[2]}
+        return rebuild.cached, (value.__wrapped__, options)
+    if kind in (MethodType, BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
+        # After `from random import randint`, the method must still draw from the module's own generator.
+        module = sys.modules.get(type(value.__self__).__module__)
+        name = getattr(value, "__name__", "")
+        if module and module.__name__ != "__main__" and vars(module).get(name) is value:
+            return getattr, (module, name)
+    # Pickle would call an exception's own `__init__` with what that had passed on to its base.
+    if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__ and _has_own_init(kind):
+        return rebuild.exception, (kind, value.args), vars(value), None, None, rebuild.update_dict
+    return NotImplemented
+
+
+def _has_own_init(kind: type) -> bool:
+    return any(isinstance(vars(base).get("__init__"), FunctionType) for base in kind.__mro__)

@@ -1,0 +1,31 @@
+"""The pod's preStop hook. It tells the gateway that the pod is being stopped.
+
+When a node shuts down, as a spot node does, the API server hears nothing until the pod's containers have ended.
+So this sends the kernel a request with a known id. The kernel repeats that id in a status, which every gateway reads.
+"""
+
+import hmac
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import zmq
+
+STOPPING_ID = "eg-proxies-probe-pod-is-stopping"
+
+
+def main() -> None:
+    file = max(Path(tempfile.gettempdir()).glob(f"kernel-{os.environ['KERNEL_ID']}_*.json"), key=os.path.getmtime)
+    address = json.loads(file.read_bytes())
+    header = {"msg_id": STOPPING_ID, "msg_type": "kernel_info_request", "session": "", "version": "5.3"}
+    parts = [json.dumps(header).encode(), b"{}", b"{}", b"{}"]
+    signature = hmac.new(address["key"].encode(), b"".join(parts), "sha256").hexdigest().encode()
+    with zmq.Context() as context, context.socket(zmq.DEALER) as control:
+        control.linger = 1000
+        control.connect(f"tcp://127.0.0.1:{address['control_port']}")
+        control.send_multipart([b"<IDS|MSG>", signature, *parts])
+
+
+if __name__ == "__main__":
+    main()

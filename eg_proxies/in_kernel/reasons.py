@@ -1,0 +1,90 @@
+"""Which values cannot come back true, and the few words that tell the user why a variable was left out."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import socket
+import tempfile
+import threading
+import types
+import weakref
+from pickle import PicklingError
+
+from eg_proxies.in_kernel.watchdog import Hung, OutOfTime
+
+LONGEST = 100
+
+# Most of these would pickle without complaint, and come back as something else or tied to what no longer exists.
+_BY_TYPE = (
+    (socket.socket, "a socket"),
+    (io.IOBase, "a file"),
+    ((tempfile._TemporaryFileWrapper, tempfile.SpooledTemporaryFile), "a file"),
+    (tempfile.TemporaryDirectory, "a temporary folder"),
+    (mmap.mmap, "a memory-mapped file"),
+    (memoryview, "a memoryview"),
+    ((types.GeneratorType, types.AsyncGeneratorType), "a generator"),
+    (threading.Thread, "a thread"),
+    ((weakref.ref, weakref.finalize), "a weak reference"),
+)
+_BY_MODULE = {
+    "ipywidgets": "a widget",
+    "comm": "a widget",
+    "multiprocessing": "a link to another process",
+}
+
+
+class LeftOut(Exception):
+    """Its message is the reason."""
+
+
+class NoRoom(BaseException):
+    """Its message is the reason, as the gateway has worded it."""
+
+
+def unsaveable(kind: type) -> str:
+    """What to call a value of this type if it must not be saved, and "" otherwise."""
+    if issubclass(kind, (io.StringIO, io.BytesIO)):
+        return ""
+    by_type = (words for kinds, words in _BY_TYPE if issubclass(kind, kinds))
+    by_module = (_BY_MODULE.get(str(base.__module__).partition(".")[0], "") for base in kind.__mro__)
+    return next(filter(None, [*by_type, *by_module]), "")
+
+
+def is_for_lack_of_room(error: BaseException) -> bool:
+    """As against the value's own nature, which no other attempt would change."""
+    return isinstance(error, (MemoryError, OutOfTime, NoRoom))
+
+
+def why_not_saved(error: BaseException, value: object, culprit: object) -> str:
+    """`culprit` is the last object that the pickler met."""
+    if isinstance(error, LeftOut):
+        what = str(error)
+    elif isinstance(error, (TypeError, PicklingError)) and str(error).startswith("cannot pickle"):
+        kind = type(culprit)
+        is_plain = kind.__module__ == "builtins" or kind.__module__.startswith("_")
+        name = kind.__name__ if is_plain else f"{kind.__module__}.{kind.__name__}"
+        what = f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"[:LONGEST]
+    else:
+        return _what_went_wrong(error, "saving")
+    return what if culprit is value else f"holds {what}"
+
+
+def why_not_loaded(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"module {error.name[:LONGEST]} is not in the new pod"
+    return str(error) if isinstance(error, LeftOut) else _what_went_wrong(error, "loading")
+
+
+def _what_went_wrong(error: BaseException, doing: str) -> str:
+    if isinstance(error, NoRoom):
+        return str(error)
+    if isinstance(error, Hung):
+        return f"{doing} it hung"
+    if isinstance(error, OutOfTime):
+        return f"{doing} it took too long"
+    if isinstance(error, MemoryError):
+        return f"{doing} it needs more memory"
+    if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
+        return "nested too deeply"
+    return f"{doing} it raised {type(error).__name__[:LONGEST]}"

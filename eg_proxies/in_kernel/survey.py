@@ -1,0 +1,168 @@
+"""Tries out each variable before anything is written, and divides those that can be saved into parts.
+
+Each part is a pickle of its own, so that one that fails costs no other. Objects that several variables reach go into a
+shared part, one for each such set of variables, and the pickles after it refer to them by number. Whatever an object
+reaches is reached by the same variables or by more. So a cycle stays within one part, and the parts can be written
+in order of how many variables use them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from types import ModuleType
+from typing import Any, Callable
+
+from eg_proxies.in_kernel.environment import live_names
+from eg_proxies.in_kernel.pickling import ValuePickler
+from eg_proxies.in_kernel.reasons import is_for_lack_of_room, why_not_saved
+from eg_proxies.in_kernel.watchdog import Watchdog
+
+SHARE_OF_TIME = 1 / 3  # a value that takes longer to try out could not be written in the rest either
+WORTH_SHARING = 1024  # a shorter string or tuple is simply written again
+
+_SCALARS = frozenset({type(None), bool, int, float})
+_IMMUTABLE = frozenset({str, bytes, tuple})
+
+
+@dataclass(eq=False)
+class Variable:
+    """One value, with all the names that are bound to it."""
+
+    value: Any
+    bit: int  # a set of variables is the sum of their bits
+    names: list[str] = field(default_factory=list)
+    size: int = 0  # of its pickle, with all that it shares
+    why_left_out: str = ""
+
+    @property
+    def is_import(self) -> bool:
+        return type(self.value) is ModuleType
+
+
+@dataclass(eq=False)
+class Part:
+    header: dict[str, Any]
+    content: Any
+    users: int  # the variables that need it
+
+
+class Counter:
+    """A file that keeps only its size."""
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+        self.size = 0
+
+    def write(self, data: Any) -> None:
+        with self._watchdog.moving_bytes():
+            self.size += memoryview(data).nbytes
+
+
+class Survey:
+    def __init__(self, shell: Any, watchdog: Watchdog) -> None:
+        self._namespace = shell.user_ns
+        self._watchdog = watchdog
+        self.variables = _variables(shell)
+        self.kept_bits = sum(each.bit for each in self.variables)
+        self.lacked_room = False  # a variable was left out that more time, memory or storage would have saved
+        self._live = live_names(shell, [each.value for each in self.variables])
+        self._shared: dict[int, tuple[int, int]] = {}  # each such object's number and users, by `id`
+        self.parts = self._divide(*self._try_out())
+
+    @property
+    def kept(self) -> list[Variable]:
+        return [each for each in self.variables if not each.why_left_out]
+
+    def leave_out(self, users: int, why: str, *, for_lack_of_room: bool) -> None:
+        self.lacked_room |= for_lack_of_room
+        self.kept_bits &= ~users
+        for variable in self.kept:
+            if variable.bit & users:
+                variable.why_left_out = why
+
+    def dump(self, part: Part, file: Any) -> bool:
+        """Returns whether it worked. If not, the variables that need the part are left out."""
+        live, shared, own = self._live, self._shared, part.users
+
+        def reference(value: object) -> object:
+            if (key := id(value)) not in shared:
+                return live.get(key)
+            # Pickling can add to an object, as it does to a class. So not all that is met now is sure to come earlier.
+            number, users = shared[key]
+            return number if users != own and users & own == own else None
+
+        return self._pickle(part.content, part.users, file, reference, 1)
+
+    def fit(self, room: int, why: str) -> None:
+        """Leave out the largest variables until the rest take no more than that."""
+        if sum(each.size for each in self.kept) <= room:
+            return
+        sizes = {}
+        for part in self.parts:
+            self.dump(part, counter := Counter(self._watchdog))
+            sizes[part] = counter.size
+        for largest in sorted(self.kept, key=lambda each: -each.size):
+            if sum(size for part, size in sizes.items() if part.users & self.kept_bits) <= room:
+                return
+            self.leave_out(largest.bit, why, for_lack_of_room=True)
+
+    def _try_out(self) -> tuple[dict[int, Any], dict[int, int]]:
+        """The objects that were met, and the variables that reach each, by `id`. Holding them keeps ids unique."""
+        large = (each for each in self.variables if type(each.value) in _IMMUTABLE and len(each.value) >= WORTH_SHARING)
+        objects = {id(each.value): each.value for each in large}
+        users: dict[int, int] = {}
+        live = self._live
+
+        def note(bit: int, value: object) -> object:
+            if (kind := type(value)) in _SCALARS or (kind in _IMMUTABLE and id(value) not in objects):
+                return None
+            if (key := id(value)) in live:
+                return live[key]
+            objects[key], users[key] = value, users[key] | bit if key in users else bit
+            return None
+
+        for variable in self.variables:
+            counter, known = Counter(self._watchdog), len(objects)
+            if not self._pickle(variable.value, variable.bit, counter, partial(note, variable.bit), SHARE_OF_TIME):
+                while len(objects) > known:  # or a value that used up the memory would cost those after it
+                    users.pop(objects.popitem()[0], None)
+            variable.size = counter.size
+        return objects, users
+
+    def _divide(self, objects: dict[int, Any], users: dict[int, int]) -> list[Part]:
+        """Imports come first, as a value's own loading code may use them. Then the smallest, in case time runs out."""
+        groups = defaultdict(list)
+        for key, bits in users.items():
+            if (bits := bits & self.kept_bits) & (bits - 1):
+                groups[bits].append(objects[key])
+        shared = []
+        for bits in sorted(groups, key=lambda bits: -bin(bits).count("1")):
+            first = len(self._shared)
+            self._shared.update((id(value), (number, bits)) for number, value in enumerate(groups[bits], first))
+            shared.append(Part({"shared": [first, len(self._shared)]}, groups[bits], bits))
+        parts = []
+        for variable in sorted(self.kept, key=lambda each: (not each.is_import, each.size)):
+            parts += [part for part in shared if part.users & variable.bit]
+            shared = [part for part in shared if not part.users & variable.bit]
+            parts.append(Part({"names": variable.names}, variable.value, variable.bit))
+        return parts
+
+    def _pickle(self, content: Any, users: int, file: Any, reference: Callable[[Any], object], share: float) -> bool:
+        pickler = ValuePickler(file, self._namespace, reference)
+        if error := self._watchdog.attempt(partial(pickler.dump, content), share):
+            why = why_not_saved(error, content, pickler.last_met)
+            self.leave_out(users, why, for_lack_of_room=is_for_lack_of_room(error))
+        return error is None
+
+
+def _variables(shell: Any) -> list[Variable]:
+    """Without IPython's own names, such as `Out` and `_`, and those that the kernel's start defines anew."""
+    hidden = shell.user_ns_hidden
+    found: dict[int, Variable] = {}
+    for name, value in list(shell.user_ns.items()):
+        is_special = not isinstance(name, str) or (name.startswith("__") and name.endswith("__"))
+        if not (is_special or (name in hidden and hidden[name] is value)):
+            found.setdefault(id(value), Variable(value, 1 << len(found))).names.append(name)
+    return list(found.values())
