@@ -39,7 +39,7 @@ from eg_proxies.kernel.pod_wait import PodWait
 from eg_proxies.kernel.progress import Progress
 from eg_proxies.kernel.resizer import Resizer
 from eg_proxies.kernel.saver import Saver
-from eg_proxies.kernel.states import StateMachine
+from eg_proxies.kernel.states import Phase, StateMachine
 from eg_proxies.kernel.transitions import CLEANUP_WAIT, SHUT_DOWN, STORE_WAIT, Transitions
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.pod_cache import PodCache
@@ -258,7 +258,7 @@ class Kernel:
         return not self._events
 
     @property
-    def shown_state(self) -> State:
+    def shown_state(self) -> State | Phase:
         """A kernel is suspended, or has ended, only once its pod is confirmed gone."""
         state = self._saver.phase or self.record.state
         return State.STOPPING if state in (State.SUSPENDED, State.ENDED) and self.cleaner.pods_left else state

@@ -13,6 +13,7 @@ from eg_proxies.config.precedence import Settings
 from eg_proxies.kernel.cancellable import Cancellable
 from eg_proxies.kernel.current_pod import CurrentPod
 from eg_proxies.kernel.host import KernelOptions
+from eg_proxies.kernel.states import Phase
 from eg_proxies.kube.diagnosis import diagnose
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.pod_cache import PodCache
@@ -31,7 +32,7 @@ from eg_proxies.saves.kernel_calls import NO_ANSWER
 from eg_proxies.saves.store import SaveError, StoreFailure
 from eg_proxies.saves.stores import Place, SaveStores
 from eg_proxies.saves.transfers import Transfer
-from eg_proxies.sessions.record import KernelRecord, State
+from eg_proxies.sessions.record import KernelRecord
 from eg_proxies.sessions.turns import Turns
 from eg_proxies.telemetry.recorder import Recorder
 
@@ -69,7 +70,7 @@ class Saver:
     turns: Turns
     work: Cancellable
     on_change: Callable[[], None]
-    phase: State | None = None  # SAVING or RESTORING
+    phase: Phase | None = None
     _began: float = 0
     _transfer: Transfer | None = None
 
@@ -107,7 +108,7 @@ class Saver:
         place = self.stores.new_place(self.settings(), self.installation)
         self.stores.writing[place] = 0
         try:
-            with self._in_phase(State.SAVING):
+            with self._in_phase(Phase.SAVING):
                 yield await self.work.run(
                     self._try_save(place, why, min(seconds, self.timeout), keeps_pod), cancel_when
                 )
@@ -135,7 +136,7 @@ class Saver:
             await self.pods.until(ended, NO_TIMEOUT)
             raise SaveError(NO_ANSWER)
 
-        with self._in_phase(State.RESTORING):
+        with self._in_phase(Phase.RESTORING):
             transfer = self._transfer = Transfer(launched.connection, self.timeout, launched.pod.memory_limit)
             restoring = transfer.restore(self.stores.at(save.location), save, self.options.kernel_id)
             try:
@@ -216,7 +217,7 @@ class Saver:
         return Variables(failure=variable_notices.failure(verb, str(error), needs_operator=type(error) is StoreFailure))
 
     @contextmanager
-    def _in_phase(self, phase: State) -> Iterator[None]:
+    def _in_phase(self, phase: Phase) -> Iterator[None]:
         async def tick() -> None:
             while True:
                 await asyncio.sleep(PROGRESS_EVERY)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum
 from typing import Any
 
 from eg_proxies.model.types import Clock
@@ -16,6 +17,13 @@ TRANSITIONS: dict[State, set[State]] = {
     State.FAILED: {State.QUEUED, State.SUSPENDED, State.FAILED, State.ENDED},
     State.ENDED: set(),
 }
+
+
+class Phase(str, Enum):
+    """What is shown in place of RUNNING, or of STARTING. It ends with its gateway, so it is never stored."""
+
+    SAVING = "saving"
+    RESTORING = "restoring"
 
 
 class IllegalTransitionError(Exception):

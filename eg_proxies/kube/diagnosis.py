@@ -74,16 +74,12 @@ def _disruption(pod: Pod) -> Termination | None:
         message = "Preempted: this kernel's pod gave way to one of higher priority."
         return Termination(Cause.PREEMPTED, message, Remedy.RUN_AGAIN)
     if pod.status.reason == "Evicted" or reason == "TerminationByKubelet":
-        return (
-            _own_files(words)
-            or _node_shortage(pod, words)
-            or _evicted(f"node {pod.node} stopped this kernel ({kubelet_words(pod)})")
-        )
+        return _own_files(words) or _node_shortage(pod, words) or _evicted(f"by node {pod.node} ({kubelet_words(pod)})")
     if reason == "EvictionByEvictionAPI":
         doubt = (
             "It came through the eviction API. Maintenance, a scale-down and a spot node's notice all look like this."
         )
-        return _evicted(f"this kernel had to leave node {pod.node}, most likely for a drain", Remedy.RUN_AGAIN, doubt)
+        return _evicted(f"from node {pod.node}, most likely for a drain", Remedy.RUN_AGAIN, doubt)
     if reason == "DeletionByTaintManager":
         return _node_lost(
             pod,
@@ -93,9 +89,7 @@ def _disruption(pod: Pod) -> Termination | None:
     if reason in ("DeletionByPodGC", "DeletionByGCPControllerManager") or pod.status.reason == "NodeLost":
         return _node_lost(pod, "is gone, as after a spot reclaim or a failure")
     if reason and pod.deleting:
-        return _evicted(
-            f"this kernel had to leave node {pod.node} ({words[:300].rstrip('.') or reason})", Remedy.RUN_AGAIN
-        )
+        return _evicted(f"from node {pod.node} ({words[:300].rstrip('.') or reason})", Remedy.RUN_AGAIN)
     return None
 
 
@@ -104,7 +98,7 @@ def _node_lost(pod: Pod, how: str, doubt: str = "") -> Termination:
 
 
 def _evicted(how: str, remedy: Remedy = Remedy.NONE, doubt: str = "") -> Termination:
-    return Termination(Cause.EVICTED, f"Evicted: {how}.", remedy, doubt)
+    return Termination(Cause.EVICTED, f"This kernel was evicted {how}.", remedy, doubt)
 
 
 def _own_files(words: str) -> Termination | None:
@@ -112,7 +106,7 @@ def _own_files(words: str) -> Termination | None:
         if match := re.search(pattern, words):
             where, cap = place.format_map(match.groupdict()), match["cap"]
             return _evicted(
-                f"this kernel's own files {where} passed their {cap} cap on ephemeral storage", Remedy.WRITE_LESS
+                f"because its own files {where} passed their {cap} cap on ephemeral storage", Remedy.WRITE_LESS
             )
     return None
 
@@ -121,14 +115,14 @@ def _node_shortage(pod: Pod, words: str) -> Termination | None:
     """The kubelet names the containers that used more than they had reserved, which is why it chose their pod."""
     if not (short := re.search(r"low on resource: ([\w./-]*\w)", words)):
         return None
-    how, amount = f"node {pod.node} ran low on {short[1]}", r"([0-9]+(?:[KMGT]i|[kMGT])?)\b"
+    how, amount = f"because node {pod.node} ran low on {short[1]}", r"([0-9]+(?:[KMGT]i|[kMGT])?)\b"
     if not (use := re.search(rf"Container {re.escape(pod.main.name)} was using {amount}, \D+{amount}", words)):
         return _evicted(how)
     used, reserved = (int(parse_quantity(amount)) // MIB for amount in use.groups())
     if not used:
         return _evicted(how)
     remedy = Remedy.USE_LESS_MEMORY if short[1] == "memory" else Remedy.WRITE_LESS
-    return _evicted(f"{how}. This kernel was using {used}Mi, and {reserved}Mi was reserved for it", remedy)
+    return _evicted(f"{how}. It was using {used}Mi, and {reserved}Mi was reserved for it", remedy)
 
 
 def _out_of_memory(pod: Pod, idle_memory: int | None) -> Termination:

@@ -74,10 +74,10 @@ class SyntheticReplies:
         return Message.make("iopub", "stream", {"name": "stderr", "text": text}, cell, self.session)
 
     def _error(self, notice: Notice) -> Json:
-        """A notebook shows only the traceback. The error's name is for programs."""
-        text = with_help(notice.text, self._help)
-        traceback = [f"\x1b[31m{line}\x1b[0m" for line in text.splitlines()]
-        return {"ename": notice.error or "KernelStopped", "evalue": text, "traceback": traceback}
+        """A notebook shows only the traceback, which leaves out a name such as KernelEvicted if the text says it."""
+        name, text = notice.error or "KernelStopped", with_help(notice.text, self._help)
+        shown = text if name.removeprefix("Kernel").lower() in text.lower() else f"{name}: {text}"
+        return {"ename": name, "evalue": text, "traceback": [f"\x1b[31m{line}\x1b[0m" for line in shown.splitlines()]}
 
     def _reply(self, request: Request, content: Json) -> None:
         asked = request.message

@@ -7,6 +7,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from eg_proxies.kernel.kernel import Kernel
+from eg_proxies.kernel.states import Phase
 from eg_proxies.launch.admission import Admission
 from eg_proxies.launch.breaker import Breaker
 from eg_proxies.model.types import Json
@@ -59,7 +60,7 @@ class Gauges(Collector):
         registry = self._registry
         kernels = GaugeMetricFamily("eg_proxies_kernels", "Kernels, by state.", labels=["state"])
         states = Counter(kernel.shown_state for kernel in registry.kernels.values())
-        for state in State:
+        for state in (*State, *Phase):
             if state is not State.ENDED:
                 kernels.add_metric([state.value], states[state])
         yield kernels

@@ -1,8 +1,8 @@
 """What a kernel keeps in EG's persisted session, under `process_info["eg_proxies"]`.
 
 This is version 1 of the format. Fields may be added within it, since a reader ignores those that it does not know.
-So a new field needs a default, and `state` may only ever hold the values that it has now. Any other change needs a new
-version, and a migration in `read_session`.
+So a new field needs a default, and `state` may only ever hold the values below. Any other change needs a new version,
+and a migration in `read_session`.
 """
 
 from collections.abc import Mapping
@@ -28,9 +28,6 @@ class State(str, Enum):
     SUSPENDED = "suspended"  # it gave up its pod, after a cull or a death that nobody watched
     FAILED = "failed"  # it has no working pod, after a failed restart or wake
     ENDED = "ended"
-    # These two are only shown. Meanwhile the record says RUNNING, or STARTING.
-    SAVING = "saving"
-    RESTORING = "restoring"
 
 
 PODLESS = (State.SUSPENDED, State.FAILED)

@@ -1,4 +1,4 @@
-"""A store of saves in memory, and a kernel's side of a save and a restore. Its variables are the cells that it has run."""
+"""A store of saves in memory, and a kernel's side of a save and a restore. Its variables are the cells it has run."""
 
 import ast
 import asyncio

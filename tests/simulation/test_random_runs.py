@@ -35,9 +35,10 @@ def test_the_rules_hold_after_every_operation_and_nothing_leaks(share, record_pr
             "end node_lost",
             "end launch_failed",
             "suspend culled",
+            "end resized",
             "wake woken",
         ]
-        assert [name for name in [*WEIGHTS, *outcomes, "stuck", "unreachable"] if not counts[name]] == []
+        assert [name for name in [*WEIGHTS, *outcomes, "stuck", "unreachable", "restored"] if not counts[name]] == []
 
 
 def test_a_seed_gives_the_same_run_again():

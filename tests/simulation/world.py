@@ -98,7 +98,7 @@ class World:
         self.deleted = set()  # the kernels whose deletion somebody has asked for
         self.restarted = {}  # when each kernel's restart button was last pressed, or answered
         self.emptied = {}  # when it was last pressed with success
-        self._pods_with_cells = set()
+        self._pods_with_cells, self._began = set(), {}
         self._persists = persists
         self.cluster = FakeCluster(self.random, self._cell_began)
         self.cluster.on_restore = self._restored
@@ -136,7 +136,7 @@ class World:
         pressed = now()
         try:
             await kernel.restart()
-            self.emptied[kernel.options.kernel_id] = pressed - NOTICING
+            self.emptied[kernel.options.kernel_id] = pressed
         finally:
             self.restarted[kernel.options.kernel_id] = now()
 
@@ -243,12 +243,15 @@ class World:
         used = [each for each in earlier if each.name in self._pods_with_cells]
         self.expect(not variables or variables == used[-1].kernel.variables, f"{pod.name} got stale variables")
         emptied = self.emptied.get(pod.kernel_id, 0)
-        self.expect(not variables or used[-1].created > emptied, f"{pod.name} got variables from before a restart")
+        self.expect(
+            not variables or self._began[variables[0]] > emptied, f"{pod.name} got variables from before a restart"
+        )
 
     def _cell_began(self, kernel, request):
         cell = self.cells[request.id]
         self.expect(not request.command, "a command went to the kernel")
         self._pods_with_cells.add(kernel.name)
+        self._began[request.id[:8]] = now()
         cell.pods.append(kernel.name)
         self.expect(len(cell.pods) == 1, "a cell ran twice")
         notebook, pod = cell.notebook, self.cluster.pods[kernel.name]

@@ -101,7 +101,7 @@ def test_one_bad_folder_fails_the_run_and_hides_no_other(tmp_path):
         ({"env": {"KERNEL_GPUS": 1}}, "'KERNEL_GPUS' in env must be a string"),
         ({"env": {"KERNEL_GPUS": "many"}}, "KERNEL_GPUS='many'"),
         ({"env": {"KERNEL_VOLUMES": "data"}}, "KERNEL_VOLUMES='data'"),
-        ({"env": {"KERNEL_CULL_IDLE_TIMEOUT": "2h"}}, "above max_cull_idle_timeout"),
+        ({"env": {"KERNEL_CULL_IDLE_TIMEOUT": "2d"}}, "above max_cull_idle_timeout"),
         ({"env": {"KERNEL_UID": "0"}}, "EG_PROHIBITED_UIDS"),
         ({"env": {"KERNEL_NAMESPACE": "Team A"}}, "KERNEL_NAMESPACE='Team A'"),
         ({"env": {"SPARK_OPTS": "--num-executors 9"}, "argv": ["run.sh"]}, "driver and 9 executors"),

@@ -64,7 +64,7 @@ def test_a_ceiling_alone_is_the_limit_but_is_not_reserved():
 
 
 def test_sparks_pods_share_the_ceiling_so_it_is_not_their_limit():
-    assert policy({"max_memory_limit": "8Gi"}, spark=True).memory == ResourceLimits(None, None, 8 * GIB)
+    assert policy({"max_memory_limit": "8Gi"}, spark=True).memory == ResourceLimits(None, None, 8 * GIB, is_fixed=True)
 
 
 def test_the_pod_gets_canonical_quantities_and_jupyterhubs_variables():

@@ -17,6 +17,8 @@ EXAMPLES = {
     "list": ('[{"operator": "Exists"}]', [{"operator": "Exists"}]),
     "fail or force": ("Force", "force"),
     "shutdown or suspend": ("Suspend", "suspend"),
+    "continue or fail": ("Fail", "fail"),
+    "save_location": (" S3://bucket/saves/ ", "s3://bucket/saves"),
     "size": ("1.5 GiB", 3 * GIB // 2),
     "words": ("cpu  gpu", ["cpu", "gpu"]),
     # Settings that take less than their kind does

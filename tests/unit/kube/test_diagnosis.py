@@ -34,7 +34,7 @@ DEATHS = {
     "cgroup v1 kills one process, and the image exits with 0": (
         pod(terminated(0, "OOMKilled"), phase="Succeeded"),
         Cause.OOM_KILLED,
-        "300Mi limit. (If that killed only a child",
+        "300Mi limit. If that killed only a child",
     ),
     "out of memory beside a sidecar": (pod(terminated(137, "OOMKilled"), sidecar=RUNNING), Cause.OOM_KILLED, "300Mi"),
     "out of memory with no limit": (pod(terminated(137, "OOMKilled"), limits={}), Cause.OOM_KILLED, "node-1 ran out"),
@@ -123,7 +123,8 @@ DEATHS = {
 def test_a_death(dead, cause, words):
     ending = diagnose(dead)
     assert ending.cause is cause
-    assert words in ending.message
+    assert words in f"{ending.message} {ending.doubt}"
+    assert "told apart" not in ending.message and "look" not in ending.message
     assert cause is not Cause.EVICTED or "evicted" in ending.message
 
 

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from eg_proxies.config.policy import Policy, ResourceLimits
+from eg_proxies.config.policy import Adjustments, Policy, ResourceLimits
 from eg_proxies.kube.lock import Holder
 from eg_proxies.model.causes import Cause, Remedy, Termination
+from eg_proxies.model.variables import Save, Variables
 from eg_proxies.sessions.record import (
     KEY,
     KernelRecord,
@@ -80,6 +81,20 @@ def test_what_is_stored_comes_back_beside_the_stock_keys_and_a_sites_own():
     assert written["process_info"].items() >= stock.items()
 
 
+def test_a_save_and_what_the_user_has_adjusted_come_back():
+    variables = Variables(3, 9, (("conn", "a socket"),), 1, lacked_room=True, cell_was_interrupted=True)
+    record = replace(
+        RECORD,
+        policy=replace(RECORD.policy, fails_on_loss=True),
+        termination=Termination(Cause.EVICTED, "Evicted.", doubt="Or not.", variables=variables),
+        save=Save("s3://bucket", "lab/a.save", 9),
+        adjustments=Adjustments(2**32, 0),
+        lost_state="Lost.",
+    )
+    stored = replace(STORED, record=record)
+    assert read_session(json.loads(json.dumps(write_session({"process_info": {}}, stored)))) == stored
+
+
 def test_fields_from_a_later_version_are_ignored_after_a_rollback(version_1):
     ours = version_1[KEY]
     for part in (ours, ours["policy"], ours["policy"]["memory"], ours["untold"]):
@@ -88,7 +103,7 @@ def test_fields_from_a_later_version_are_ignored_after_a_rollback(version_1):
 
 
 def test_a_cause_from_a_later_version_keeps_its_message(version_1):
-    version_1[KEY]["untold"]["cause"] = "resized"
+    version_1[KEY]["untold"]["cause"] = "migrated"
     assert read_session(session(version_1)).untold == Termination(Cause.CRASHED, "Out of memory.")
 
 
