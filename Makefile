@@ -13,7 +13,7 @@ EVERY_TEST := $(BIN)/pytest -n 2 --dist loadgroup -m "not alone"; first=$$?; $(B
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## /make \1\t/p' Makefile
 
-demo: $(INSTALLED) ## restart a 1 GB kernel on stock and on ours, side by side
+demo: $(INSTALLED) ## restart a 1 GB kernel on stock and on ours, and then have one sleep and wake
 	@$(PREPARE_UNLESS_INSIDE) cluster
 	@$(IN_LAB) $(BIN)/python -m benchmarks.demo
 

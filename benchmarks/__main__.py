@@ -11,13 +11,15 @@ from typing import Any
 from eglab import node
 from eglab.paths import INSIDE
 
-from . import ceilings, classroom, data_path, latency, reactions, scale, slow_pull, stuck, wake
+from . import ceilings, classroom, data_path, large_save, latency, reactions, scale, slow_pull, small_save, stuck, wake
 from .tables import Table
 
 # Each with the sizes of its trial run.
 BENCHMARKS: dict[str, tuple[Callable[..., Table], dict[str, Any]]] = {
     "latency": (latency.run, {}),
     "wake": (wake.run, {}),
+    "small-save": (small_save.run, {}),
+    "large-save": (large_save.run, {"megabytes": 100}),
     "reactions": (reactions.run, {}),
     "data-path": (data_path.run, {"cells": 10, "outputs": 500, "megabytes": 2}),
     "stuck": (stuck.run, {"pause": 2}),

@@ -1,22 +1,12 @@
-"""Messages on their way through the gateway: a trivial cell, a flood of outputs, a large output and a large request.
+"""Messages on their way through the gateway: a trivial cell, a flood of outputs, a large output and a large request."""
 
-The client speaks JSON, as jupyter_server does to a gateway. It parses no output while the clock runs.
-"""
-
-import multiprocessing
-import time
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from statistics import median
 
-from eglab.kernel_socket import Frame, KernelSocket
-from eglab.kube import Json
-
+from .clients import MARK, Client, OtherUser, other_user, start
 from .meters import peak_bytes, reset_peak, resident_bytes, rest
-from .sites import OURS, Site, in_turns, site
+from .sites import OURS, in_turns, site
 from .tables import Figures, Table, Target, at_most, exactly, share_of_stock
 
 ROUND_TRIP = "A trivial cell's round trip (ms)"
@@ -32,8 +22,6 @@ MEMORY_GROWTH = "{}: peak growth, full size ÷ a tenth"
 LEAST_SECONDS, LEAST_MIB = 0.05, 4
 LINEAR = Target("≤ 12", lambda samples: median(samples[OURS]) <= 12)
 
-PATIENCE = 60  # seconds of silence, after which the rest of a cell's messages count as lost
-MARK = "output-"
 REQUEST_LISTS = 2_000_000  # 8 MB of empty lists, which are among the slowest JSON to parse
 
 # `display()` costs the kernel more for each message than a fast gateway spends on it, and would hide the difference.
@@ -74,7 +62,7 @@ def _round(side: str, cells: int, outputs: int, size: int) -> Figures:
     """Each round has a new gateway, since memory that an earlier round left it would hide its growth."""
     with site(side, manager=True) as where:
         spec = where.spec()
-        with closing(Client(_start(where, spec, 0))) as client, _other_user(_start(where, spec, 1)) as other:
+        with closing(Client(start(where, spec, 0))) as client, other_user(start(where, spec, 1)) as other:
             rest()
             figures = {ROUND_TRIP: 1000 * median(client.run("pass").seconds for _ in range(cells))}
             meter = Meter(client, other, where.gateway.pid)
@@ -83,54 +71,6 @@ def _round(side: str, cells: int, outputs: int, size: int) -> Figures:
             figures[WAIT.format(REQUEST)] = meter.wait_during_large_request()
         where.clear()
     return figures
-
-
-def _start(where: Site, spec: str, user: int) -> str:
-    """Start a kernel, and return the address of its websocket."""
-    kernel, notebook = where.first_result(spec, user)
-    notebook.close()
-    return where.gateway.channels_url(kernel)
-
-
-@dataclass(frozen=True)
-class Answer:
-    seconds: float  # until the last message that arrived
-    outputs: list[Frame]
-
-
-class Client:
-    def __init__(self, url: str) -> None:
-        self.socket = KernelSocket(url, uuid.uuid4().hex, patience=PATIENCE)
-        # Stock can lose the idle status of a new connection's first cell, so this waits only for the reply.
-        self.run("pass", awaited=("execute_reply",))
-
-    def run(
-        self,
-        code: str,
-        header: Json | None = None,
-        awaited: tuple[str, ...] = ("execute_reply", "idle"),
-        padding: object = None,
-    ) -> Answer:
-        """The kernel ignores `padding`, which only makes the request larger."""
-        header = header or self.socket.header("execute_request")
-        missing, outputs, mark = set(awaited), [], f'"{MARK}x'.encode()
-        began = last = time.monotonic()
-        self.socket.send(header, {"code": code, "silent": False, "store_history": False, "padding": padding})
-        with suppress(TimeoutError, ConnectionError):
-            while missing and (frame := self.socket.receive()):
-                last = time.monotonic()
-                if frame.data.find(mark, 0, 4096) >= 0:
-                    outputs.append(frame)
-                    continue
-                message = self.socket.decode(frame)
-                if message["parent_header"].get("msg_id") == header["msg_id"]:
-                    assert message["content"].get("status", "ok") == "ok", message["content"]
-                    missing.discard(message["content"].get("execution_state", message["header"]["msg_type"]))
-        assert outputs or not missing, f"The cell {code!r} got no {' or '.join(missing)}"
-        return Answer(last - began, outputs)
-
-    def close(self) -> None:
-        self.socket.close()
 
 
 @dataclass(frozen=True)
@@ -144,7 +84,7 @@ class Cost:
 @dataclass(frozen=True)
 class Meter:
     client: Client
-    other_user: Connection
+    other_user: OtherUser
     gateway_pid: int
 
     def compare(self, load: str, tenth: tuple[int, int], full: tuple[int, int]) -> Figures:
@@ -165,51 +105,15 @@ class Meter:
 
     def wait_during_large_request(self) -> float:
         rest()
-        return self._beside_other_user(lambda: self.client.run("pass", padding=[[]] * REQUEST_LISTS))[1]
-
-    def _beside_other_user(self, run: Callable[[], Answer]) -> tuple[Answer, float]:
-        self.other_user.send("begin")
-        self.other_user.recv()
-        answer = run()
-        self.other_user.send("end")
-        return answer, self.other_user.recv()
+        return self.other_user.during(lambda: self.client.run("pass", padding=[[]] * REQUEST_LISTS))[1]
 
     def _cost(self, count: int, size: int) -> Cost:
         header = self.client.socket.header("execute_request")
         self.client.run(PREPARE.format(mark=MARK, size=size, count=count, parent=header))
         rest()
         reset_peak(self.gateway_pid)
-        answer, longest = self._beside_other_user(lambda: self.client.run(PUBLISH, header))
+        answer, longest = self.other_user.during(lambda: self.client.run(PUBLISH, header))
         peak = peak_bytes(self.gateway_pid)
         messages = map(self.client.socket.decode, answer.outputs)
         whole = {each["header"]["msg_id"] for each in messages if len(each["content"]["data"]["text/plain"]) == size}
         return Cost(answer.seconds, count - len(whole), longest, peak)
-
-
-@contextmanager
-def _other_user(url: str) -> Iterator[Connection]:
-    """In a process of its own, so that the measuring client cannot hold it up."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_run_trivial_cells, args=(url, theirs), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        ours.recv()
-        yield ours
-    finally:
-        ours.close()
-        process.join(PATIENCE)
-
-
-def _run_trivial_cells(url: str, orders: Connection) -> None:
-    """From each "begin" to its "end", run a cell every 50 ms. Then report the longest that one took."""
-    with closing(Client(url)) as client, suppress(EOFError):
-        orders.send("connected")
-        while orders.recv():
-            orders.send("begun")
-            waits = [client.run("pass").seconds]
-            while not orders.poll(0.05):
-                waits.append(client.run("pass").seconds)
-            orders.recv()
-            orders.send(max(waits))

@@ -1,14 +1,15 @@
-"""`make demo`: fill a kernel with 1 GB and restart it, on stock and on ours, while watching the node."""
+"""`make demo`: fill a kernel with 1 GB and restart it, on stock and on ours, and then put one to sleep and wake it."""
 
 import time
 from contextlib import ExitStack
 
 from eglab import kube, node
 from eglab.kube import Json
+from eglab.scenes import await_state
 from eglab.waiting import until
 
 from .meters import resident_bytes, sampling, seconds
-from .sites import IMAGES, SIDES, Site, compute, site
+from .sites import IMAGES, OURS, SIDES, Site, compute, site
 from .tables import markdown
 
 BALLAST = 10**9
@@ -45,6 +46,27 @@ def restart(where: Site, image: str) -> dict[str, str]:
     return figures
 
 
+def sleep_and_wake(where: Site) -> None:
+    kernel, notebook = where.first_result(where.spec())
+
+    def show(code: str) -> None:
+        cell = notebook.run(code, 180)
+        print(f">>> {code}\n{cell.stderr}{cell.text}".rstrip())
+
+    def look() -> None:
+        pods = [f"{pod['metadata']['name']} ({_memory(pod) / 1e6:.0f} MB)" for pod in kube.pods(kernel)]
+        print(f"\nIts pods: {', '.join(pods) or 'none'}\n", flush=True)
+
+    show(f"ballast, notes = b'x' * {BALLAST}, ['written before the sleep']")
+    look()
+    show("%kernel sleep")
+    await_state(where.gateway, kernel, "suspended")
+    look()
+    show("len(ballast), notes")
+    look()
+    where.clear()
+
+
 def _memory(pod: Json) -> int:
     return sum(map(resident_bytes, node.live_pids(pod)))
 
@@ -60,7 +82,8 @@ def main() -> None:
             print(f"\nRestarting a kernel that holds {BALLAST / 1e9:g} GB, in an image {kind}\n", flush=True)
             sides = [restart(where, image) for where in sites]
             print(markdown([["", *SIDES], *([name, *(side[name] for side in sides)] for name in sides[0])]))
-    print(f"\n{LEGEND}")
+        print(f"\n{LEGEND}\n\nA kernel of ours sleeps with no pod, and wakes with its data\n", flush=True)
+        sleep_and_wake(sites[SIDES.index(OURS)])
 
 
 if __name__ == "__main__":

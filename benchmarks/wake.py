@@ -25,7 +25,7 @@ def run(rounds: int = 41) -> Table:
 
 
 def _round(where: Site) -> Figures:
-    spec = where.spec(cull_idle_timeout=2)
+    spec = where.spec(cull_idle_timeout=2, save_variables=False)
     rest()
     began = time.monotonic()
     kernel, notebook = where.first_result(spec)

@@ -19,6 +19,7 @@ from eg_proxies.cli.check import Verdict, judge
 from eg_proxies.cli.findings import Finding
 from eg_proxies.cli.open_doors import open_doors
 from eg_proxies.cli.permissions import examine_cluster
+from eg_proxies.cli.save_locations import examine_saves
 from eg_proxies.cli.stored_objects import examine_stored
 from eg_proxies.cli.terminal import AsJson, ConfigFile, print_json, print_table
 from eg_proxies.cli.trials import Trials
@@ -58,6 +59,7 @@ def doctor(
     if cluster[0].status == "ok":  # Enterprise Gateway's classes load inside a cluster only
         findings += asyncio.run(_try_pods(planned, gateway, named, cluster))
         findings.append(_classes())
+    findings += examine_saves(gateway, list(plans.values()))
     findings += open_doors(gateway, plans, unmanaged)
     if as_json:
         print_json([asdict(finding) for finding in findings])

@@ -21,6 +21,7 @@ async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], plans: 
         with closing(Access()) as access:
             findings = [Finding("ok", "API server", f"Kubernetes {await access.server_version()}")]
             findings += [finding async for finding in _rights(access, namespaces, plans)]
+            findings += [await _resizing(access, namespace, plans) for namespace in namespaces or [""]]
             if not namespaces:
                 role = gateway.environ.get("EG_KERNEL_CLUSTER_ROLE", "cluster-admin")
                 findings.append(await _kernel_role(access, role, gateway.namespace))
@@ -61,6 +62,17 @@ async def _rights(access: Access, namespaces: list[str], plans: list[Plan]) -> A
             yield Finding(status, right.resource, f"{loss}. Grant {rule} {where}, in the gateway's {role}.")
         else:
             yield Finding("ok", right.resource, f"{', '.join(right.verbs)} {where}")
+
+
+async def _resizing(access: Access, namespace: str, plans: list[Plan]) -> Finding:
+    """The right is optional, so its lack is a warning only where a setting depends on it."""
+    where = f"in namespace {namespace}" if namespace else "across the cluster"
+    if not await access.denied(right := Right("pods/resize", ("patch",), namespace)):
+        return Finding("ok", right.resource, f"patch {where}, so memory limits change in place")
+    remedy = "To change limits in place, apply etc/helm/optional-role.yaml."
+    if any(plan.settings.kernel.memory_growth for plan in plans):
+        return Finding("warning", right.resource, f"memory_growth does nothing without the right to patch it. {remedy}")
+    return Finding("ok", right.resource, f"It is not granted {where}, so %kernel memory needs a new pod. {remedy}")
 
 
 async def _kernel_role(access: Access, role: str, namespace: str) -> Finding:

@@ -28,6 +28,7 @@ from eg_proxies.kernel.saver import Saver
 from eg_proxies.kernel.transitions import SHUT_DOWN, Transitions
 from eg_proxies.messaging import command_notices as words
 from eg_proxies.messaging import notices
+from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.errors import Refusal
@@ -64,7 +65,7 @@ class Commands:
             return
         cell, answer = self.router.begin_command(), notices.NOT_SENT
         try:
-            answer = await self._run(parse_command(cell.command[1:]))
+            answer = await self._run(parse_command(cell.command[1:]), cell)
         except Refusal as refusal:
             answer = Notice(str(refusal), words.REFUSED)
         except Cancelled:
@@ -72,7 +73,7 @@ class Commands:
         finally:
             self.router.end_command(notices.stopped(SHUT_DOWN, self.record.home) if self.events.is_deleting else answer)
 
-    async def _run(self, command: Command) -> Notice:
+    async def _run(self, command: Command, cell: Message) -> Notice:
         if isinstance(command, Show) and not self.record.lost_state:  # it needs no lock, so it works in an outage
             return await self.work.run(self._show(), self._is_called_off)
         try:
@@ -83,6 +84,8 @@ class Commands:
                 return notices.state_lost(self.record.lost_state)
             if ended := self.current.termination():
                 raise Refusal(f"{ended.message} Run this command again.")
+            if self.record.state is State.RUNNING and cell.is_visible_cell:  # before the answer can say anything else
+                self.router.pages.tell_untold(cell)
             if isinstance(command, SetMemory):
                 return await self._set_memory(command.limit)
             return self._set_idle(command.timeout) if isinstance(command, SetIdle) else await self._sleep()

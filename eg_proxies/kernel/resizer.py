@@ -121,7 +121,7 @@ class Resizer:
         except (Refusal, Cancelled) as error:  # or each wake would ask again for what the cluster cannot give
             self._keep_for_later_pods(before)
             return command_notices.move_failed(limit, str(error), is_saved=bool(self.record.save))
-        if command := self.router.commands.running:
+        if (command := self.router.commands.running) and command.message.is_visible_cell:
             self.router.pages.mark_told(command.message.page)
         return command_notices.limit_by_move(self.record.termination or termination, self.record.kept_home)
 

@@ -60,6 +60,13 @@ class GatewayConfig:
         given = self.environ.get("EG_AUTH_TOKEN"), self.environ.get("KG_AUTH_TOKEN")
         return any((*given, self.config["EnterpriseGatewayApp"].get("auth_token")))
 
+    @property
+    def persistence_root(self) -> str | None:
+        """Where sessions would be kept as files, if that is not Jupyter's data directory."""
+        sections = (self.config[name] for name in ("FileKernelSessionManager", "KernelSessionManager"))
+        given = [*(each.get("persistence_root") for each in sections), self.environ.get("EG_PERSISTENCE_ROOT")]
+        return next((each for each in given if each and isinstance(each, str)), None)
+
     def allows(self, kernelspec: str) -> bool:
         """Whether it is on the allowed list. The image's start script turns the variable into the option."""
         listed = self.environ.get("EG_ALLOWED_KERNELS") or str(self.config["KernelSpecManager"].get("whitelist") or "")

@@ -6,7 +6,9 @@ USER root
 COPY pyproject.toml README.md LICENSE /tmp/src/
 COPY eg_proxies /tmp/src/eg_proxies
 COPY kernelspecs /tmp/src/kernelspecs
-RUN pip install --no-cache-dir /tmp/src && rm -rf /tmp/src
+# "object-storage" adds what a save_location in S3, GCS or Azure needs.
+ARG EXTRAS=""
+RUN pip install --no-cache-dir "/tmp/src${EXTRAS:+[$EXTRAS]}" && rm -rf /tmp/src
 COPY etc/images/jupyter_enterprise_gateway_config.json /usr/local/etc/jupyter/
 # Options of `eg-proxies install` for python_managed, such as "--image my-team/kernel:1 --memory-limit 4Gi".
 ARG INSTALL_OPTIONS=""

@@ -11,11 +11,14 @@ USER root
 COPY pyproject.toml README.md LICENSE /src/
 COPY eg_proxies /src/eg_proxies
 COPY kernelspecs /src/kernelspecs
+# "object-storage" adds what a save_location in S3, GCS or Azure needs.
+ARG EXTRAS=""
 # _lib comes first on the gateway's path. Unlike --target, --prefix leaves out what the image already
 # satisfies, and the constraints fail the build before one of the gateway's own packages is shadowed.
 RUN pip list --format=freeze \
       | grep -iE '^(jupyter.(enterprise.gateway|client|server)|kubernetes|pyzmq|tornado)==' >/tmp/pinned.txt \
- && pip install --no-cache-dir --no-warn-script-location --constraint /tmp/pinned.txt --prefix /tmp/added /src \
+ && pip install --no-cache-dir --no-warn-script-location --constraint /tmp/pinned.txt --prefix /tmp/added \
+      "/src${EXTRAS:+[$EXTRAS]}" \
  && cp -r /usr/local/share/jupyter/kernels /kernels \
  && cp -r /tmp/added/lib/python3*/site-packages /kernels/_lib \
  && cp -r /tmp/added/bin /kernels/_bin

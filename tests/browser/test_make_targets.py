@@ -71,7 +71,7 @@ def descendants(pid):
     return [each for child in children for each in (child, *descendants(child))]
 
 
-def test_make_demo_shows_a_restart_on_both_proxies(make):
+def test_make_demo_shows_a_restart_on_both_proxies_and_then_a_sleep(make):
     demo = make("demo")
     assert demo.process.wait() == 0
     tables = dict(re.findall(r"holds 1 GB, in an image (.+)\n\n((?:\|.*\n)+)", demo.output))
@@ -88,6 +88,10 @@ def test_make_demo_shows_a_restart_on_both_proxies(make):
         assert ours["Overlap"] == "none"
         left = {pod["metadata"]["name"] for pod in kube.items("pods")}
         assert not left & {stock["New pod"], ours["New pod"]}
+    before, asleep, after = re.findall(r"^Its pods: (\S+)", demo.output, re.MULTILINE)
+    assert asleep == "none" and len({before, asleep, after}) == 3
+    assert "Restored 2 variables (1 GB)" in demo.output
+    assert "\n(1000000000, ['written before the sleep'])" in demo.output
 
 
 def test_make_lab_prints_a_link_to_the_tour_and_ctrl_c_leaves_nothing(make):

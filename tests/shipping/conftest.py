@@ -5,7 +5,7 @@ from eglab.release import built_image, stock_release
 
 @pytest.fixture(scope="session")
 def kernelspec_image():
-    with built_image("Build the kernelspec image") as image:
+    with built_image("Build the kernelspec image", extras="object-storage") as image:
         yield image
 
 

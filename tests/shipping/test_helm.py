@@ -35,9 +35,12 @@ def test_adopt_roll_and_roll_back(kernelspec_image, release, check_restart):
     assert release.metrics()["eg_proxies_watch_up"] == 1  # before any launch
     assert release.shell("python -V").startswith("Python 3.10.")
     library = set(release.shell(f"ls {KERNELS}/_lib").split())
-    assert {"eg_proxies", "tenacity"} <= library
+    assert {"eg_proxies", "tenacity", "obstore"} <= library
     assert library.isdisjoint(PINNED)
-    release.follow("Check it")
+    assert "optional-role.yaml" in release.follow("Check it")
+    release.follow("Add the optional role")
+    until(lambda: "limits change in place" in release.follow("Check it"), what="doctor to see the role")
+    kube.delete("clusterrolebindings", f"eg-proxies-optional-{release.namespace}")
 
     unchanged = release.start_kernel("python_kubernetes")
     restarted = check_restart(release)
@@ -83,6 +86,9 @@ def test_history_and_kernels_outlive_the_gateway_on_a_volume(kernelspec_image, d
     release.follow("Keep kernels through a rollout")
     kernel = check_restart(release)
     release.notebook(kernel).run("kept = 'through the upgrade'")
+    sleeper = release.start_kernel()
+    for code in ("kept = 'through a sleep'", "%kernel sleep"):
+        release.notebook(sleeper).run(code)
     [old] = release.pods()
 
     release.follow("Keep the history on a volume", IMAGE=kernelspec_image)
@@ -91,6 +97,7 @@ def test_history_and_kernels_outlive_the_gateway_on_a_volume(kernelspec_image, d
     assert release.pods()[0]["metadata"]["uid"] != old["metadata"]["uid"]
     assert causes(release, kernel) == ["restarted"]
     assert release.notebook(kernel).run("print(kept)").text == "through the upgrade"
+    assert release.notebook(sleeper).run("print(kept)").text == "through a sleep"
 
 
 def test_derived_gateway_image(release, check_restart):

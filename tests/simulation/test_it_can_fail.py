@@ -1,11 +1,13 @@
-"""The simulation is worth running only if it catches real bugs. Each of these is one that the library has had."""
+"""The simulation is worth running only if it catches real bugs. Each of these breaks one of its rules."""
 
 import pytest
 
 from eg_proxies.kernel.kernel import Kernel
+from eg_proxies.kernel.transitions import Transitions
 from eg_proxies.launch.cleanup import Cleanup
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.message import Message
+from eg_proxies.model.causes import Cause
 from eg_proxies.sessions.lock import KernelLock
 
 from .test_random_runs import simulate
@@ -15,6 +17,11 @@ POD_ENDED = notices.pod_ended
 
 async def _no_lock(*_):
     pass
+
+
+def _amend_unless_restart(steps, **changes):
+    if not (steps.record.save and "termination" in changes and changes["termination"].cause is Cause.RESTARTED):
+        steps.machine.amend(**changes)
 
 
 BUGS = {
@@ -31,6 +38,10 @@ BUGS = {
         "a restart that had not happened",
     ),
     "a silent request uses up the notice": ((Message, "is_visible_cell", Message.is_cell), "a silent request was told"),
+    "a restart keeps the save of a sleeping kernel": (
+        (Transitions, "amend", _amend_unless_restart),
+        "variables from before a restart",
+    ),
     "replicas go unlocked without the right to create ConfigMaps": (
         (KernelLock, "_take_in_session", _no_lock),
         "two live pods|deleted from under its gateway",

@@ -137,6 +137,8 @@ class World:
         try:
             await kernel.restart()
             self.emptied[kernel.options.kernel_id] = pressed
+            if pod := self.cluster.pods.get(kernel.record.pod_name):
+                self._check_emptied(pod, pod.kernel.variables)
         finally:
             self.restarted[kernel.options.kernel_id] = now()
 
@@ -242,6 +244,9 @@ class World:
         earlier = [each for each in self.cluster.pods.values() if each.kernel_id == pod.kernel_id and each is not pod]
         used = [each for each in earlier if each.name in self._pods_with_cells]
         self.expect(not variables or variables == used[-1].kernel.variables, f"{pod.name} got stale variables")
+        self._check_emptied(pod, variables)
+
+    def _check_emptied(self, pod, variables):
         emptied = self.emptied.get(pod.kernel_id, 0)
         self.expect(
             not variables or self._began[variables[0]] > emptied, f"{pod.name} got variables from before a restart"

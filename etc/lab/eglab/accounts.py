@@ -4,7 +4,10 @@ import shutil
 import uuid
 from pathlib import Path
 
+import yaml
+
 from . import kube
+from .paths import REPO
 from .waiting import until
 
 
@@ -55,9 +58,19 @@ class Account:
             kube.delete("secrets", old_secret, self.namespace)
             until(lambda: not self._accepts(old_token), what="the old token to be refused", every=0.5)
 
-    def _accepts(self, token: str) -> bool:
+    def grant_optional_role(self) -> None:
+        """The role and the binding that the project ships, for this account."""
+        role, binding = yaml.safe_load_all((REPO / "etc/helm/optional-role.yaml").read_text())
+        kube.apply(role)
+        subject = binding["subjects"][0] | {"name": self.name, "namespace": self.namespace}
+        kube.create(binding | {"metadata": {"name": f"{self.name}-optional"}, "subjects": [subject]})
+        token = (self.folder / "token").read_text()
+        until(lambda: self._accepts(token, verb="patch", subresource="resize"), what="the optional role")
+
+    def _accepts(self, token: str, **asked: str) -> bool:
         # A review, unlike a real call, does not show in the audit log as the gateway's work on pods.
-        review = {"spec": {"resourceAttributes": {"verb": "list", "resource": "pods", "namespace": self.namespace}}}
+        attributes = {"verb": "list", "resource": "pods", "namespace": self.namespace} | asked
+        review = {"spec": {"resourceAttributes": attributes}}
         headers = {"Authorization": f"Bearer {token}"}
         try:
             reply = kube.request("POST", kube.path("selfsubjectaccessreviews"), json=review, headers=headers)
@@ -69,6 +82,7 @@ class Account:
 
     def remove(self) -> None:
         kube.delete(self._binding, self.name, self._only_in)
+        kube.delete("clusterrolebindings", f"{self.name}-optional")
         kube.delete("serviceaccounts", self.name, self.namespace)
         for secret in kube.items("secrets", self.namespace, f"account={self.name}"):
             kube.delete("secrets", secret["metadata"]["name"], self.namespace)

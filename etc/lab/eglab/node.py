@@ -19,6 +19,7 @@ NAME = "node1"
 IP = "10.88.0.1"
 CGROUP_V2 = Path("/sys/fs/cgroup/cgroup.controllers").exists()
 CGROUP = Path("/sys/fs/cgroup" if CGROUP_V2 else "/sys/fs/cgroup/memory")
+LIMIT_FILE = str(CGROUP / ("memory.max" if CGROUP_V2 else "memory.limit_in_bytes"))  # as a container sees its own
 
 _PODS = CGROUP / "kubepods"
 _TIERS = ("", "burstable", "besteffort")
@@ -42,6 +43,16 @@ def pids_on_node(pod: Json, cgroup: Path, state: Path) -> set[int]:
                     if not (sandboxes / container.name).exists():
                         pids.update(map(int, (container / "cgroup.procs").read_text().split()))
     return pids
+
+
+def memory_limit(pod: Json) -> int:
+    """What Linux enforces on the pod's one container, whatever the API says."""
+    return int(Path(f"/proc/{min(live_pids(pod))}/root{LIMIT_FILE}").read_text())
+
+
+def touch(pod: Json, path: str) -> None:
+    """Make a file in the pod's container, while its kernel is too busy to."""
+    Path(f"/proc/{min(live_pids(pod))}/root{path}").touch()
 
 
 def pod_uids() -> set[str]:

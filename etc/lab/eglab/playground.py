@@ -16,7 +16,10 @@ TOUR = (
     "ballast = b'x' * 10**9\n"
     "socket.gethostname()",
     "# Pass the memory limit of 2 GiB, and read why the kernel died.\nballast = b'x' * 3 * 10**9",
-    "# Switch to the kernel that sleeps after 1 min. Run this, wait, and run it again.\n6 * 7",
+    "answer = 6 * 7",
+    "%kernel",
+    "%kernel sleep",
+    "# This wakes the kernel in a new pod, with its variables.\nanswer",
 )
 
 

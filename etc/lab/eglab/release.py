@@ -82,10 +82,11 @@ def stock_release() -> Iterator[Release]:
 
 
 @contextmanager
-def built_image(heading: str) -> Iterator[str]:
+def built_image(heading: str, extras: str = "") -> Iterator[str]:
     """The image that a section of the install page builds."""
     image = f"lab.test/eg-proxies:{uuid.uuid4().hex[:8]}"
-    manual.follow(PAGE, heading, IMAGE=image, GATEWAY_IMAGE="lab.test/enterprise-gateway:1", KERNEL_IMAGE=PYTHON_IMAGE)
+    bases = {"GATEWAY_IMAGE": "lab.test/enterprise-gateway:1", "KERNEL_IMAGE": PYTHON_IMAGE}
+    manual.follow(PAGE, heading, REPO, IMAGE=image, EXTRAS=extras, **bases)
     try:
         yield image
     finally:

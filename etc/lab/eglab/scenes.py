@@ -8,6 +8,7 @@ from . import kube
 from .gateway import Gateway
 from .kube import Json
 from .ledger import Ledger
+from .notebook import Notebook
 from .waiting import until
 
 EAT_MEMORY = "hoard = []\nwhile True: hoard.append(b'x' * 2**24)"
@@ -37,6 +38,18 @@ def row(gateway: Gateway, kernel_id: str) -> Json:
 
 def await_state(gateway: Gateway, kernel_id: str, state: str) -> None:
     until(lambda: row(gateway, kernel_id).get("state") == state, what=f"the kernel to be {state}", every=0.1)
+
+
+def sleep(gateway: Gateway, kernel_id: str, notebook: Notebook) -> str:
+    """Put the kernel to sleep, and return what its user reads."""
+    told = notebook.run("%kernel sleep", 180).text
+    await_state(gateway, kernel_id, "suspended")
+    return told
+
+
+def saves(gateway: Gateway) -> list[Path]:
+    """Those in the default folder of a gateway with no persistence."""
+    return list((gateway.home / ".local/share/jupyter/eg-proxies/saves").glob("*/*"))
 
 
 def history(gateway: Gateway, kernel_id: str) -> list[tuple[str, str]]:

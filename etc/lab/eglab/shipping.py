@@ -35,7 +35,7 @@ def _promtool() -> None:
 
 def _wheels() -> None:
     """All that it takes to build and install the project on Python 3.10, but the project."""
-    fetch.pip(PYTHON_310 / "bin/python", "wheel", "--wheel-dir", WHEELS, "hatchling", REPO)
+    fetch.pip(PYTHON_310 / "bin/python", "wheel", "--wheel-dir", WHEELS, "hatchling", f"{REPO}[object-storage]")
     next(WHEELS.glob("eg_proxies-*.whl")).unlink()
 
 

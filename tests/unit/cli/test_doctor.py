@@ -48,6 +48,15 @@ def test_kernelspecs_and_settings(doctor, tmp_path):
     assert doctor(EG_PROXIES_MAX_AGE="long")["settings"].startswith("problem: max_age='long'")
 
 
+def test_a_save_location_that_cannot_be_written_matters_only_if_a_kernelspec_saves(doctor, tmp_path):
+    location = tmp_path / "kernels/one/kernel.json/saves"
+    kernelspec(tmp_path / "kernels/one", config={"save_variables": False})
+    assert "saved variables" not in doctor(EG_PROXIES_SAVE_LOCATION=location)
+    kernelspec(tmp_path / "kernels/two")
+    assert "saved variables" not in doctor(EG_PROXIES_SAVE_LOCATION=tmp_path / "not/yet/made")
+    assert f"{location} cannot be written" in doctor(EG_PROXIES_SAVE_LOCATION=location)["saved variables"]
+
+
 def test_a_version_that_the_gateway_does_not_support(doctor, tmp_path, monkeypatch):
     (tmp_path / "jupyter_client-8.6.0.dist-info").mkdir()
     (tmp_path / "jupyter_client-8.6.0.dist-info/METADATA").write_text("Name: jupyter_client\nVersion: 8.6.0\n")

@@ -71,6 +71,11 @@ def test_packaged_memory_gives_way_to_options(install, options, expected):
     assert (config["memory_request"], config["memory_limit"], config["max_memory_limit"]) == expected
 
 
+@pytest.mark.parametrize(("timeout", "is_kept"), [("1d", True), ("3d", False), ("never", False)])
+def test_the_packaged_ceiling_on_idleness_gives_way_to_a_longer_timeout(install, timeout, is_kept):
+    assert ("max_cull_idle_timeout" in config_of(install("--cull-idle-timeout", timeout))) == is_kept
+
+
 def test_structured_options_are_written_as_json(install):
     config = config_of(install("--node-selector", "pool: spot", "--cull-connected", "No"))
     assert (config["node_selector"], config["cull_connected"]) == ({"pool": "spot"}, False)

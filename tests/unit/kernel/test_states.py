@@ -5,7 +5,7 @@ from eg_proxies.sessions.record import KernelRecord, State
 
 
 def machine(state, moves):
-    return StateMachine(lambda: 7.0, KernelRecord(state, failure="earlier"), moves.append)
+    return StateMachine(lambda: 7.0, KernelRecord(state, failure="earlier"), lambda _, after: moves.append(after))
 
 
 @pytest.mark.parametrize("before", State)

@@ -322,6 +322,13 @@ async def test_cells_past_the_limit_are_refused_and_an_interrupt_frees_the_room(
     assert len(await page.received("execute_reply")) == 8
 
 
+@pytest.mark.parametrize("limit", [{"max_waiting_messages": 3}, {"max_waiting_size": 2 * MIB}])
+async def test_cells_behind_a_command_count_against_the_limit_too(limit):
+    _, pod, page = setting(**limit)
+    cells = [page.send(code=code) for code in ("%kernel", *["x" * MIB] * 3)]
+    assert ([await page.text(cell) for cell in cells], pod.got) == ([[], [], [], [notices.TOO_MUCH_WAITING.text]], [])
+
+
 async def test_requests_that_are_never_answered_are_kept_small_and_only_the_newest():
     router, _, page = setting(max_waiting_messages=5)
     for _ in range(20):

@@ -1,0 +1,23 @@
+# Rights beyond those of the stock chart. Everything works without them: docs/install.md says what they add.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: eg-proxies-optional
+rules:
+  # To change a running kernel's memory limit in place, for `%kernel memory` and `memory_growth`.
+  - apiGroups: [""]
+    resources: [pods/resize]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: eg-proxies-optional-GATEWAY_NAMESPACE
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: eg-proxies-optional
+subjects:
+  - kind: ServiceAccount
+    name: enterprise-gateway-sa
+    namespace: GATEWAY_NAMESPACE

@@ -1,0 +1,175 @@
+"""`%kernel`, and memory limits that change while a kernel lives."""
+
+import uuid
+
+import pytest
+from eglab import images, kube, node
+from eglab.scenes import EAT_MEMORY, await_state, history, name_of, never_two_pods, quota, row, sleep
+from eglab.session_stores import FileStore
+from eglab.waiting import until
+
+MIB = 2**20
+UNSAVEABLE = "rows = (n for n in [7]); x = 1"
+
+
+@pytest.fixture
+def resizing(make_gateway):
+    """A gateway with the optional role."""
+    gateway = make_gateway()
+    gateway.account.grant_optional_role()
+    return gateway
+
+
+def opened(gateway, code=UNSAVEABLE, env=None, **settings):
+    kernel = gateway.start_kernel(gateway.spec("steered", **{"memory_limit": "300Mi"} | settings), **env or {})
+    notebook = gateway.notebook(kernel)
+    assert not notebook.run(code).errors
+    return kernel, notebook
+
+
+def refusal(notebook, line):
+    cell = notebook.run(line)
+    assert cell.reply["status"] == "error"
+    return cell.errors[0]["evalue"]
+
+
+def limit_of(kernel):
+    return node.memory_limit(kube.pod(kernel)) // MIB
+
+
+def test_it_shows_the_kernel_without_waking_it(gateway):
+    kernel, notebook = opened(gateway)
+    shown = notebook.run("\n  %kernel  \n").text
+    for words in ("Running in pod", "Mi used", "limit is 300Mi", "ceiling is 8Gi", "sleeps after 1 h idle: at"):
+        assert words in shown
+    assert "1 variable (1 kB) would survive a sleep. Not kept: rows (a generator)." in shown
+    assert notebook.run("next(rows)").text == "7"
+    sleep(gateway, kernel, notebook)
+    assert "Asleep since" in notebook.run("%kernel").text
+    assert "when this kernel wakes" in notebook.run("%kernel memory 400 MiB").text
+    assert (kube.pods(kernel), history(gateway, kernel)) == ([], [("suspend", "culled")])
+    assert (notebook.run("x").text, limit_of(kernel)) == ("1", 400)
+
+
+def test_a_command_takes_its_turn_among_the_cells(gateway):
+    _, notebook = opened(gateway, "pass")
+    cells = [notebook.execute(code) for code in ("name = input()", "%kernel sleep", "name", "%kernel", "late = 1")]
+    prompt = notebook.wait_for("input_request")
+    assert not notebook.cell(cells[1]).messages
+    notebook.send("input_reply", {"value": "ada"}, "stdin", prompt["header"])
+    results = [notebook.result(cell) for cell in cells]
+    assert (results[2].text, "1 variable (" in results[3].text) == ("'ada'", True)
+    replies = [each["parent_header"]["msg_id"] for each in notebook.messages if each["channel"] == "shell"]
+    assert replies[-5:] == cells
+
+    codes = "import time; time.sleep(1); 1 / 0", "%kernel sleep", "never = 1"
+    cells = [notebook.execute(code, stop_on_error=True) for code in codes]
+    assert [notebook.result(cell).reply["status"] for cell in cells] == ["error", "aborted", "aborted"]
+
+
+def test_the_idle_timeout_holds_for_later_pods_and_gateways_within_its_bound(make_gateway, tmp_path):
+    gateway = make_gateway(FileStore(tmp_path).env | {"EG_PROXIES_KEEP_KERNELS_ON_EXIT": "true"})
+    kernel, notebook = opened(gateway)
+    assert "max_cull_idle_timeout, 1 d" in refusal(notebook, "%kernel idle 25h")
+    assert "max_cull_idle_timeout" in refusal(notebook, "%kernel idle never")
+    assert notebook.run("%kernel idle 12 hours").text == "This kernel now sleeps after 12 h idle."
+    gateway.stop()
+    gateway.start()
+    assert gateway.restart(kernel).status == 200
+    assert 11 * 3600 < row(gateway, kernel)["time_left"] <= 12 * 3600
+    gateway.notebook(kernel).run("%kernel idle 1s")
+    await_state(gateway, kernel, "suspended")
+
+
+def test_with_the_optional_role_the_limit_changes_in_place(resizing):
+    assert "patch across the cluster" in resizing.cli("doctor").stdout
+    kernel, notebook = opened(resizing)
+    pod = name_of(kube.pod(kernel))
+    assert notebook.run("%kernel memory 700Mi").text == "The memory limit is now 700Mi. Nothing was lost."
+    assert notebook.run("big = b'x' * 400 * 2**20; next(rows)").text == "7"
+    assert (name_of(kube.pod(kernel)), limit_of(kernel), row(resizing, kernel)["limit"]) == (pod, 700, 700 * MIB)
+    assert "would end it" in refusal(notebook, "%kernel memory 300Mi")
+    notebook.run("del big")
+    assert ("now 200Mi" in notebook.run("%kernel memory 200Mi").text, limit_of(kernel)) == (True, 200)
+    told = notebook.run(EAT_MEMORY).errors[0]["evalue"]
+    assert "its 200Mi limit" in told and "run `%kernel memory 400Mi` (up to 8Gi)." in told
+    assert (notebook.run("1").text, limit_of(kernel)) == ("1", 200)
+
+
+def test_without_it_the_variables_move_to_a_new_pod(gateway):
+    assert "etc/helm/optional-role.yaml" in gateway.cli("doctor").stdout
+    kernel, notebook = opened(gateway)
+    with never_two_pods(kernel):
+        told = notebook.run("%kernel memory 700Mi").text
+    assert "moved to a new pod" in told and "Restored 1 variable" in told and "rows (a generator)" in told
+    cell = notebook.run("x")
+    assert (cell.text, cell.stderr, limit_of(kernel), history(gateway, kernel)) == ("1", "", 700, [("end", "resized")])
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"save_variables": False}, "save_variables is off"), ({"max_save_size": "1Mi"}, "big (too")],
+)
+def test_if_they_cannot_be_saved_the_limit_waits_for_the_next_restart(gateway, settings, words):
+    kernel, notebook = opened(gateway, "big = b'x' * 2**21", **settings)
+    told = notebook.run("%kernel memory 700Mi").text
+    assert "waits for the next restart" in told and words in told
+    assert (notebook.run("len(big)").text, limit_of(kernel)) == (str(2**21), 300)
+    assert "300Mi (700Mi in its next pod)" in notebook.run("%kernel").text
+    assert (gateway.restart(kernel).status, limit_of(kernel)) == (200, 700)
+
+
+def test_where_no_node_has_room_the_kernel_keeps_its_variables_and_its_earlier_limit(resizing):
+    """Its request follows its limit, since the two are equal."""
+    kernel, notebook = opened(resizing, memory_request="300Mi", max_memory_limit="1Pi", wake_timeout=8)
+    told = refusal(notebook, "%kernel memory 100Ti")
+    assert "Insufficient memory" in told and "keeps its earlier limit" in told
+    assert (notebook.run("x").text, limit_of(kernel)) == ("1", 300)
+
+
+def test_each_refusal_names_its_bound_and_changes_nothing(resizing, namespace):
+    user = {"KERNEL_USERNAME": uuid.uuid4().hex, "KERNEL_NAMESPACE": namespace}
+    quota(namespace, **{"limits.memory": "800Mi"})
+    _, fixed = opened(resizing, env=user, client_may_choose=["namespace"])
+    assert "client_may_choose" in refusal(fixed, "%kernel memory 400Mi")
+    assert "client_may_choose" in refusal(fixed, "%kernel idle 2h")
+    kernel, notebook = opened(resizing, env=user, max_memory_per_user="1Gi", help_message="Write to the desk.")
+    assert refusal(notebook, "%kernel memory 2Gi").startswith("2Gi is above max_memory_per_user, 1Gi.")
+    assert "Over your 1Gi of memory" in refusal(notebook, "%kernel memory 900Mi")
+    told = refusal(notebook, "%kernel memory 600Mi")
+    assert "exceeded quota" in told and told.endswith("Write to the desk.")
+    assert "a bare number is bytes" in refusal(notebook, "%kernel memory 4")
+    assert (notebook.run("next(rows)").text, limit_of(kernel)) == ("7", 300)
+
+
+def test_memory_growth_doubles_the_limit_up_to_the_ceiling(resizing):
+    kernel, notebook = opened(resizing, memory_growth=True, max_memory_limit="1Gi")
+    # It waits wherever it would pass the limit, so that a slow node cannot lose the race.
+    cell = notebook.run(f"""import pathlib, psutil, time
+hoard, file = [], pathlib.Path({node.LIMIT_FILE!r})
+while (used := psutil.Process().memory_info().rss) < 800 * 2**20:
+    hoard.append(b'x' * 2**22) if used < 0.85 * int(file.read_text()) else time.sleep(0.05)
+time.sleep(1)""")
+    until(lambda: limit_of(kernel) == 1024)
+    told = cell.stderr + notebook.run("pass").stderr
+    assert "of 300Mi, so that was raised to 600Mi." in told and "raised to 1Gi. That is the most" in told
+    assert (notebook.run("next(rows)").text, history(resizing, kernel)) == ("7", [])
+
+
+def test_memory_growth_without_the_role_warns_as_usual(gateway):
+    _, notebook = opened(gateway, memory_growth=True, memory_warning=0.8)
+    running = notebook.execute("import time; big = b'x' * 190 * 2**20; time.sleep(600)")
+    assert "%kernel memory 600Mi" in notebook.wait_for("stream", running)["content"]["text"]
+
+
+def test_another_language_is_answered_too_and_told_that_it_keeps_nothing(resizing):
+    spec = resizing.spec("r", "r_managed", image_name=images.load("kernel-r"), save_variables=True)
+    kernel = resizing.start_kernel(spec)
+    notebook = resizing.notebook(kernel)
+    notebook.run("x <- 1")
+    assert "Only Python kernels can save" in notebook.run("%kernel").text
+    assert "Nothing was lost" in notebook.run("%kernel memory 3Gi").text
+    assert (notebook.run("cat(x)").text, limit_of(kernel)) == ("1", 3072)
+    assert "are gone. Only Python kernels can save" in sleep(resizing, kernel, notebook)
+    cell = notebook.run("cat(exists('x'))")
+    assert (cell.text, "Only Python kernels" in cell.stderr) == ("FALSE", True)

@@ -1,0 +1,160 @@
+"""Where saves lie: a folder or S3, shared by replicas or not, and what happens when the store fails."""
+
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from eglab import kube, node
+from eglab.gateway import MANAGER
+from eglab.gateway_pods import gateway_pod
+from eglab.s3 import s3_server
+from eglab.scenes import await_state, name_of, saves, sleep
+from eglab.session_stores import FileStore
+from eglab.waiting import until
+
+DATA = "import os, zlib; data = os.urandom(30 * 2**20); check = zlib.crc32(data)"
+IS_WHOLE = "zlib.crc32(data) == check"
+# The trial passes. The save itself stops after its first bytes, until a file exists.
+STOPS_HALFWAY = """import os, time
+class Halts:
+    def __reduce__(self):
+        os.tries = getattr(os, 'tries', 0) + 1
+        while os.tries == 2 and not os.path.exists('/tmp/go'): time.sleep(0.01)
+        return int, (1,)
+data = [b'x' * 2**23, Halts()]"""
+
+
+@pytest.fixture
+def s3():
+    with s3_server() as server:
+        yield server
+
+
+def opened(gateway, code, spec="python_managed"):
+    kernel = gateway.start_kernel(spec)
+    notebook = gateway.notebook(kernel)
+    assert not notebook.run(code).errors
+    return kernel, notebook
+
+
+@contextmanager
+def small_disk(folder, size):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_s3_holds_a_save_that_another_replica_restores_and_a_frozen_one_still_frees_the_pod(s3, make_gateway, tmp_path):
+    env = s3.env | FileStore(tmp_path).env | {"EG_PROXIES_SAVE_TIMEOUT": "10"}
+    first, second = make_gateway(env), make_gateway(env)
+    assert "s3://saves/gateway can be listed" in first.cli("doctor").stdout
+    kernel, notebook = opened(first, DATA)
+    sleep(first, kernel, notebook)
+    [name] = s3.names()
+    assert name.startswith("gateway/") and not list(tmp_path.rglob("*.save"))
+    first.kill()
+
+    notebook = second.notebook(kernel)
+    cell = notebook.run(IS_WHOLE)
+    assert (cell.text, "Restored 2 variables (31.5 MB)" in cell.stderr) == ("True", True)
+    until(lambda: not s3.names(), what="the restored save to be deleted")
+
+    sleep(second, kernel, notebook)
+    [name] = s3.names()
+    s3.bucket.put(name, bytes(s3.bucket.get(name).bytes())[: 20 * 2**20])
+    assert "cut short or changed" in notebook.run(DATA).stderr
+
+    with s3.frozen():
+        assert "took longer than 10 s (save_timeout)" in sleep(second, kernel, notebook)
+    assert kube.pods(kernel) == []
+
+
+def test_s3_that_refuses_the_key_is_named_by_doctor_in_the_log_and_to_the_user(s3, make_gateway):
+    gateway = make_gateway(s3.env | {"AWS_SECRET_ACCESS_KEY": "wrong", "EG_PROXIES_HELP_MESSAGE": "Write to the desk."})
+    done = gateway.cli("doctor")
+    assert (done.returncode, "cannot be listed" in done.stdout) == (1, True)
+    told = sleep(gateway, *opened(gateway, "x = 1"))
+    assert "the store for saved variables failed. Tell an operator." in told and told.endswith("Write to the desk.")
+    assert "SignatureDoesNotMatch" in gateway.log and "127.0.0.1" not in told
+
+
+def test_the_store_limit_is_shared_and_the_disk_is_never_filled(make_gateway, tmp_path):
+    with small_disk(tmp_path, "100m"):
+        gateway = make_gateway({"EG_PROXIES_SAVE_LOCATION": str(tmp_path), "EG_PROXIES_SAVE_STORE_LIMIT": "50Mi"})
+        no_room = "Not kept: data (the store has no room for it)"
+        first, second = opened(gateway, DATA), opened(gateway, DATA)
+        assert [no_room in sleep(gateway, *each) for each in (first, second)] == [False, True]
+        assert first[1].run(IS_WHOLE).text == "True"
+        until(lambda: len(list(tmp_path.rglob("*.save"))) == 1)
+
+        (tmp_path / "theirs").write_bytes(bytes(70 * 2**20))
+        assert no_room in sleep(gateway, *first)
+        (tmp_path / "more").write_bytes(bytes(25 * 2**20))
+        first[1].run("x = 1")
+        assert "the store for saved variables is full" in sleep(gateway, *first)
+        assert shutil.disk_usage(tmp_path).free > 4 * 2**20
+
+
+def test_a_save_that_is_gone_or_changed_gives_an_empty_kernel_and_says_why(gateway):
+    kernel, notebook = opened(gateway, DATA)
+    for damage, words in (
+        (lambda file: file.write_bytes(file.read_bytes()[:-9000] + bytes(9000)), "cut short or changed"),
+        (lambda file: shutil.rmtree(file.parent), "no longer in its store"),
+    ):
+        until(lambda: not saves(gateway))
+        sleep(gateway, kernel, notebook)
+        damage(*saves(gateway))
+        cell = notebook.run(f"print('check' in globals())\n{DATA}")
+        assert (cell.text, "are gone" in cell.stderr, words in cell.stderr) == ("False", True, True)
+
+
+def test_a_gateway_killed_while_saving_leaves_a_whole_kernel_and_its_part_is_swept(make_gateway, tmp_path):
+    env = FileStore(tmp_path).env | {"EG_PROXIES_ORPHAN_GRACE": "2", "EG_PROXIES_INSTALLATION": tmp_path.name}
+    gateway = make_gateway(env, [MANAGER])
+    sleeper, its_notebook = opened(gateway, "kept = 1")
+    sleep(gateway, sleeper, its_notebook)
+    kernel, notebook = opened(gateway, STOPS_HALFWAY)
+    notebook.execute("%kernel sleep")
+    [part] = until(lambda: [file for file in tmp_path.rglob("*.part") if file.stat().st_size > 2**20])
+    foreign = [part.with_name("notes.txt"), part.with_name(f"{'0' * 32}.save")]
+    for file in foreign:
+        file.write_text("not ours")
+    gateway.kill()
+
+    gateway.start()
+    cell = gateway.notebook(kernel).run("len(data[0])")
+    assert (cell.text, cell.stderr) == (str(2**23), "")
+    until(lambda: not part.exists(), what="the sweep")
+    assert all(file.exists() for file in foreign)
+    assert gateway.notebook(sleeper).run("kept").text == "1"
+
+
+def test_without_persistence_a_killed_gateways_saves_are_swept_and_a_living_ones_are_not(make_gateway, tmp_path):
+    env = {"EG_PROXIES_SAVE_LOCATION": str(tmp_path), "EG_PROXIES_ORPHAN_GRACE": "2"}
+    env["EG_PROXIES_INSTALLATION"] = tmp_path.name
+    living = make_gateway(env, [MANAGER])
+    kernel, notebook = opened(living, "kept = 1")
+    sleep(living, kernel, notebook)
+    with gateway_pod() as pod:
+        killed = make_gateway(env | {"HOSTNAME": pod})
+        sleep(killed, *opened(killed, "x = 1"))
+        assert len(list(tmp_path.rglob("*.save"))) == 2
+        killed.kill()
+    until(lambda: len(list(tmp_path.rglob("*.save"))) == 1, what="the sweep")
+    assert notebook.run("kept").text == "1"
+
+
+def test_a_cell_sent_to_one_replica_while_another_saves_runs_once_with_the_variables(make_gateway, tmp_path):
+    first, second = (make_gateway(FileStore(tmp_path).env) for _ in range(2))
+    kernel, notebook = opened(first, f"{STOPS_HALFWAY}\nlog = []")
+    other, pod = second.notebook(kernel), kube.pod(kernel)
+    other.run("pass")
+    notebook.execute("%kernel sleep")
+    until(lambda: list(tmp_path.rglob("*.part")))
+    cell = other.execute("log.append(1); log")
+    node.touch(pod, "/tmp/go")
+    assert (other.result(cell).text, name_of(kube.pod(kernel)) != name_of(pod)) == ("[1]", True)
+    await_state(first, kernel, "running")

@@ -1,0 +1,218 @@
+"""Variables that outlast a pod. tests/unit/saves has each kind of value."""
+
+import re
+
+import pytest
+from eglab import kube, node
+from eglab.kernelspecs import BARE_IMAGE, IPYKERNEL_7_IMAGE, PYTHON_IMAGE, SCIENCE_IMAGE
+from eglab.scenes import await_state, history, name_of, never_two_pods, place_of, row, saves, sleep
+from eglab.waiting import until
+
+LOST = "Variables, background jobs and files outside volumes are"
+LONG_CELL = "import time; step = 1; print(flush=True); time.sleep(600)"
+# Its saving, or its loading, waits for a file that the test makes.
+GATED = """import os, time
+def gate():
+    while not os.path.exists('/tmp/go'): time.sleep(0.01)
+    return 1
+class Slow:
+    def __reduce__(self): return {}
+slow = Slow()"""
+SLOW_TO_SAVE, SLOW_TO_LOAD = GATED.format("int, (gate(),)"), GATED.format("gate, ()")
+SCIENCE = """import io, numpy as np, pandas as pd, matplotlib.pyplot as plt
+from sklearn.linear_model import LinearRegression
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+frame = pd.DataFrame({'x': np.arange(50.), 'name': list('ab') * 25}); frame['y'] = 3 * frame.x
+groups = frame.groupby('name')
+model = make_pipeline(FunctionTransformer(lambda x: x * scale), LinearRegression())
+scale = 1; model.fit(frame[['x']], frame.y)
+forest = RandomForestRegressor(5).fit(frame[['x']], frame.y); guess = forest.predict(frame[['x']])
+figure, axes = plt.subplots(); [line] = axes.plot(frame.x, frame.y)
+grid = np.zeros((3, 3)); corner = grid[:2, :2]"""
+
+
+def opened(gateway, code, **settings):
+    kernel = gateway.start_kernel(gateway.spec("saving", **settings))
+    notebook = gateway.notebook(kernel)
+    assert not notebook.run(code).errors
+    return kernel, notebook
+
+
+@pytest.mark.parametrize("image", [PYTHON_IMAGE, BARE_IMAGE, IPYKERNEL_7_IMAGE])
+def test_an_idle_kernel_wakes_with_its_work_in_an_image_that_has_nothing_for_it(gateway, image):
+    code = """import os, socket, sys, os.path as osp
+os.mkdir('/tmp/work'); os.chdir('/tmp/work'); sys.path.append('/mine'); os.environ['STAGE'] = 'two'
+rate = 1; conn = socket.socket(); rows = (n for n in ())
+def fee(): return rate
+first = second = []
+names = {name for name in globals() if name[0] != '_'} - {'conn', 'rows'} | {'names'}"""
+    kernel, notebook = opened(gateway, code, image_name=image, cull_idle_timeout=2)
+    await_state(gateway, kernel, "suspended")
+    [file] = saves(gateway)
+    assert (kube.pods(kernel), file.stat().st_mode & 0o777) == ([], 0o600)
+
+    cell = notebook.run(
+        "assert {name for name in globals() if name[0] != '_'} == names\n"
+        "assert not [name for name in sys.modules if 'cloudpickle' in name or 'eg_proxies' in name]\n"
+        "assert os.environ['KERNEL_POD_NAME'] == socket.gethostname()\n"
+        "rate = 2; print(fee(), first is second, os.getcwd(), sys.path[-1], os.environ['STAGE'], osp.sep)"
+    )
+    assert (cell.text, cell.reply["execution_count"]) == ("2 True /tmp/work /mine two /", 2)
+    assert re.search(
+        r"Restored 5 variables \(\d+ kB\)\. Not kept: conn \(a socket\), rows \(a generator\)\.", cell.stderr
+    )
+    until(lambda: not file.exists(), what="the restored save to be deleted")
+
+
+def test_frames_models_and_figures_come_back(gateway):
+    kernel, notebook = opened(gateway, SCIENCE, image_name=SCIENCE_IMAGE)
+    for _ in range(2):  # what has been restored can be saved again
+        assert "Not kept" not in sleep(gateway, kernel, notebook)
+        cell = notebook.run("""scale = 2; corner[0, 0] += 1
+assert round(model.predict(frame[['x']])[1]) == 6 and (forest.predict(frame[['x']]) == guess).all()
+assert groups.y.sum().sum() == frame.y.sum() == 3675 and grid[0, 0] == corner[0, 0] > 0
+assert figure.axes == [axes] and line.axes is axes
+figure.savefig(io.BytesIO())""")
+        assert (cell.errors, "Restored 14 variables" in cell.stderr, "Not kept" in cell.stderr) == ([], True, False)
+
+
+def test_a_kernel_at_four_fifths_of_its_limit_survives_its_own_save(gateway):
+    code = """import numpy as np, psutil
+arrays = []
+while psutil.Process().memory_info().rss < 0.8 * 600 * 2**20: arrays.append(np.ones(2**20))
+dates = arrays.pop().view('M8[s]'); rows = arrays[0][::2]; count = len(arrays)"""
+    kernel, notebook = opened(gateway, code, image_name=SCIENCE_IMAGE, memory_limit="600Mi")
+    assert "Not kept" not in sleep(gateway, kernel, notebook)
+    cell = notebook.run("print(count > 40, sum(each.sum() for each in arrays) == count * 2**20)")
+    assert (cell.text, "Not kept" in cell.stderr) == ("True True", False)
+
+
+def test_values_whose_saving_needs_more_memory_than_is_left_are_named(gateway):
+    code = """words = [str(n) for n in range(3 * 10**6)]; small = 1
+class Copies:
+    def __reduce__(self): return bytes, (b'x' * 2**29,)
+copies = Copies()"""
+    kernel, notebook = opened(gateway, code, memory_limit="340Mi")
+    told = sleep(gateway, kernel, notebook)
+    assert "words (saving it needs more memory), copies (saving it needs more memory)" in told
+    assert notebook.run("small").text == "1"
+
+
+def test_over_max_save_size_the_largest_are_left_out(gateway):
+    kernel, notebook = opened(gateway, "big = b'x' * 2**23; mid = b'y' * 2**21", max_save_size="4Mi")
+    assert "Not kept: big (too large: a save holds 4Mi)." in sleep(gateway, kernel, notebook)
+    assert notebook.run("len(mid)").text == str(2**21)
+
+
+@pytest.mark.parametrize(
+    ("loading", "words"),
+    [("os._exit, (1,)", "crashed the kernel"), ("eval, ('sum(range(10**15))',)", "took longer than 4 s")],
+)
+def test_a_value_whose_loading_kills_or_freezes_the_kernel_gets_one_try(gateway, loading, words):
+    kernel, notebook = opened(gateway, GATED.format(loading), save_timeout=4)
+    sleep(gateway, kernel, notebook)
+    with never_two_pods(kernel) as pods:
+        cell = notebook.run("print('slow' in globals(), 'gate' in globals())")
+        assert (cell.text, pods()) == ("False False", 2)
+    assert f"{LOST} gone" in cell.stderr and words in cell.stderr
+    until(lambda: not saves(gateway), what="the save to be deleted")
+
+
+def test_a_cell_during_an_idle_kernels_save_keeps_its_pod(gateway):
+    kernel, notebook = opened(gateway, f"{SLOW_TO_SAVE}\nrows = (n for n in [7])", cull_idle_timeout=2)
+    pod = name_of(kube.pod(kernel))
+    notebook.wait_for("update_display_data", where=lambda each: "Saving variables" in str(each))
+    assert row(gateway, kernel)["state"] == "saving"
+    cell = notebook.run("del slow; next(rows)")
+    assert (cell.text, cell.stderr, name_of(kube.pod(kernel))) == ("7", "", pod)
+
+
+@pytest.mark.parametrize(("code", "state"), [(SLOW_TO_SAVE, "saving"), (SLOW_TO_LOAD, "restoring")])
+def test_cells_during_a_save_or_a_restore_run_once_and_in_order(gateway, code, state):
+    kernel, notebook = opened(gateway, f"{code}\nlog = []")
+    notebook.execute("%kernel sleep")
+    cells = [notebook.execute("log.append(1)")]
+    await_state(gateway, kernel, state)
+    cells += [notebook.execute("log.append(2)"), notebook.execute("log")]
+    until(lambda: any(f"{state.capitalize()} variables" in str(each["content"]) for each in notebook.messages))
+    node.touch(kube.pod(kernel), "/tmp/go")
+    assert [notebook.result(cell).text for cell in cells] == ["", "", "[1, 2]"]
+
+
+@pytest.mark.parametrize("moment", ["running", "saving", "suspended", "restoring"])
+def test_the_restart_button_always_gives_an_empty_kernel(gateway, moment):
+    kernel, notebook = opened(gateway, SLOW_TO_SAVE if moment == "saving" else SLOW_TO_LOAD, save_timeout="1h")
+    if moment != "running":
+        notebook.execute("%kernel sleep")
+    if moment == "restoring":
+        notebook.execute("pass")
+    await_state(gateway, kernel, moment)
+    assert gateway.restart(kernel).status == 200
+    cell = notebook.run("'gate' in globals()")
+    assert (cell.text, cell.stderr) == ("False", "")
+    until(lambda: not saves(gateway), what="the save to be deleted")
+
+
+def test_an_interrupted_restore_keeps_the_save_and_a_delete_removes_it(gateway):
+    kernel, notebook = opened(gateway, SLOW_TO_LOAD)
+    sleep(gateway, kernel, notebook)
+    cell = notebook.execute("slow")
+    await_state(gateway, kernel, "restoring")
+    assert gateway.interrupt(kernel).status == 204
+    assert notebook.result(cell).errors[0]["ename"] == "KeyboardInterrupt"
+    await_state(gateway, kernel, "suspended")
+    assert "Saved 3 variables" in notebook.run("%kernel").text and saves(gateway)
+    assert gateway.delete(kernel).status == 204
+    until(lambda: not saves(gateway), what="the save to be deleted")
+
+
+def test_at_its_maximum_age_a_running_cell_is_told_and_interrupted(gateway):
+    _, notebook = opened(gateway, "pass", max_age=4)
+    cell = notebook.run(LONG_CELL)
+    assert "maximum age of 4 s. This cell is being interrupted" in cell.stderr
+    assert [error["ename"] for error in cell.errors] == ["KeyboardInterrupt"]
+    assert notebook.run("step").text == "1"
+
+
+@pytest.mark.parametrize("code", ["step = 1", LONG_CELL, "step = 1; print(flush=True); input()"])
+def test_a_drain_saves_the_kernel(gateway, code):
+    kernel, notebook = opened(gateway, "pass")
+    running = notebook.execute(code)
+    notebook.wait_for("execute_reply" if code == "step = 1" else "stream", running)
+    with never_two_pods(kernel):
+        kube.evict(kube.pod(kernel))
+        until(lambda: history(gateway, kernel))
+        cell = notebook.run("step")
+    assert (cell.text, cell.errors, history(gateway, kernel)) == ("1", [], [("end", "evicted")])
+    assert "was evicted" in cell.stderr and "Restored 1 variable " in cell.stderr
+    assert ("most likely for a drain. This cell is being interrupted" in notebook.result(running).stderr) == (
+        code != "step = 1"
+    )
+    assert not [each for each in notebook.messages if each["content"].get("execution_state") == "restarting"]
+
+
+def test_a_stop_that_the_api_server_does_not_show_is_reported_by_the_pod(gateway):
+    """The kubelet stops a pod past its deadline as it does when a spot node shuts down: with no word beforehand."""
+    kernel, notebook = opened(gateway, "step = 1")
+    kube.patch("pods", *place_of(kube.pod(kernel)), {"spec": {"activeDeadlineSeconds": 1}})
+    until(lambda: history(gateway, kernel), 120)
+    cell = notebook.run("step")
+    assert (cell.text, "node is shutting down" in cell.stderr) == ("1", True)
+
+
+def test_a_cell_that_will_not_stop_loses_the_variables_within_the_grace_period(gateway):
+    overrides = {"spec": {"terminationGracePeriodSeconds": 8}}
+    kernel, notebook = opened(gateway, "import signal; signal.signal(2, signal.SIG_IGN)", pod_overrides=overrides)
+    notebook.wait_for("stream", running := notebook.execute(LONG_CELL))
+    kube.evict(kube.pod(kernel))
+    [error] = notebook.result(running).errors
+    assert f"{LOST} lost" in error["evalue"] and "did not stop when it was interrupted" in error["evalue"]
+
+
+def test_a_death_with_no_warning_never_brings_older_variables_back(gateway):
+    kernel, notebook = opened(gateway, "step = 1")
+    sleep(gateway, kernel, notebook)
+    assert f"{LOST} lost" in notebook.run("step = 2; import os; os._exit(1)").errors[0]["evalue"]
+    assert notebook.run("'step' in globals()").text == "False"

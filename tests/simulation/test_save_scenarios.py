@@ -1,0 +1,87 @@
+"""Orders of events around a save, a restore and `%kernel`."""
+
+from asyncio import sleep
+
+import pytest
+
+from eg_proxies.sessions.record import State
+
+from .scenarios import HOUR, SLEEPY, opened, rows, scenario
+from .virtual_time import now
+
+SAVING = SLEEPY | {"save_variables": True}
+
+
+def running_pod(world, kernel):
+    [pod] = world.cluster.live[kernel.options.kernel_id]
+    return pod
+
+
+@scenario()
+async def test_a_store_that_never_answers_still_frees_the_pod_and_the_user_is_told(world):
+    [gateway], (kernel, notebook, pod) = world.gateways, await opened(world, **SAVING)
+    gateway.save_store.stalled_until = now() + 10 * HOUR
+    await sleep(HOUR + 60)
+    assert [row["state"] for row in rows(gateway)] == ["saving"]
+    await sleep(70)
+    assert (kernel.shown_state, pod.live) == (State.SUSPENDED, False)
+    cell = notebook.run()
+    await sleep(10)
+    assert "are gone" in cell.notices[0] and "longer than 2 min (save_timeout)" in cell.notices[0]
+
+
+@scenario()
+async def test_a_drain_waits_for_a_slow_save_only_within_the_grace_period(world):
+    _, notebook, pod = await opened(world, **SAVING)
+    pod.kernel.transfer_time = 100
+    world.cluster.evict(pod)
+    await sleep(40)
+    cell = notebook.run()
+    await sleep(10)
+    assert (cell.replies, pod.live, world.saves) == (["ok"], False, {})
+    assert "longer than 28 s (all the time that the pod had left)" in cell.notices[0]
+
+
+@scenario()
+async def test_a_pod_that_is_evicted_while_it_restores_does_not_cost_the_save(world):
+    [gateway], (kernel, notebook, first) = world.gateways, await opened(world, **SAVING)
+    await sleep(HOUR + 60)
+    gateway.save_store.stalled_until = now() + 20
+    cell = notebook.run()
+    await sleep(10)
+    assert [row["state"] for row in rows(gateway)] == ["restoring"]
+    world.cluster.evict(second := running_pod(world, kernel))
+    await sleep(100)
+    third = running_pod(world, kernel)
+    assert (third is second, cell.pods, third.kernel.variables[:-1]) == (False, [third.name], first.kernel.variables)
+
+
+@pytest.mark.parametrize("moment", ["saving", "restoring"])
+@scenario(persists=True)
+async def test_a_gateway_that_is_killed_meanwhile_loses_no_variables(world, moment):
+    [gateway], (kernel, notebook, first) = world.gateways, await opened(world, **SAVING)
+    kept = list(first.kernel.variables)
+    if moment == "restoring":
+        await sleep(HOUR + 60)
+    gateway.save_store.stalled_until = now() + 60
+    notebook.run("%kernel sleep" if moment == "saving" else "0")
+    await sleep(10)
+    assert [row["state"] for row in rows(gateway)] == [moment]
+    successor = world.replace(gateway)
+    await sleep(60)
+    cell = world.open(successor, kernel.options.kernel_id).run()
+    await sleep(900)
+    assert (cell.replies, running_pod(world, kernel).kernel.variables[:-1], world.saves) == (["ok"], kept, {})
+
+
+@scenario()
+async def test_an_interrupt_calls_a_command_off_and_ends_the_cells_behind_it(world):
+    kernel, notebook, pod = await opened(world, **SAVING)
+    pod.kernel.transfer_time = 50
+    cells = [notebook.run(code) for code in ("%kernel sleep", "0", "%kernel")]
+    await sleep(5)
+    await kernel.interrupt(None)
+    await sleep(100)
+    assert [cell.replies for cell in cells] == [["error"], ["aborted"], ["aborted"]]
+    assert cells[0].notices == ["The command was interrupted, and nothing has changed."]
+    assert (running_pod(world, kernel), world.saves) == (pod, {})
