@@ -45,6 +45,8 @@ class Follower:
         is_news = before.state is State.RUNNING or theirs.termination != before.termination
         why = stored.untold or theirs.termination if is_news else None
         self.current.detach(why, self._notice(theirs))
+        if theirs.losses != before.losses and theirs.last_loss and theirs.last_loss != theirs.termination:
+            self.router.pages.announce_to_open_pages(theirs.last_loss)
         if not stored.untold:
             self.router.pages.mark_told(None)
         self.router.kernel_info = theirs.kernel_info

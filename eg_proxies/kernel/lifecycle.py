@@ -165,7 +165,7 @@ class Lifecycle:
         if self.record.state is State.RUNNING:
             self.steps.stop_pod(self.current.termination() or _RESTARTED, None)
         self.router.forget_last_pod()
-        self.steps.amend(termination=_RESTARTED, save=None, lost_state="")
+        self.steps.amend(termination=_RESTARTED, save=None, lost_state="", last_loss=None)
         try:
             await self.steps.restart_pod()
         finally:

@@ -94,10 +94,8 @@ class Transitions:
         self.machine.move(
             State.STOPPING,
             pod_uid="",
-            termination=termination,
             kernel_info=self.router.kernel_info,
-            save=save,
-            lost_state=self.lost_state(termination),
+            **self._after(termination, save),
         )
         self.host.pod_stopping(self.cleaner.delete_pods())
 
@@ -194,7 +192,13 @@ class Transitions:
     def _announced(self, termination: Termination) -> dict[str, Any]:
         """The record's changes after a restore, whose outcome the pages hear as part of why the last pod ended."""
         self.router.pages.announce(termination)
-        return {"termination": termination, "save": None, "lost_state": self.lost_state(termination)}
+        return self._after(termination, None)
+
+    def _after(self, termination: Termination, save: Save | None) -> dict[str, Any]:
+        changes = {"termination": termination, "save": save, "lost_state": self.lost_state(termination)}
+        if termination.loss is Loss.ALL and termination.cause is not Cause.RESTARTED:
+            return changes | {"losses": self.record.losses + 1, "last_loss": termination}
+        return changes
 
     async def _replace_pod(self, timeout: Callable[[Plan], float], delay: float = 0, patience: float = 0) -> None:
         """A new pod, once the old one is confirmed gone and `delay` has passed."""

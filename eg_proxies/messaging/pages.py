@@ -64,11 +64,15 @@ class Pages:
         """Each page is told at its own next cell."""
         self.untold = _more_telling(self.untold, termination)
 
+    def announce_to_open_pages(self, termination: Termination) -> None:
+        """For what a page that opens later has no need to hear."""
+        for page in self._pages.values():
+            page.untold = _more_telling(page.untold, termination)
+
     def mark_told(self, name: str | None) -> None:
         """That page, or one on another replica, has heard. The others that are open now still have to."""
         if self.untold:
-            for page in self._pages.values():
-                page.untold = _more_telling(page.untold, self.untold)
+            self.announce_to_open_pages(self.untold)
             self.untold = None
         if name and name in self._pages:
             self._pages[name].untold = None

@@ -69,6 +69,9 @@ class KernelRecord:
     save: Save | None = None  # what its next pod restores
     adjustments: Adjustments = field(default_factory=Adjustments)
     lost_state: str = ""  # why it runs no more cells, under `on_state_loss: fail`
+    # How often it has lost all its variables, and why last. A replica may not look until after a later pod has ended.
+    losses: int = 0
+    last_loss: Termination | None = None
 
     @property
     def variables(self) -> Variables | None:
@@ -121,6 +124,7 @@ _PLAIN_RECORD = {
     "failure": str,
     "awaits_deletion": bool,
     "lost_state": str,
+    "losses": int,
 }
 _ADJUSTMENTS = {"memory_limit": (int, type(None)), "idle_timeout": (int, float, type(None))}
 _VARIABLES = {
@@ -146,6 +150,7 @@ def our_part(stored: StoredSession) -> Json:
         **{name: getattr(stored, name) for name in _PLAIN_SESSION},
         "policy": record.policy and asdict(record.policy, dict_factory=_policy_fields),
         "termination": _termination_json(record.termination),
+        "last_loss": _termination_json(record.last_loss),
         "save": record.save and asdict(record.save),
         "adjustments": asdict(record.adjustments),
         "untold": _termination_json(stored.untold),
@@ -192,6 +197,7 @@ def _read_ours(ours: Json, address: Json) -> StoredSession:
         address=address,
         policy=policy and _policy(policy),
         termination=_termination(ours.get("termination")) or untold,
+        last_loss=_termination(ours.get("last_loss")),
         save=(save := ours.get("save")) and Save(str(save["location"]), str(save["name"]), int(save["size"])),
         adjustments=Adjustments(**_plain(ours.get("adjustments", {}), _ADJUSTMENTS)),
         **_plain(ours, _PLAIN_RECORD),

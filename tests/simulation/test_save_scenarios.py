@@ -85,3 +85,20 @@ async def test_an_interrupt_calls_a_command_off_and_ends_the_cells_behind_it(wor
     assert [cell.replies for cell in cells] == [["error"], ["aborted"], ["aborted"]]
     assert cells[0].notices == ["The command was interrupted, and nothing has changed."]
     assert (running_pod(world, kernel), world.saves) == (pod, {})
+
+
+@scenario(replicas=2, persists=True)
+async def test_a_loss_is_told_on_a_replica_that_did_not_look_until_after_the_next_sleep(world):
+    kernel, notebook, pod = await opened(world, **SAVING)
+    other = world.open(world.gateways[1], kernel.options.kernel_id)
+    other.run()
+    await sleep(1)
+    world.gateways[1].store.failing_until = now() + 60
+    world.cluster.run_out_of_memory(pod)
+    await sleep(20)
+    notebook.run()
+    notebook.run("%kernel sleep")
+    await sleep(100)
+    cell = other.run()
+    await sleep(10)
+    assert "Out of memory" in cell.notices[0] and "are lost" in cell.notices[0]
