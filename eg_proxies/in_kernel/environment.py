@@ -12,38 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, NamedTuple
 
-# A variable that is one of these is bound to the new kernel's own, and never to a copy.
-LIVE_OBJECTS = (
-    *("os:environ", "sys:path", "sys:modules", "sys:stdin", "sys:stdout", "sys:stderr"),
-    *("builtins:__dict__", "matplotlib:rcParams", "__main__:__dict__"),
-)
-SHELL = "shell"
+from eg_proxies.in_kernel.module_objects import put_back, variables_in_modules
 
 
 class Item(NamedTuple):
     read: Callable[[Any], Any]  # each takes the IPython shell first
     write: Callable[[Any, Any], None]
-
-
-def live_names(shell: Any, values: list[Any]) -> dict[int, str]:
-    """By `id`: the above, and those of `values` that a module uses as markers, whose copies would match nothing."""
-    names = {id(shell): SHELL}
-    for name in LIVE_OBJECTS:
-        module, _, attribute = name.partition(":")
-        if hasattr(sys.modules.get(module), attribute):
-            names[id(getattr(sys.modules[module], attribute))] = name
-    if markers := {id(value) for value in values if type(value) is object}:
-        for module, found in list(sys.modules.items()):
-            members = (
-                list(vars(found).items()) if type(found) is ModuleType and vars(found) is not shell.user_ns else ()
-            )
-            names.update({id(value): f"{module}:{name}" for name, value in members if id(value) in markers})
-    return names
-
-
-def live_object(shell: Any, name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    return shell if name == SHELL else getattr(importlib.import_module(module), attribute)
 
 
 def _write_count(shell: Any, count: int) -> None:
@@ -117,6 +91,7 @@ BEFORE_VARIABLES = {
 }
 AFTER_VARIABLES = {
     "imported submodules": Item(_read_submodules, _write_submodules),
+    "the variables that modules hold too": Item(variables_in_modules, put_back),
     "the state of the random generators": Item(_read_generators, _write_generators),
     "the text of earlier cells": Item(_read_cells, _write_cells),
 }

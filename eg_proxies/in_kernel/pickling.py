@@ -7,9 +7,10 @@ import gc
 import marshal
 import sys
 from contextlib import suppress
+from enum import Enum
 from importlib.util import MAGIC_NUMBER
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from eg_proxies.in_kernel import rebuild
 from eg_proxies.in_kernel.arrays import reduce_array, reduce_frame
@@ -65,11 +66,25 @@ class ValuePickler(Pickler):  # type: ignore[misc]
 
     def _reduce_class(self, kind: type) -> Any:
         """cloudpickle sets `__slots__` once the class is made, when it has no effect."""
-        reduced = super().reducer_override(kind)
-        if reduced is not NotImplemented and "__slots__" in vars(kind):
+        if (reduced := super().reducer_override(kind)) is NotImplemented:
+            return reduced
+        if issubclass(kind, Enum):
+            return _with_whole_members(kind, reduced)
+        if "__slots__" in vars(kind) and NamedTuple not in vars(kind).get("__orig_bases__", ()):  # which sets its own
             for body in (argument for argument in reduced[1] if isinstance(argument, dict)):
                 body["__slots__"] = vars(kind)["__slots__"]
         return reduced
+
+
+def _with_whole_members(kind: type[Enum], reduced: Any) -> Any:
+    """cloudpickle fails on an enum's aliases, and drops the attributes of its members."""
+    make, arguments, state, _, _, finish = reduced
+    values = next(argument for argument in arguments if isinstance(argument, dict))
+    for name, member in kind.__members__.items():
+        values[name] = member.value
+        state[0].pop(name, None)
+    attributes = {name: dict(vars(member)) for name, member in kind.__members__.items()}
+    return make, arguments, (finish, state, attributes), None, None, rebuild.finish_enum
 
 
 def _reduce_other(value: Any, kind: type) -> Any:
@@ -85,6 +100,10 @@ def _reduce_other(value: Any, kind: type) -> Any:
     if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
         options = value.cache_parameters() if hasattr(value, "cache_parameters") else {"maxsize": value.cache_info()[2]}
         return rebuild.cached, (value.__wrapped__, options)
+    if kind is functools.cached_property:  # whose lock is made anew
+        return kind, (value.func,), {"attrname": value.attrname}
+    if issubclass(kind, dict) and kind.__dictoffset__ and vars(value) is value:
+        return rebuild.attribute_dict, (kind,), dict(value), None, None, rebuild.update_dict
     if kind in (MethodType, BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
         # After `from random import randint`, the method must still draw from the module's own generator.
         module = sys.modules.get(type(value.__self__).__module__)

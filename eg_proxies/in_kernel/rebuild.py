@@ -35,6 +35,20 @@ def update_dict(target: object, attributes: dict[str, Any]) -> None:
     vars(target).update(attributes)
 
 
+def attribute_dict(kind: type[dict[Any, Any]]) -> dict[Any, Any]:
+    """One whose keys are its attributes, by `self.__dict__ = self`."""
+    made = dict.__new__(kind)
+    object.__setattr__(made, "__dict__", made)
+    return made
+
+
+def finish_enum(kind: Any, state: tuple[Callable[[Any, Any], object], Any, dict[str, dict[str, Any]]]) -> None:
+    finish_class, class_state, members = state
+    finish_class(kind, class_state)
+    for name, attributes in members.items():
+        update_dict(kind[name], attributes)
+
+
 def cell() -> CellType:
     return CellType()
 

@@ -11,8 +11,9 @@ from typing import Any
 from IPython import get_ipython
 
 from eg_proxies.in_kernel import frames
-from eg_proxies.in_kernel.environment import AFTER_VARIABLES, BEFORE_VARIABLES, live_object
+from eg_proxies.in_kernel.environment import AFTER_VARIABLES, BEFORE_VARIABLES
 from eg_proxies.in_kernel.frames import Channel
+from eg_proxies.in_kernel.module_objects import live_object
 from eg_proxies.in_kernel.reasons import LeftOut, why_not_loaded
 from eg_proxies.in_kernel.session import connected, report
 from eg_proxies.in_kernel.watchdog import Watchdog

@@ -14,7 +14,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any, Callable
 
-from eg_proxies.in_kernel.environment import live_names
+from eg_proxies.in_kernel.module_objects import live_names
 from eg_proxies.in_kernel.pickling import ValuePickler
 from eg_proxies.in_kernel.reasons import is_for_lack_of_room, why_not_saved
 from eg_proxies.in_kernel.watchdog import Watchdog
@@ -67,7 +67,7 @@ class Survey:
         self.variables = _variables(shell)
         self.kept_bits = sum(each.bit for each in self.variables)
         self.lacked_room = False  # a variable was left out that more time, memory or storage would have saved
-        self._live = live_names(shell, [each.value for each in self.variables])
+        self._live = live_names(shell)
         self._shared: dict[int, tuple[int, int]] = {}  # each such object's number and users, by `id`
         self.parts = self._divide(*self._try_out())
 

@@ -37,6 +37,7 @@ from eg_proxies.sessions.record import KernelRecord, State
 from eg_proxies.sessions.turns import Turns
 
 ROOM_TO_WORK = 32 * MIB  # a lower limit must leave this much beside what the kernel uses
+EMPTY_KERNEL = 96 * MIB  # which a sleeping one needs beside its saved variables
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,14 @@ class Commands:
 
     async def _run(self, command: Command, cell: Message) -> Notice:
         if isinstance(command, Show) and not self.record.lost_state:  # it needs no lock, so it works in an outage
-            return await self.work.run(self._show(), self._is_called_off)
+            return await self._show_unless_pod_ends()
         try:
             if not await self.follower.begin_turn(self.steps.deletion_wait, self.turns.patience):
                 return notices.stopped(SHUT_DOWN, self.record.home)
             self.steps.fail_if_abandoned()
             if self.record.lost_state:
                 return notices.state_lost(self.record.lost_state)
-            if ended := self.current.termination():
-                raise Refusal(f"{ended.message} Run this command again.")
+            self._check_pod()
             if self.record.state is State.RUNNING and cell.is_visible_cell:  # before the answer can say anything else
                 self.router.pages.tell_untold(cell)
             if isinstance(command, SetMemory):
@@ -92,15 +92,34 @@ class Commands:
         finally:
             self.turns.end()
 
+    def _check_pod(self) -> None:
+        if ended := self.current.termination():
+            raise Refusal(f"{ended.message} Run this command again.")
+
+    async def _show_unless_pod_ends(self) -> Notice:
+        """Its trial of the variables must not use up the time in which a drained kernel could be saved."""
+        try:
+            return await self.work.run(self._show(), lambda: self._is_called_off() or self.current.termination())
+        except Cancelled:
+            self._check_pod()
+            raise
+
     async def _set_memory(self, limit: int) -> Notice:
         memory = self.current.memory
         check_memory(limit, memory, self.settings().checked())
         if not memory.limit or limit < memory.limit:
-            used = await self.current.memory_used() or (self.record.save.size if self.record.save else 0)
-            if used and limit < used + ROOM_TO_WORK:
-                what = f"This kernel needs {used // MIB}Mi already, so a limit of {memory_text(limit)} would end it."
-                raise Refusal(f"{what} Ask for more, or delete some variables first.")
+            await self._check_fits(limit)
         return await self.resizer.set_limit(limit)
+
+    async def _check_fits(self, limit: int) -> None:
+        if self.record.state is not State.RUNNING:
+            used = EMPTY_KERNEL + self.record.save.size if self.record.save else 0
+        elif not (used := await self.current.memory_used() or 0):
+            what = f"This kernel's use of memory cannot be measured, so a limit of {memory_text(limit)} could end it."
+            raise Refusal(f"{what} Run `%kernel sleep` first, and the limit will hold from its next pod.")
+        if used and limit < used + ROOM_TO_WORK:
+            what = f"This kernel needs {used // MIB}Mi already, so a limit of {memory_text(limit)} would end it."
+            raise Refusal(f"{what} Ask for more, or delete some variables first.")
 
     def _set_idle(self, timeout: float) -> Notice:
         check_idle(timeout, self.settings().checked(), self.options.gateway_idle_timeout)

@@ -9,7 +9,7 @@ from eg_proxies.config.policy import with_limit
 from eg_proxies.config.precedence import Settings
 from eg_proxies.kernel.cancellable import Cancellable, Cancelled
 from eg_proxies.kernel.current_pod import CurrentPod
-from eg_proxies.kernel.events import EventQueue
+from eg_proxies.kernel.events import EventQueue, Restart
 from eg_proxies.kernel.host import KernelOptions
 from eg_proxies.kernel.saver import Saver
 from eg_proxies.kernel.transitions import Transitions
@@ -108,7 +108,7 @@ class Resizer:
             """Nobody asks for more memory in order to lose their largest values, or to fail their job."""
             return bool(variables.failure or variables.lacked_room or (self.steps.fails_on_loss and variables.left_out))
 
-        before, termination = self.record.adjustments.memory_limit, command_notices.moved(limit)
+        before, termination = self.record, command_notices.moving(limit)
         self.steps.host.check_launch(self.steps.placement)
         async with self.saver.saving(termination.message, self._is_called_off, keeps_pod=keeps_pod) as saved:
             self._keep_for_later_pods(limit)
@@ -119,16 +119,17 @@ class Resizer:
             if not await self.steps.wake_pod():
                 raise Cancelled
         except (Refusal, Cancelled) as error:  # or each wake would ask again for what the cluster cannot give
-            self._keep_for_later_pods(before)
-            return command_notices.move_failed(limit, str(error), is_saved=bool(self.record.save))
+            self.steps.amend(adjustments=before.adjustments, policy=before.policy)
+            is_saved = bool(self.record.save) and not self.events.holds(Restart)
+            return command_notices.move_failed(limit, str(error), is_saved=is_saved)
         if (command := self.router.commands.running) and command.message.is_visible_cell:
             self.router.pages.mark_told(command.message.page)
-        return command_notices.limit_by_move(self.record.termination or termination, self.record.kept_home)
+        return command_notices.limit_by_move(limit, self.record.variables, self.record.kept_home)
 
     def _is_called_off(self) -> bool:
         return self.events.takes_pod or self.router.commands.is_interrupted
 
-    def _keep_for_later_pods(self, limit: int | None) -> None:
+    def _keep_for_later_pods(self, limit: int) -> None:
         self.steps.amend(adjustments=replace(self.record.adjustments, memory_limit=limit))
 
     def _demand(self, limit: int) -> Demand:

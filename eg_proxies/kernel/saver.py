@@ -23,13 +23,13 @@ from eg_proxies.launch.launcher import Launched
 from eg_proxies.messaging import notices, variable_notices
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.causes import TAKEN_AWAY, Remedy, Termination
-from eg_proxies.model.errors import Refusal
+from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import poll_until, unless, within
 from eg_proxies.model.types import Clock
 from eg_proxies.model.variables import Save, Variables
 from eg_proxies.saves.file_format import Header
 from eg_proxies.saves.kernel_calls import NO_ANSWER
-from eg_proxies.saves.store import SaveError, StoreFailure
+from eg_proxies.saves.store import SaveError, SaveLost, StoreFailure
 from eg_proxies.saves.stores import Place, SaveStores
 from eg_proxies.saves.transfers import Transfer
 from eg_proxies.sessions.record import KernelRecord
@@ -127,7 +127,11 @@ class Saver:
             return self._failed("saved", error)
 
     async def restore(self, launched: Launched, save: Save, saved: Variables) -> Variables:
-        """After a failure the pod is in no known state. Raises ReplacePodError if it was taken away meanwhile."""
+        """After a failure the pod is in no known state.
+
+        It raises where the save is worth another try: ReplacePodError if the pod was taken away, and a Refusal if the
+        store has failed.
+        """
 
         def ended() -> Termination | None:
             return diagnose(self.pods.get(launched.pod.uid) or launched.pod)
@@ -146,6 +150,9 @@ class Saver:
                     await self.pods.until(ended, DEATH_NEWS)
                 if (end := ended()) and end.cause in TAKEN_AWAY:
                     raise ReplacePodError(end) from None
+                if transfer.awaits_store and not (end or isinstance(error, SaveLost)):
+                    self.recorder.restored(failed := self._failed("restored", error), 0)
+                    raise Refusal(variable_notices.still_saved(failed), 503, Failure.REFUSED) from None
                 how = (
                     "ran the kernel out of memory" if end and end.remedy is Remedy.RAISE_LIMIT else "crashed the kernel"
                 )
@@ -214,7 +221,9 @@ class Saver:
     def _failed(self, verb: str, error: SaveError) -> Variables:
         what, detail = f"the variables of kernel {self.options.kernel_id}", error.detail and f" ({error.detail})"
         self.log.warning("eg-proxies: %s could not be %s: %s%s.", what, verb, error, detail)
-        return Variables(failure=variable_notices.failure(verb, str(error), needs_operator=type(error) is StoreFailure))
+        return Variables(
+            failure=variable_notices.failure(verb, str(error), needs_operator=isinstance(error, StoreFailure))
+        )
 
     @contextmanager
     def _in_phase(self, phase: Phase) -> Iterator[None]:

@@ -42,8 +42,12 @@ async def applied(pods: PodCache, before: Pod, limit: int) -> None:
     def now() -> Pod:
         return pods.get(before.uid) or before
 
+    def is_decided() -> bool:
+        pod = now()
+        return pod.memory_limit == limit or pod.resize_lacks_room or pod.stopped or pod.deleting
+
     try:
-        await pods.until(lambda: now().memory_limit == limit or now().resize_lacks_room or now().stopped, KUBELET_WAIT)
+        await pods.until(is_decided, KUBELET_WAIT)
         if now().memory_limit != limit:
             raise NotInPlace("its node has no room" if now().resize_lacks_room else "its node did not resize the pod")
     except NotInPlace:

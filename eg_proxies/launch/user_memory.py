@@ -86,8 +86,12 @@ class MemoryReservation:
         await self._local.acquire()
         self._token = uuid.uuid4().hex
         gives_up = self._clock() + STOPPING_WAIT
+
+        async def count() -> list[UserKernel]:
+            return await self._lock_and_count(min(seconds, LONGEST_LOCK))
+
         while True:
-            others = await call(lambda: self._lock_and_count(min(seconds, LONGEST_LOCK)))
+            others = await call(count)
             if needed + sum(each.memory for each in others) <= most:
                 return
             staying = sum(each.memory for each in others if not each.is_stopping)

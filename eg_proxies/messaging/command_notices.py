@@ -40,14 +40,14 @@ def limit_at_wake(limit: int) -> Notice:
     return Notice(f"The memory limit will be {memory_text(limit)} when this kernel wakes.")
 
 
-def moved(limit: int) -> Termination:
-    return Termination(
-        Cause.RESIZED, f"This kernel was moved to a new pod, for a memory limit of {memory_text(limit)}."
-    )
+def moving(limit: int) -> Termination:
+    """It stays true if no pod with that limit is found."""
+    return Termination(Cause.RESIZED, f"This kernel gave up its pod for `%kernel memory {memory_text(limit)}`.")
 
 
-def limit_by_move(termination: Termination, home: str) -> Notice:
-    return Notice(f"{termination.message} {fate(termination.variables, home)}")
+def limit_by_move(limit: int, variables: Variables | None, home: str) -> Notice:
+    what = f"This kernel was moved to a new pod, with a memory limit of {memory_text(limit)}."
+    return Notice(f"{what} {fate(variables, home)}")
 
 
 def limit_waits(limit: int, why_not_in_place: str, variables: Variables | None) -> Notice:

@@ -216,6 +216,7 @@ class MessageRouter:
         """After the restart button, nobody needs telling, and a page sets its debugger up again by itself."""
         self.pages.forget_untold()
         self.debugger.forget()
+        self.replies.execution_count = 0
 
     def close_prompt(self) -> None:
         if self._prompt.is_open:
@@ -364,6 +365,8 @@ class MessageRouter:
             self.sent.replied(request)
             if _asks_exit(reply):
                 self._exit_request = self._exit_request or request
+        if reply.kind == "execute_reply" and isinstance(count := reply.field("execution_count"), int):
+            self.replies.execution_count = count
         if reply.kind == "create_subshell_reply" and len(self._subshells) < MAX_SUBSHELLS:
             self._subshells.add(str(reply.field("subshell_id"))[:100])
         self.clients.send(request.sender, reply)

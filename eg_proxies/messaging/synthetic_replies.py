@@ -15,6 +15,7 @@ class SyntheticReplies:
         self.clients = Clients(clock, limits, buffers_offline, self._as_output)
         # JupyterLab drops the messages that it is still handling as soon as one bears another session.
         self.session = GATEWAY_USERNAME
+        self.execution_count = 0  # of the kernel's last cell
 
     def publish(self, kind: str, content: Json, parent: Json | None = None) -> None:
         self.clients.broadcast(Message.make("iopub", kind, content, parent, self.session))
@@ -43,10 +44,11 @@ class SyntheticReplies:
             self.status("idle", cell.message.header)
 
     def finish_cell(self, cell: Request, text: str) -> None:
-        """One that the gateway has run itself."""
+        """One that the gateway has run itself. JupyterLab shows it as running until it has a number."""
         if cell.message.is_visible_cell:
             self.publish("stream", {"name": "stdout", "text": with_help(text, self._help) + "\n"}, cell.message.header)
-        self._reply(cell, {"status": "ok", "execution_count": None, "payload": [], "user_expressions": {}})
+        content = {"status": "ok", "execution_count": self.execution_count, "payload": [], "user_expressions": {}}
+        self._reply(cell, content)
         self.status("idle", cell.message.header)
 
     def answer(self, request: Request, content: Json) -> None:

@@ -44,6 +44,10 @@ def failure(verb: str, why: str, *, needs_operator: bool) -> str:
     return f"The variables could not be {verb}, because {why}.{' Tell an operator.' if needs_operator else ''}"
 
 
+def still_saved(failed: Variables) -> str:
+    return f"{failed.failure} The save is kept for another try, unless you restart the kernel, which starts it empty."
+
+
 def progress(verb: str, done: int, total: int) -> str:
     return f"{verb} variables: {size_label(done)} of {size_label(total)}" if total else f"{verb} variables"
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from eg_proxies.saves.store import MISSING, STORE_FAILED, Bytes, SaveError, StoreFailure
+from eg_proxies.saves.store import MISSING, STORE_FAILED, Bytes, SaveError, SaveLost, StoreFailure
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore, RetryConfig
@@ -48,7 +48,7 @@ class BucketStore:
             try:
                 return memoryview(await (await self._opened()).get_range_async(name, start=start, length=size))
             except FileNotFoundError as error:
-                raise StoreFailure(MISSING, _first_line(error)) from None
+                raise SaveLost(MISSING, _first_line(error)) from None
 
     async def delete(self, name: str) -> None:
         with _failing(), suppress(FileNotFoundError):

@@ -16,7 +16,7 @@ from itertools import islice
 
 from eg_proxies.manifests.ownership import GatewayIdentity
 from eg_proxies.model.variables import Save
-from eg_proxies.saves.store import Bytes, SaveStore, StoreFailure
+from eg_proxies.saves.store import Bytes, SaveLost, SaveStore, StoreFailure
 
 FORMAT, VERSION = "eg-proxies saved variables", 1
 HEADER_SIZE = 2048
@@ -45,7 +45,7 @@ class Header:
                 raise StoreFailure(f"a newer eg-proxies saved them, in format version {fields['version']}")
             return cls(fields["name"], fields["kernel_id"], GatewayIdentity(**fields["owner"]))
         except (ValueError, LookupError, TypeError):
-            raise StoreFailure(DAMAGED) from None
+            raise SaveLost(DAMAGED) from None
 
 
 def stored_size(size: int) -> int:
@@ -67,12 +67,12 @@ async def verified(store: SaveStore, save: Save, kernel_id: str) -> AsyncGenerat
     head = await store.read(save.name, 0, HEADER_SIZE)
     header, checksum = Header.decode(head), zlib.crc32(head)
     if (header.name, header.kernel_id) != (save.name, kernel_id):
-        raise StoreFailure(DAMAGED, "it is another save")
+        raise SaveLost(DAMAGED, "it is another save")
 
     async def read(start: int) -> Bytes:
         size = min(BLOCK_SIZE + CHECKSUM_SIZE, stored_size(save.size) - start)
         if len(data := await store.read(save.name, start, size)) != size:
-            raise StoreFailure(DAMAGED)
+            raise SaveLost(DAMAGED)
         return data
 
     starts = range(HEADER_SIZE, stored_size(save.size), BLOCK_SIZE + CHECKSUM_SIZE)
@@ -81,7 +81,7 @@ async def verified(store: SaveStore, save: Save, kernel_id: str) -> AsyncGenerat
             block = memoryview(data)[:-CHECKSUM_SIZE]
             checksum = await _checksum(block, checksum)
             if checksum != int.from_bytes(data[-CHECKSUM_SIZE:], "big"):
-                raise StoreFailure(DAMAGED)
+                raise SaveLost(DAMAGED)
             yield block
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from eg_proxies.kube.threads import DaemonThreads
-from eg_proxies.saves.store import MISSING, STORE_FAILED, STORE_FULL, Bytes, StoreFailure
+from eg_proxies.saves.store import MISSING, STORE_FAILED, STORE_FULL, Bytes, SaveLost, StoreFailure
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class FolderStore:
                 with (self._root / name).open("rb") as file:
                     return os.pread(file.fileno(), size, start)
             except FileNotFoundError as error:
-                raise StoreFailure(MISSING, str(error)) from None
+                raise SaveLost(MISSING, str(error)) from None
 
         return await self._run(read)
 

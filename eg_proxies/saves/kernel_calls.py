@@ -29,7 +29,7 @@ ANSWER_WAIT = 15.0
 ABORTED_PAUSE = 0.05
 NO_ANSWER = "the kernel stopped answering"
 
-_SHARED = ("frames", "watchdog", "reasons", "rebuild", "cloudpickle", "environment", "session")
+_SHARED = ("frames", "watchdog", "reasons", "rebuild", "cloudpickle", "module_objects", "environment", "session")
 # Each entry point, after the modules that it needs.
 _MODULES = {
     "listen": ("listen",),

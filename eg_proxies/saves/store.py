@@ -20,6 +20,10 @@ class StoreFailure(SaveError):
     """Only an operator can mend it."""
 
 
+class SaveLost(StoreFailure):
+    """The save is missing or damaged, so that no later attempt could restore it."""
+
+
 STORE_FULL = "the store for saved variables is full"
 STORE_FAILED = "the store for saved variables failed"
 MISSING = "the save is no longer in its store"

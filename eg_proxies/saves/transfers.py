@@ -30,6 +30,7 @@ class Transfer:
     memory_limit: int | None
     done: int = 0  # bytes so far
     total: int = 0  # and in all, once that is known
+    awaits_store: bool = False  # in a restore, as against the kernel
 
     async def trial(self, grant: Grant) -> Variables:
         async def talk(stream: Stream) -> Variables:
@@ -57,9 +58,12 @@ class Transfer:
     async def restore(self, store: SaveStore, save: Save, kernel_id: str) -> Variables:
         async def talk(stream: Stream) -> Variables:
             async with aclosing(verified(store, save, kernel_id)) as blocks:
+                self.awaits_store = True
                 async for block in blocks:
+                    self.awaits_store = False
                     await stream.send(block)
                     self.done += len(block)
+                    self.awaits_store = self.done < self.total
             return await _read_report(stream)
 
         self.total = save.size

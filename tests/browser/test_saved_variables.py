@@ -17,7 +17,8 @@ def test_work_survives_a_sleep_and_the_restart_button_empties_it(gateway, jupyte
     tab.run(SLOW)
     assert "would survive a sleep. Not kept: conn (a socket)." in tab.run("%kernel")
     refused = tab.execute("%kernel memory 64Gi")
-    assert "above max_memory_limit, 8Gi" in tab.result(refused) and tab.red_output(refused)
+    tab.wait_for_output(refused, "above max_memory_limit, 8Gi")
+    assert tab.red_output(refused)
 
     last = tab.execute("%kernel idle 2s")
     await_state(gateway, tab.kernel_id, "suspended")
@@ -42,4 +43,4 @@ def test_a_drain_ends_an_open_prompt_and_keeps_the_variables_with_no_dialog(jupy
     until(lambda: old["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in kube.pods(tab.kernel_id)])
     shown = tab.run("step")
     assert "Restored 1 variable" in shown and shown.endswith("1")
-    assert not tab.dialog()
+    assert not tab.dialog

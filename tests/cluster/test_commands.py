@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 from eglab import images, kube, node
+from eglab.gateway import MANAGER
 from eglab.scenes import EAT_MEMORY, await_state, history, name_of, never_two_pods, quota, row, sleep
 from eglab.session_stores import FileStore
 from eglab.waiting import until
@@ -46,6 +47,7 @@ def test_it_shows_the_kernel_without_waking_it(gateway):
     assert notebook.run("next(rows)").text == "7"
     sleep(gateway, kernel, notebook)
     assert "Asleep since" in notebook.run("%kernel").text
+    assert "would end it" in refusal(notebook, "%kernel memory 64Mi")
     assert "when this kernel wakes" in notebook.run("%kernel memory 400 MiB").text
     assert (kube.pods(kernel), history(gateway, kernel)) == ([], [("suspend", "culled")])
     assert (notebook.run("x").text, limit_of(kernel)) == ("1", 400)
@@ -68,7 +70,7 @@ def test_a_command_takes_its_turn_among_the_cells(gateway):
 
 
 def test_the_idle_timeout_holds_for_later_pods_and_gateways_within_its_bound(make_gateway, tmp_path):
-    gateway = make_gateway(FileStore(tmp_path).env | {"EG_PROXIES_KEEP_KERNELS_ON_EXIT": "true"})
+    gateway = make_gateway(FileStore(tmp_path).env | {"EG_PROXIES_KEEP_KERNELS_ON_EXIT": "true"}, [MANAGER])
     kernel, notebook = opened(gateway)
     assert "max_cull_idle_timeout, 1 d" in refusal(notebook, "%kernel idle 25h")
     assert "max_cull_idle_timeout" in refusal(notebook, "%kernel idle never")
@@ -168,6 +170,7 @@ def test_another_language_is_answered_too_and_told_that_it_keeps_nothing(resizin
     notebook = resizing.notebook(kernel)
     notebook.run("x <- 1")
     assert "Only Python kernels can save" in notebook.run("%kernel").text
+    assert "cannot be measured" in refusal(notebook, "%kernel memory 1Gi")
     assert "Nothing was lost" in notebook.run("%kernel memory 3Gi").text
     assert (notebook.run("cat(x)").text, limit_of(kernel)) == ("1", 3072)
     assert "are gone. Only Python kernels can save" in sleep(resizing, kernel, notebook)

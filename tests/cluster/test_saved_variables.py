@@ -75,7 +75,7 @@ assert round(model.predict(frame[['x']])[1]) == 6 and (forest.predict(frame[['x'
 assert groups.y.sum().sum() == frame.y.sum() == 3675 and grid[0, 0] == corner[0, 0] > 0
 assert figure.axes == [axes] and line.axes is axes
 figure.savefig(io.BytesIO())""")
-        assert (cell.errors, "Restored 14 variables" in cell.stderr, "Not kept" in cell.stderr) == ([], True, False)
+        assert (cell.errors, "Restored 16 variables" in cell.stderr, "Not kept" in cell.stderr) == ([], True, False)
 
 
 def test_a_kernel_at_four_fifths_of_its_limit_survives_its_own_save(gateway):
@@ -204,8 +204,8 @@ def test_a_stop_that_the_api_server_does_not_show_is_reported_by_the_pod(gateway
 
 def test_a_cell_that_will_not_stop_loses_the_variables_within_the_grace_period(gateway):
     overrides = {"spec": {"terminationGracePeriodSeconds": 8}}
-    kernel, notebook = opened(gateway, "import signal; signal.signal(2, signal.SIG_IGN)", pod_overrides=overrides)
-    notebook.wait_for("stream", running := notebook.execute(LONG_CELL))
+    kernel, notebook = opened(gateway, "import signal", pod_overrides=overrides)
+    notebook.wait_for("stream", running := notebook.execute(f"signal.signal(2, signal.SIG_IGN); {LONG_CELL}"))
     kube.evict(kube.pod(kernel))
     [error] = notebook.result(running).errors
     assert f"{LOST} lost" in error["evalue"] and "did not stop when it was interrupted" in error["evalue"]

@@ -7,7 +7,7 @@ import math
 from contextlib import suppress
 
 from eg_proxies.in_kernel import frames
-from eg_proxies.saves.store import MISSING, STORE_FAILED, StoreFailure
+from eg_proxies.saves.store import MISSING, STORE_FAILED, SaveLost, StoreFailure
 
 from .virtual_time import now
 
@@ -34,7 +34,7 @@ class SaveStore:
     async def read(self, name, start, size):
         await self._reach()
         if name not in self._files:
-            raise StoreFailure(MISSING)
+            raise SaveLost(MISSING)
         return self._files[name][start : start + size]
 
     async def delete(self, name):

@@ -89,16 +89,57 @@ async def test_an_interrupt_calls_a_command_off_and_ends_the_cells_behind_it(wor
 
 @scenario(replicas=2, persists=True)
 async def test_a_loss_is_told_on_a_replica_that_did_not_look_until_after_the_next_sleep(world):
-    kernel, notebook, pod = await opened(world, **SAVING)
+    kernel, notebook, _ = await opened(world, **SAVING)
     other = world.open(world.gateways[1], kernel.options.kernel_id)
     other.run()
     await sleep(1)
+    notebook.run("%kernel sleep")
+    await sleep(30)
+    world.saves.clear()
     world.gateways[1].store.failing_until = now() + 60
-    world.cluster.run_out_of_memory(pod)
-    await sleep(20)
     notebook.run()
     notebook.run("%kernel sleep")
     await sleep(100)
     cell = other.run()
     await sleep(10)
-    assert "Out of memory" in cell.notices[0] and "are lost" in cell.notices[0]
+    assert "are gone" in cell.notices[0] and "no longer in its store" in cell.notices[0]
+
+
+@pytest.mark.parametrize("fault", ["failing_until", "stalled_until"])
+@scenario()
+async def test_a_store_that_fails_at_a_wake_costs_the_cell_and_not_the_save(world, fault):
+    [gateway], (kernel, notebook, first) = world.gateways, await opened(world, **SAVING)
+    await sleep(HOUR + 60)
+    setattr(gateway.save_store, fault, now() + 200)
+    refused = notebook.run()
+    await sleep(210)
+    assert (refused.replies, "The save is kept" in refused.notices[0]) == (["error"], True)
+    notebook.run()
+    await sleep(10)
+    assert running_pod(world, kernel).kernel.variables[:-1] == first.kernel.variables
+
+
+@scenario()
+async def test_a_drain_does_not_wait_for_the_trial_of_a_command(world):
+    kernel, notebook, pod = await opened(world, **SAVING)
+    pod.kernel.transfer_time = 18
+    shown = notebook.run("%kernel")
+    await sleep(1)
+    world.cluster.evict(pod)
+    await sleep(100)
+    assert "Run this command again" in shown.notices[0]
+    assert running_pod(world, kernel).kernel.variables == pod.kernel.variables
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@scenario()
+async def test_what_is_said_after_a_move_that_found_no_pod_is_true(world, restarts):
+    kernel, notebook, _ = await opened(world, **SAVING)
+    world.cluster.may_resize, world.cluster.full_until = False, now() + (20 if restarts else 700)
+    move = notebook.run("%kernel memory 4Gi")
+    await sleep(10)
+    await (world.restart(kernel) if restarts else sleep(700))
+    cells = [notebook.run("%kernel"), notebook.run()]
+    await sleep(60)
+    assert ("Its variables are saved" in move.notices[0]) != restarts
+    assert "The limit is 1Gi," in cells[0].notices[0] and "limit of 4Gi" not in str(cells[1].notices)

@@ -49,6 +49,35 @@ KEPT = {
         "Pair = collections.namedtuple('Pair', 'a b'); pair = Pair(Hue.RED, 2)",
         "assert pair.a is Hue.RED is Hue(1) and type(pair) is Pair",
     ),
+    "an enum whose members hold more": (
+        "class Size(enum.Enum):\n S = 1, 'small'\n def __init__(self, rank, label): self.label = label\n"
+        "class Mode(enum.IntFlag):\n R = 1\n W = 2\n RW = 3\n READ = 1",
+        "assert Size.S.label == 'small' and Mode.READ is Mode.R and Mode.RW is Mode.R | Mode.W",
+    ),
+    "a typed named tuple": (
+        "import typing\nclass Run(typing.NamedTuple):\n seed: int\n rate: float = 0.5\n"
+        " def twice(self): return 2 * self.seed\nruns = {'first': Run(1)}",
+        "assert type(runs['first']) is Run and runs['first'].twice() == 2 and Run(3) == (3, 0.5)",
+    ),
+    "a dataclass that is extended later": (
+        "@dataclasses.dataclass\nclass Plain:\n x: int",
+        "@dataclasses.dataclass\nclass Wider(Plain):\n y: int\n"
+        "assert Wider(1, 2).y == 2 and dataclasses.fields(Plain)[0].default is dataclasses.MISSING",
+    ),
+    "a dict whose keys are its attributes": (
+        "class Options(dict):\n def __init__(self, **given): super().__init__(given); self.__dict__ = self\n"
+        "options = Options(depth=1)",
+        "assert options.depth == 1\noptions.depth = 2\nassert options == {'depth': 2}",
+    ),
+    "a cached property": (
+        "import functools\nclass Costly:\n @functools.cached_property\n def value(self): return []\n"
+        "costly = Costly(); costly.value.append(1)",
+        "assert costly.value == [1] and Costly().value == []",
+    ),
+    "a variable that a module uses too": (
+        "from mimetypes import suffix_map\nsuffix_map['.before'] = '.txt'",
+        "suffix_map['.after'] = '.txt'\nassert {'.before', '.after'} <= __import__('mimetypes').suffix_map.keys()",
+    ),
     "slots": (
         "class Slim:\n __slots__ = ('x',)\nslim = Slim(); slim.x = 1",
         "assert slim.x == 1 and not hasattr(slim, '__dict__')",
@@ -125,6 +154,14 @@ KEPT = {
         " 'c': pd.Categorical([1, 2]),"
         " 't': pd.to_datetime(['2020-01-01'] * 2, utc=True), 'i': pd.array([1, None])}).set_index('n')\nframe = make()",
         "pd.testing.assert_frame_equal(frame, make())\nframe.iloc[0, 3] = 5",
+    ),
+    "missing values": (
+        "blanks = pd.read_csv(io.StringIO('a,b\\nx,1\\n,2\\n,3')); labels = {np.nan: 'none'}",
+        "assert len(set(blanks.a)) == 2 and labels[np.nan] == 'none'",
+    ),
+    "numpy's own generator, as scipy's distributions hold it": (
+        "draws = [np.random.mtrand._rand]",
+        "assert draws[0].rand() != np.random.rand() and draws[0] is np.random.mtrand._rand",
     ),
     "frames that share until written to": (
         "sales = pd.DataFrame({'a': [1., 2.], 'b': [3., 4.]}); series = sales['a']\n"
