@@ -34,7 +34,7 @@ def run(rounds: int = 3) -> Table:
 
 
 def _deaths(where: Site) -> Figures:
-    kernel, notebook = where.first_result(where.spec(), KERNEL_MEMORY_LIMIT="300Mi")
+    kernel, notebook = where.first_result(where.spec(save_variables=False), KERNEL_MEMORY_LIMIT="300Mi")
     cell, pod = notebook.execute("import time; time.sleep(600)"), kube.pod(kernel)
     notebook.wait_for("execute_input", cell)
     evicted = time.monotonic()

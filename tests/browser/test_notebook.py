@@ -26,7 +26,7 @@ def test_the_restart_button_brings_a_fresh_pod(gateway, jupyterlab):
 
 
 def test_out_of_memory_and_eviction_show_in_red_and_the_next_cell_runs(gateway, jupyterlab):
-    spec = gateway.spec("small", memory_limit="300Mi")
+    spec = gateway.spec("small", memory_limit="300Mi", save_variables=False)
     set_display_name(gateway.kernels_dir / spec, "Python (300 MiB, sleeps after 1 h)")
     tab = jupyterlab.open(spec)
     cell = tab.execute(EAT_MEMORY)
@@ -58,4 +58,4 @@ def test_a_suspended_kernel_survives_a_reload_and_wakes_at_the_next_cell(gateway
     assert (tab.kernel_id, row(gateway, kernel)["state"], kube.pods(kernel)) == (kernel, "suspended", [])
     output = tab.run("'x' in dir()")
     assert "was suspended because it was idle for 8 s" in output
-    assert output.endswith("False")
+    assert output.endswith("True")

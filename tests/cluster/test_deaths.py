@@ -35,8 +35,13 @@ handlers['usage_request'] = logged
 SIDECAR = "- {name: sidecar, image: {{ kernel_image }}, command: [tini, --, sleep, '600']}"
 
 
+def unsaved(gateway, name="unsaved", **config):
+    """A kernel that saves its variables outlives a warning, as test_saved_variables.py shows."""
+    return gateway.spec(name, save_variables=False, **config)
+
+
 def with_template(gateway, name, extra, **config):
-    spec = gateway.spec(name, **config)
+    spec = unsaved(gateway, name, **config)
     text = (POD % extra).replace("    - {name: sidecar", "  - {name: sidecar")
     (gateway.kernels_dir / spec / "kernel-pod.yaml.j2").write_text(text)
     return spec
@@ -65,7 +70,7 @@ def test_out_of_memory_names_the_limit_and_the_remedy(gateway, sidecar):
     old = kube.pod(kernel)
     message = dies(gateway, kernel, EAT_MEMORY)
     assert "300Mi" in message
-    assert "KERNEL_MEMORY_LIMIT" in message
+    assert "`%kernel memory 600Mi`" in message
     [record] = [
         each for each in gateway.get("/api/eg-proxies/history?cause=oom_killed").json if each["kernel"] == kernel
     ]
@@ -76,7 +81,7 @@ def test_out_of_memory_names_the_limit_and_the_remedy(gateway, sidecar):
 
 
 def test_eviction_deletion_and_exit(gateway):
-    kernel = gateway.start_kernel()
+    kernel = gateway.start_kernel(unsaved(gateway))
     assert "evicted" in dies(gateway, kernel, blow=kube.evict)
     assert "deleted" in dies(gateway, kernel, blow=lambda pod: kube.delete("pods", *place_of(pod)))
     assert "cannot be told apart" in dies(gateway, kernel, "import ctypes; ctypes.string_at(0)")
@@ -120,11 +125,11 @@ def test_a_kill_is_put_down_to_the_limit_unless_the_kernel_was_idle_and_far_belo
     notebook.wait_for("status", where=lambda content: content["execution_state"] == "restarting")
     [error] = notebook.run("1").errors
     assert f"node {node.NAME} most likely ran out of memory" in error["evalue"]
-    assert "KERNEL_MEMORY_LIMIT" not in error["evalue"]
+    assert "%kernel memory" not in error["evalue"]
 
 
 def test_a_deleted_namespace_is_made_again(gateway):
-    kernel = gateway.start_kernel()
+    kernel = gateway.start_kernel(unsaved(gateway))
     namespace = kube.pod(kernel)["metadata"]["namespace"]
     assert "namespace" in dies(gateway, kernel, blow=lambda _: kube.delete("namespaces", namespace))
     assert kube.pod(kernel)["metadata"]["namespace"] == namespace
@@ -161,7 +166,7 @@ def test_a_tainted_node_counts_as_lost(gateway):
 
 
 def test_a_death_that_nobody_watched_is_told_at_the_next_cell(gateway):
-    kernel = gateway.start_kernel()
+    kernel = gateway.start_kernel(unsaved(gateway))
     kube.evict(kube.pod(kernel))
     await_state(gateway, kernel, "suspended")
     assert not kube.pods(kernel)

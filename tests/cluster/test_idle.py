@@ -16,7 +16,7 @@ def await_gone(gateway, kernel):
 
 
 def test_a_kernel_is_warned_suspended_and_woken_by_its_next_cells(gateway):
-    kernel = gateway.start_kernel(KERNEL_CULL_IDLE_TIMEOUT="3s")
+    kernel = gateway.start_kernel(gateway.spec("unsaved", save_variables=False), KERNEL_CULL_IDLE_TIMEOUT="3s")
     before = gateway.metrics()
     notebook, old = gateway.notebook(kernel), kube.pod(kernel)
     last = notebook.execute("x = 1")
@@ -139,7 +139,7 @@ def test_widgets_are_activity_and_reloads_are_not(gateway):
 
 
 def test_max_age_ends_a_busy_kernel_which_is_then_forgotten(gateway):
-    kernel = gateway.start_kernel(gateway.spec("mortal", max_age=3, suspend_timeout=1))
+    kernel = gateway.start_kernel(gateway.spec("mortal", max_age=3, suspend_timeout=1, save_variables=False))
     cell = gateway.notebook(kernel).run("import time; time.sleep(600)")
     assert "maximum age of 3 s" in cell.errors[0]["evalue"]
     await_gone(gateway, kernel)
@@ -148,7 +148,7 @@ def test_max_age_ends_a_busy_kernel_which_is_then_forgotten(gateway):
 
 
 def test_cull_busy_culls_a_silent_cell(gateway):  # the gateway's own memory probes, one a second, must not keep it
-    kernel = gateway.start_kernel(gateway.spec("strict", cull_idle_timeout=3, cull_busy=True))
+    kernel = gateway.start_kernel(gateway.spec("strict", cull_idle_timeout=3, cull_busy=True, save_variables=False))
     assert gateway.notebook(kernel).run("import time; time.sleep(600)").errors[0]["ename"] == "KernelCulled"
 
 

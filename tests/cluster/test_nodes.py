@@ -133,15 +133,16 @@ def test_a_drain_moves_a_kernel_to_the_other_node(second_node, make_gateway):
     gateway = make_gateway()
     kernel = gateway.start_kernel(gateway.spec("movable", tolerations=[TOLERATION]))
     notebook = gateway.notebook(kernel)
+    notebook.run("x = 6")
     second_node.join()
     drain = ["kubectl", "drain", node.NAME, "--force", f"--pod-selector=kernel_id={kernel}"]
     try:
         with never_two_pods(kernel):
             subprocess.run(drain, check=True, capture_output=True)
-            cell = notebook.run("6 * 7")
+            cell = notebook.run("x * 7")
     finally:
         subprocess.run(["kubectl", "uncordon", node.NAME], check=True, capture_output=True)
-    assert (cell.text, [error["ename"] for error in cell.errors], node_of(kernel)) == ("42", ["KernelEvicted"], NAME)
+    assert (cell.text, cell.errors, "was evicted" in cell.stderr, node_of(kernel)) == ("42", [], True, NAME)
 
 
 def network():

@@ -42,6 +42,7 @@ def pair(make_gateway, store, proxy, namespace, first_pod):
     pair = first, make_gateway(env, start=False)
     for gateway in pair:
         gateway.spec("sleepy", cull_idle_timeout=4)
+        gateway.spec("unsaved", save_variables=False)
     with ThreadPoolExecutor() as pool:
         return list(pool.map(lambda gateway: gateway.start(), pair))
 
@@ -164,7 +165,7 @@ def test_a_restart_or_an_interrupt_loads_the_kernel_off_the_event_loop(make_gate
 
 
 def test_a_replica_that_was_cut_off_follows_and_tells_a_death_once(pair, proxy, ledger):
-    kernel = pair[0].start_kernel()
+    kernel = pair[0].start_kernel("unsaved")
     notebook = pair[0].notebook(kernel)
     running = notebook.execute(UNTIL_INTERRUPTED)
     notebook.wait_for("stream", running)

@@ -224,9 +224,10 @@ def test_rights_in_one_namespace_are_enough(make_gateway, namespace):
     kernel = gateway.start_kernel()
     notebook = gateway.notebook(kernel)
     assert gateway.restart(kernel).status == 200
+    notebook.run("x = 1")
     kube.evict(kube.pod(kernel))
-    notebook.wait_for("status", where=lambda content: content["execution_state"] == "restarting")
-    assert notebook.run("1").errors[0]["ename"] == "KernelEvicted"
+    until(lambda: ("end", "evicted") in history(gateway, kernel))
+    assert "Restored 1 variable" in notebook.run("x").stderr
     assert gateway.delete(kernel).status == 204
     assert not kube.items("pods", namespace)
 

@@ -34,6 +34,7 @@ def make_version(make_gateway, namespace):
         shared = {"EG_NAMESPACE": namespace, "EG_PROXIES_KEEP_KERNELS_ON_EXIT": "true"}
         gateway = make_gateway(store.env | shared | env, [MANAGER], venv=venv, start=False)
         gateway.spec("sleepy", cull_idle_timeout=4, cull_warning=0)
+        gateway.spec("unsaved", save_variables=None)  # the release refuses a setting that it does not know
         return gateway
 
     return make
@@ -79,7 +80,7 @@ def leave_three_kernels(gateway):
         return kernel
 
     def dead():
-        kernel = gateway.start_kernel()
+        kernel = gateway.start_kernel("unsaved")
         kube.evict(kube.pod(kernel))
         await_state(gateway, kernel, "suspended")
         return kernel
@@ -146,6 +147,23 @@ def test_kernels_and_history_pass_from_the_release_to_this_code_and_back(make_ve
         fields = ("time", "kernel", "user", "event", "cause", "message")
         read = [[each[field] for field in fields] for each in records(new)]
         assert [each for each in written if [each[field] for field in fields] not in read] == []
+
+
+def test_a_save_that_the_release_has_passed_over_is_never_restored_afterwards(make_version, tmp_path):
+    store = FileStore(tmp_path, "standalone")
+    release, current = make_version(LAST_RELEASE, store), make_version(CURRENT, store)
+    kernel = start(current).start_kernel("sleepy")
+    current.notebook(kernel).run("x = 1")
+    await_state(current, kernel, "suspended")
+    assert (current.stop(), len(list(tmp_path.rglob("*.save")))) == (0, 1)
+
+    cell = start(release).notebook(kernel).run("print('x' in dir()); x = 2")
+    assert (cell.text, "are gone" in cell.stderr) == ("False", True)
+    await_state(release, kernel, "suspended")
+    assert (release.stop(), len(list(tmp_path.rglob("*.save")))) == (0, 1)
+
+    cell = start(current).notebook(kernel).run("print('x' in dir())")
+    assert (cell.text, "are gone" in cell.stderr) == ("False", True)
 
 
 @pytest.mark.parametrize("leader", ["release", "current"])

@@ -41,7 +41,7 @@ def test_a_students_day_and_each_way_round_the_limits(classroom):
     [error] = notebook.run(EAT_MEMORY, 120).errors
     told = "\n".join(error["traceback"])
     assert "home folder, /home/jovyan, are kept" in told
-    assert "KERNEL_MEMORY_LIMIT" not in told, "she may not choose it"
+    assert "%kernel memory" not in told, "she may not choose it"
     assert notebook.run(NOTES).text == "homework.txt"
     large = classroom.start_kernel("large", **ADA)
     assert classroom.notebook(large).run(NOTES).text == "homework.txt"
