@@ -49,6 +49,16 @@ def _write_folder(shell: Any, folder: str) -> None:
     os.chdir(folder)
 
 
+def _read_backend(shell: Any) -> str | None:
+    return sys.modules["matplotlib.pyplot"].get_backend() if "matplotlib.pyplot" in sys.modules else None
+
+
+def _write_backend(shell: Any, backend: str | None) -> None:
+    """IPython shows a figure as a picture only once the backend is loaded, which unpickling a figure does not do."""
+    if backend:
+        importlib.import_module("matplotlib.pyplot").switch_backend(backend)
+
+
 def _read_submodules(shell: Any) -> list[str]:
     """`import xml.dom` binds only `xml`, and importing that again does not bring `xml.dom` back."""
     bound = tuple(f"{value.__name__}." for value in list(shell.user_ns.values()) if type(value) is ModuleType)
@@ -88,6 +98,7 @@ BEFORE_VARIABLES = {
     "os.environ": Item(_read_environ, _write_environ),
     "sys.path": Item(lambda shell: list(sys.path), _write_path),
     "the working directory": Item(lambda shell: str(Path.cwd()), _write_folder),
+    "matplotlib's backend": Item(_read_backend, _write_backend),
 }
 AFTER_VARIABLES = {
     "imported submodules": Item(_read_submodules, _write_submodules),

@@ -121,7 +121,7 @@ EDITS = {
     "typo": ('"memory_limit"', '"memory_limt"', "Did you mean memory_limit?"),
     "comma": ('"2Gi"', '"1,5Gi"', "has a comma"),
     "over": ('"2Gi"', '"9Gi"', "memory_limit=9Gi is above max_memory_limit=8Gi"),
-    "env_over": ('"env": {}', '"env": {"KERNEL_CULL_IDLE_TIMEOUT": "2h"}', "above max_cull_idle_timeout"),
+    "env_over": ('"env": {}', '"env": {"KERNEL_CULL_IDLE_TIMEOUT": "25h"}', "above max_cull_idle_timeout"),
     "volumes": ('"env": {}', '"env": {"KERNEL_VOLUMES": "data"}', "KERNEL_VOLUMES='data'"),
     "timeout": ('"env": {}', '"env": {"KERNEL_LAUNCH_TIMEOUT": "soon"}', "KERNEL_LAUNCH_TIMEOUT='soon'"),
     "root": ('"env": {}', '"env": {"KERNEL_UID": "0"}', "UID"),

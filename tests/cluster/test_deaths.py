@@ -84,7 +84,7 @@ def test_eviction_deletion_and_exit(gateway):
     kernel = gateway.start_kernel(unsaved(gateway))
     assert "evicted" in dies(gateway, kernel, blow=kube.evict)
     assert "deleted" in dies(gateway, kernel, blow=lambda pod: kube.delete("pods", *place_of(pod)))
-    assert "cannot be told apart" in dies(gateway, kernel, "import ctypes; ctypes.string_at(0)")
+    assert "by a crash or by a call to exit" in dies(gateway, kernel, "import ctypes; ctypes.string_at(0)")
     assert [cause for _, cause in history(gateway, kernel)] == ["evicted", "deleted", "exited"]
 
 

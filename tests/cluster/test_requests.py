@@ -89,7 +89,7 @@ def test_the_pod_honours_egs_variables_and_passes_pod_security(make_gateway, mak
         ({"KERNEL_MEMORY": "100%"}, 400, ["KERNEL_MEMORY='100%' "]),
         ({"KERNEL_MEMORY_LIMIT": "1,5Gi"}, 400, ["KERNEL_MEMORY_LIMIT", "comma"]),
         ({"KERNEL_MEMORY": "2Gi", "KERNEL_MEMORY_LIMIT": "1Gi"}, 400, ["2Gi", "1Gi"]),
-        ({"KERNEL_CULL_IDLE_TIMEOUT": "2h"}, 400, ["2 h", "1 h"]),
+        ({"KERNEL_CULL_IDLE_TIMEOUT": "25h"}, 400, ["1 d 1 h", "max_cull_idle_timeout"]),
         ({"KERNEL_NAMESPACE": "../nodes"}, 400, ["KERNEL_NAMESPACE"]),
         ({"KERNEL_GPUS": "many"}, 400, ["KERNEL_GPUS"]),
         ({"KERNEL_USERNAME": "root"}, 403, ["'root' is not authorized"]),

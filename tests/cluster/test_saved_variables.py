@@ -75,7 +75,7 @@ assert round(model.predict(frame[['x']])[1]) == 6 and (forest.predict(frame[['x'
 assert groups.y.sum().sum() == frame.y.sum() == 3675 and grid[0, 0] == corner[0, 0] > 0
 assert figure.axes == [axes] and line.axes is axes
 figure.savefig(io.BytesIO())""")
-        assert (cell.errors, "Restored 16 variables" in cell.stderr, "Not kept" in cell.stderr) == ([], True, False)
+        assert (cell.errors, "Restored 15 variables" in cell.stderr, "Not kept" in cell.stderr) == ([], True, False)
 
 
 def test_a_kernel_at_four_fifths_of_its_limit_survives_its_own_save(gateway):
