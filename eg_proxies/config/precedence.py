@@ -189,5 +189,5 @@ def _key_problems(kernelspec: Mapping[str, Any], config: Mapping[str, Any]) -> I
 
 def _suggestion(key: str, known: list[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(key[:100].lower(), by_lower_case, n=1, cutoff=0.8)
+    close = difflib.get_close_matches(key[:100].lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""

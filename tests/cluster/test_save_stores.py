@@ -52,7 +52,7 @@ def test_s3_holds_a_save_that_another_replica_restores_and_a_frozen_one_still_fr
     first, second = make_gateway(env), make_gateway(env)
     assert "s3://saves/gateway can be listed" in first.cli("doctor").stdout
     kernel, notebook = opened(first, DATA)
-    sleep(first, kernel, notebook)
+    assert "Saved 2 variables" in sleep(first, kernel, notebook)
     [name] = s3.names()
     assert name.startswith("gateway/") and not list(tmp_path.rglob("*.save"))
     first.kill()

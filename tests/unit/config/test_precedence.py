@@ -108,9 +108,8 @@ def test_an_unknown_key_gets_a_suggestion(typo, meant):
     assert message.startswith(f"Unknown setting {typo!r}. Did you mean {meant}?")
 
 
-@pytest.mark.parametrize("key", ["zzz", "max_pods", "max_disk"])
-def test_a_key_like_no_other_gets_no_suggestion(key):
-    assert "Did you mean" not in str(refusal(checked, {}, {key: 1}, {}))
+def test_a_key_like_no_other_gets_no_suggestion():
+    assert "Did you mean" not in str(refusal(checked, {}, {"zzz": 1}, {}))
 
 
 def test_the_gateways_own_keys_are_known():

@@ -167,7 +167,8 @@ KEPT = {
         "sales = pd.DataFrame({'a': [1., 2.], 'b': [3., 4.]}); series = sales['a']\n"
         "renamed = sales.rename(columns=str.upper)",
         "series.iloc[0] = 9; sales.iloc[1, 1] = 8\n"
-        "assert (sales.iloc[0, 0], renamed.iloc[0, 0], renamed.iloc[1, 1], sales.iloc[1, 1]) == (1, 1, 4, 8)",
+        "assert sales.iloc[0, 0] == (9 if pd.__version__ < '3' else 1)\n"  # in pandas 2 a column is a view
+        "assert (renamed.iloc[0, 0], renamed.iloc[1, 1], sales.iloc[1, 1]) == (1, 4, 8)",
     ),
 }
 LEFT_OUT = {
