@@ -81,7 +81,8 @@ def _is_ready(server: S3, filer_port: int) -> bool:
     with suppress(requests.RequestException, BaseError, FileNotFoundError), requests.Session() as session:
         session.trust_env = False
         session.post(f"http://127.0.0.1:{filer_port}/buckets/{BUCKET}/", timeout=5)
-        server.bucket.put("ready", bytes(2**20))  # a small one would need no volume, and those take longest to start
+        # In several parts: it takes one at once, but holds the rest until it has made its volumes, after 15 s.
+        server.bucket.put("ready", bytes(15 * 2**20), chunk_size=5 * 2**20)
         server.bucket.delete("ready")
         return True
     return False
