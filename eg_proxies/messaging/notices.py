@@ -11,7 +11,7 @@ from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import MAX_MEMORY, MIB, memory_text
 from eg_proxies.config.policy import ResourceLimits, memory_ceiling_name
 from eg_proxies.messaging.variable_notices import fate, not_kept
-from eg_proxies.model.causes import Cause, Remedy, Termination
+from eg_proxies.model.causes import Cause, Loss, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.variables import Variables
 
@@ -43,6 +43,7 @@ _REMEDIES = {
 class Notice:
     text: str
     error: str = ""  # the name of a red error; without one it is a line on stderr
+    loss: Loss = Loss.ALL  # the worst that a page need not be told of again, once this has ended its cell
 
 
 class Outlook(Enum):
@@ -119,7 +120,8 @@ def interrupting(why: str) -> Notice:
 def start_failed(refusal: Refusal, earlier: Termination | None, variables: Variables | None, home: str) -> Notice:
     what = fate(variables, home, earlier.cause if earlier else None)
     remedy = _AFTER_FAILED_START.get(refusal.reason, "Run a cell to try again. If that fails too, ask an operator.")
-    return Notice(f"{launch_failure(str(refusal), earlier, None).message}\n{what} {remedy}", "KernelStartFailed")
+    failure = launch_failure(str(refusal), earlier, variables)
+    return Notice(f"{failure.message}\n{what} {remedy}", "KernelStartFailed", failure.loss)
 
 
 def launch_failure(why: str, earlier: Termination | None, variables: Variables | None) -> Termination:

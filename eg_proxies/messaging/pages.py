@@ -69,13 +69,13 @@ class Pages:
         for page in self._pages.values():
             page.untold = _more_telling(page.untold, termination)
 
-    def mark_told(self, name: str | None) -> None:
-        """That page, or one on another replica, has heard. The others that are open now still have to."""
+    def mark_told(self, name: str | None, loss: Loss = Loss.ALL) -> None:
+        """That page, or one on another replica, has heard of such a loss. The other open pages still have to."""
         if self.untold:
             self.announce_to_open_pages(self.untold)
             self.untold = None
-        if name and name in self._pages:
-            self._pages[name].untold = None
+        if name and (page := self._pages.get(name)) and page.untold and page.untold.loss <= loss:
+            page.untold = None
 
     def forget_untold(self) -> None:
         self.untold = None

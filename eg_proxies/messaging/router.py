@@ -320,7 +320,7 @@ class MessageRouter:
         if first:
             self.replies.end_cell(first, notice)
             if notice and notice is not notices.INTERRUPTED and first.sender in self.clients:
-                self.pages.mark_told(first.message.page)
+                self.pages.mark_told(first.message.page, notice.loss)
         _in_slices(
             partial(self.replies.end_cell, request, None)
             if request.message.is_cell

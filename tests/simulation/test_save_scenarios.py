@@ -143,3 +143,19 @@ async def test_what_is_said_after_a_move_that_found_no_pod_is_true(world, restar
     await sleep(60)
     assert ("Its variables are saved" in move.notices[0]) != restarts
     assert "The limit is 1Gi," in cells[0].notices[0] and "limit of 4Gi" not in str(cells[1].notices)
+
+
+@scenario()
+async def test_a_failed_start_that_speaks_of_a_save_does_not_hide_an_earlier_loss(world):
+    [gateway], (kernel, notebook, first) = world.gateways, await opened(world, **SAVING)
+    other = world.open(gateway, kernel.options.kernel_id)
+    other.run("exit()")
+    await sleep(30)
+    other.run()
+    await sleep(HOUR + 60)
+    world.cluster.refusing_until = now() + HOUR
+    refused = notebook.run()
+    await sleep(HOUR + 60)
+    cell = notebook.run()
+    await sleep(30)
+    assert (first.live, "Saved" in refused.notices[0], "asked to exit" in cell.notices[0]) == (False, True, True)
