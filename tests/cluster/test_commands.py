@@ -123,7 +123,8 @@ def test_if_they_cannot_be_saved_the_limit_waits_for_the_next_restart(gateway, s
 
 def test_where_no_node_has_room_the_kernel_keeps_its_variables_and_its_earlier_limit(resizing):
     """Its request follows its limit, since the two are equal."""
-    kernel, notebook = opened(resizing, memory_request="300Mi", max_memory_limit="1Pi", wake_timeout=8)
+    user = {"KERNEL_USERNAME": uuid.uuid4().hex}  # or the pending pod would use up another test's max_memory_per_user
+    kernel, notebook = opened(resizing, env=user, memory_request="300Mi", max_memory_limit="1Pi", wake_timeout=8)
     told = refusal(notebook, "%kernel memory 100Ti")
     assert "Insufficient memory" in told and "keeps its earlier limit" in told
     assert (notebook.run("x").text, limit_of(kernel)) == ("1", 300)
