@@ -37,7 +37,7 @@ SIDECAR = "- {name: sidecar, image: {{ kernel_image }}, command: [tini, --, slee
 
 def unsaved(gateway, name="unsaved", **config):
     """A kernel that saves its variables outlives a warning, as test_saved_variables.py shows."""
-    return gateway.spec(name, save_variables=False, **config)
+    return gateway.spec(name, **{"save_variables": False} | config)
 
 
 def with_template(gateway, name, extra, **config):
@@ -136,7 +136,8 @@ def test_a_deleted_namespace_is_made_again(gateway):
     assert kube.items("rolebindings", namespace)
 
 
-def test_preemption(gateway):
+@pytest.mark.parametrize("saves", [False, True])
+def test_preemption(gateway, saves):
     seat, important = f"example.com/seat-{uuid.uuid4().hex[:6]}", f"important-{uuid.uuid4().hex[:6]}"
     kube.patch("nodes", node.NAME, None, {"status": {"capacity": {seat: "1"}}}, "status")
     kube.create(
@@ -144,10 +145,14 @@ def test_preemption(gateway):
     )
     try:
         resources = f"resources: {{limits: {{{seat}: 1}}}}"
-        kernel = gateway.start_kernel(with_template(gateway, "humble", resources))
-        gateway.start_kernel(with_template(gateway, "proud", resources, priority_class=important))
+        kernel = gateway.start_kernel(with_template(gateway, "humble", resources, save_variables=saves))
+        with gateway.notebook(kernel) as notebook:
+            notebook.run("x = 1")
+        proud = gateway.start_kernel(with_template(gateway, "proud", resources, priority_class=important))
         await_state(gateway, kernel, "suspended")
         assert history(gateway, kernel) == [("end", "preempted")]
+        assert gateway.delete(proud).status == 204
+        assert gateway.notebook(kernel).run("'x' in dir()").text == str(saves)
     finally:
         kube.delete("priorityclasses", important)
         kube.patch("nodes", node.NAME, None, {"status": {"capacity": {seat: None}}}, "status")
