@@ -6,8 +6,8 @@ from statistics import median
 
 from .clients import MARK, Client, OtherUser, other_user, start
 from .meters import peak_bytes, reset_peak, resident_bytes, rest
-from .sites import OURS, in_turns, site
-from .tables import Figures, Table, Target, at_most, exactly, share_of_stock
+from .sites import in_turns, site
+from .tables import Figures, Table, at_most, exactly, median_at_most, share_of_stock
 
 ROUND_TRIP = "A trivial cell's round trip (ms)"
 FLOOD, LARGE, REQUEST = "Flood", "Large output", "Large request"
@@ -20,7 +20,7 @@ MEMORY_GROWTH = "{}: peak growth, full size ÷ a tenth"
 
 # Smaller figures than these are mostly noise, so a tenth counts as at least this much.
 LEAST_SECONDS, LEAST_MIB = 0.05, 4
-LINEAR = Target("≤ 12", lambda samples: median(samples[OURS]) <= 12)
+LINEAR = median_at_most(12)
 
 REQUEST_LISTS = 2_000_000  # 8 MB of empty lists, which are among the slowest JSON to parse
 

@@ -5,7 +5,6 @@ import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
 
 from eglab import node
 from eglab.kernelspecs import SCIENCE_IMAGE
@@ -16,7 +15,7 @@ from eglab.scenes import await_state, history
 from .clients import OtherUser, other_user, start
 from .meters import peak_bytes, reset_peak, resident_bytes, rest, seconds
 from .sites import OURS, Site, compute, in_turns, site
-from .tables import Figures, Table, Target, at_most, exactly
+from .tables import Figures, Table, at_most, exactly, median_at_most
 
 COPY, SAVE, RESTORE = "Plain copy (s)", "Save (s)", "Restore (s)"
 WAKE = "The whole wake, to first result (s)"
@@ -32,14 +31,10 @@ SEND = "import socket\nwith socket.create_connection({address}) as link: link.se
 def run(rounds: int = 5, megabytes: int = 1000) -> Table:
     targets = {WAIT: at_most(0.1), MEMORY: at_most(100), DEATHS: exactly(0)}
     for step in ("Save", "Restore"):
-        targets |= {AGAINST_COPY.format(step): _median_at_most(3), AGAINST_TENTH.format(step): _median_at_most(10)}
+        targets |= {AGAINST_COPY.format(step): median_at_most(3), AGAINST_TENTH.format(step): median_at_most(10)}
     table = Table(f"An array of {megabytes:,} MB, saved in a folder (rounds: {rounds})", [OURS])
     table.add_rounds(in_turns(rounds, lambda _: _round(megabytes * 10**6), [OURS]), targets)
     return table
-
-
-def _median_at_most(limit: float) -> Target:
-    return Target(f"≤ {limit:g}", lambda samples: median(samples[OURS]) <= limit)
 
 
 def _round(size: int) -> Figures:

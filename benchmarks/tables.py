@@ -21,6 +21,11 @@ def at_most(limit: float) -> Target:
     return Target(f"≤ {limit:g}", lambda samples: max(samples[OURS]) <= limit)
 
 
+def median_at_most(limit: float) -> Target:
+    """For a ratio of two noisy measurements."""
+    return Target(f"≤ {limit:g}", lambda samples: median(samples[OURS]) <= limit)
+
+
 def exactly(count: float) -> Target:
     return Target(f"{count:g}", lambda samples: set(samples[OURS]) == {count})
 

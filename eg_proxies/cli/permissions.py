@@ -55,7 +55,7 @@ def _needs(namespaces: list[str], plans: list[Plan]) -> Iterator[tuple[Right, St
 
 async def _rights(access: Access, namespaces: list[str], plans: list[Plan]) -> AsyncIterator[Finding]:
     for right, status, loss in _needs(namespaces, plans):
-        where = f"in namespace {right.namespace}" if right.namespace else "across the cluster"
+        where = _where(right.namespace)
         if denied := await access.denied(right):
             role = "Role" if right.namespace else "ClusterRole"
             rule = f'{{apiGroups: ["{right.group}"], resources: [{right.resource}], verbs: [{", ".join(denied)}]}}'
@@ -64,9 +64,13 @@ async def _rights(access: Access, namespaces: list[str], plans: list[Plan]) -> A
             yield Finding("ok", right.resource, f"{', '.join(right.verbs)} {where}")
 
 
+def _where(namespace: str) -> str:
+    return f"in namespace {namespace}" if namespace else "across the cluster"
+
+
 async def _resizing(access: Access, namespace: str, plans: list[Plan]) -> Finding:
     """The right is optional, so its lack is a warning only where a setting depends on it."""
-    where = f"in namespace {namespace}" if namespace else "across the cluster"
+    where = _where(namespace)
     if not await access.denied(right := Right("pods/resize", ("patch",), namespace)):
         return Finding("ok", right.resource, f"patch {where}, so memory limits change in place")
     remedy = "To change limits in place, apply etc/helm/optional-role.yaml."
