@@ -33,11 +33,12 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._poller = select.poll()
-        self._poller.register(connection, select.POLLRDHUP)
 
     def is_closed(self) -> bool:
-        return bool(self._poller.poll(0))
+        """The watchdog's signal may call this from within itself, which a shared poll object would refuse."""
+        poller = select.poll()
+        poller.register(self._connection, select.POLLRDHUP)
+        return bool(poller.poll(0))
 
     def send(self, data: bytes | memoryview) -> None:
         try:
