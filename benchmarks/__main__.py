@@ -11,13 +11,28 @@ from typing import Any
 from eglab import node
 from eglab.paths import INSIDE
 
-from . import ceilings, classroom, data_path, large_save, latency, reactions, scale, slow_pull, small_save, stuck, wake
+from . import (
+    ceilings,
+    classroom,
+    data_path,
+    large_save,
+    latency,
+    reactions,
+    scale,
+    slow_pull,
+    small_save,
+    stuck,
+    wake,
+    warm_pool,
+)
 from .tables import Table
 
 # Each with the sizes of its trial run.
 BENCHMARKS: dict[str, tuple[Callable[..., Table], dict[str, Any]]] = {
     "latency": (latency.run, {}),
     "wake": (wake.run, {}),
+    "warm-pool": (warm_pool.alone, {}),
+    "warm-classroom": (warm_pool.classroom, {"users": 4}),
     "small-save": (small_save.run, {}),
     "large-save": (large_save.run, {"megabytes": 100}),
     "reactions": (reactions.run, {}),

@@ -8,6 +8,7 @@ import typer
 
 from eg_proxies.cli import kernel_json, sources, surprises
 from eg_proxies.cli.terminal import AsJson, ConfigFile, print_json, print_table, say
+from eg_proxies.cli.warm_pools import pool_of, reservation
 from eg_proxies.config.kinds import KEY
 from eg_proxies.config.parsing.scalars import is_blank
 from eg_proxies.config.precedence import FLAVOURS, Origin, variable
@@ -35,6 +36,7 @@ class Verdict:
     display_name: str | None = None
     settings: dict[str, Effective] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    warm_pool: str | None = None  # what it reserves
 
 
 def check(
@@ -83,6 +85,9 @@ def judge(name: str, folder: Path | None, gateway: GatewayConfig) -> tuple[Verdi
             verdict.proxy, verdict.launch, verdict.image = found.proxy, found.launch, found.plan.image
             verdict.settings = _effective(found, flavoured)
             verdict.warnings += surprises.in_policy(spec.document, found, flavoured)
+            pool, missing = pool_of(found.plan)
+            verdict.warm_pool = reservation(pool) if pool else None
+            verdict.warnings += missing
         elif idle := [key for key in proxy_stanza(spec.document).get("config", {}) if key in KERNELSPEC_SETTINGS]:
             verdict.warnings.append(f"Only a managed class applies {', '.join(idle)}. See eg-proxies adopt.")
     except Refusal as refusal:
@@ -97,6 +102,8 @@ def _print(verdict: Verdict) -> None:
         say(f"{verdict.path}: ok. {verdict.image} is launched {verdict.launch}.")
         rows = [(name, setting.text, setting.source) for name, setting in verdict.settings.items()]
         print_table(("SETTING", "VALUE", "FROM"), rows, indent="  ")
+        if verdict.warm_pool:
+            say(f"  Warm pool: {verdict.warm_pool} It needs the right to patch pods, which doctor checks.")
     else:
         say(f"{verdict.path}: not managed. Its class_name is not one of ours, so no policy applies.")
     for warning in verdict.warnings:

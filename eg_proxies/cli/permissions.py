@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import closing
 
 from eg_proxies.cli.findings import Finding, Status
+from eg_proxies.cli.warm_pools import examine_pools
 from eg_proxies.kube.access import Access, Right
 from eg_proxies.kube.api import ApiError
 from eg_proxies.launch.plan import Plan
@@ -22,6 +23,7 @@ async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], plans: 
             findings = [Finding("ok", "API server", f"Kubernetes {await access.server_version()}")]
             findings += [finding async for finding in _rights(access, namespaces, plans)]
             findings += [await _resizing(access, namespace, plans) for namespace in namespaces or [""]]
+            findings += [finding async for finding in examine_pools(access, gateway, plans)]
             if not namespaces:
                 role = gateway.environ.get("EG_KERNEL_CLUSTER_ROLE", "cluster-admin")
                 findings.append(await _kernel_role(access, role, gateway.namespace))

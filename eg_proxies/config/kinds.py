@@ -15,6 +15,7 @@ from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text, pars
 from eg_proxies.config.parsing.scalars import parse_count, parse_share, parse_switch, parse_text, tidy
 from eg_proxies.config.parsing.structures import parse_objects
 from eg_proxies.config.parsing.user_patterns import parse_namespace
+from eg_proxies.config.parsing.warm_pool import parse_modules, parse_pool_size
 from eg_proxies.config.signatures import parse_key
 
 
@@ -47,6 +48,8 @@ ENV_SOURCES = Kind("list", pod_parts.parse_env_sources, json.dumps)
 POD_OVERRIDES = Kind("mapping", pod_parts.parse_pod_overrides, json.dumps)
 SECRET_NAMES = Kind("words", pod_parts.parse_secret_names, json.dumps)
 CHOICES = Kind("words", parse_choices, json.dumps)
+POOL_SIZE = Kind("count", parse_pool_size, str)
+MODULES = Kind("words", parse_modules, json.dumps)
 KEY = Kind("text", parse_key, lambda _: "set, and not shown")
 
 

@@ -163,6 +163,16 @@ class KernelSettings:
         TEXT, None, "How users reach an operator. It ends every notice that tells them to ask one."
     )
 
+    warm_pool: int = _setting(
+        kinds.POOL_SIZE,
+        0,
+        """How many started Python kernels each gateway replica keeps waiting for this kernelspec.
+        It needs a fixed `namespace`, and the right to patch pods.""",
+    )
+    warm_imports: list[str] | None = _setting(
+        kinds.MODULES, None, "The modules that a waiting kernel imports beforehand. No name is bound."
+    )
+
     breaker_threshold: int = _setting(
         COUNT, 3, "How many failures in a row, of one image for one reason, make further launches fail at once."
     )

@@ -10,7 +10,7 @@ from eg_proxies.gateway.setup import join_gateway
 
 
 class ManagedMappingKernelManager(RemoteMappingKernelManager):
-    """Starts our routes, guards and sweep with the gateway, and not at its first launch. Flavours need it."""
+    """Starts our routes, guards, sweep and pools with the gateway, and not at its first launch. Flavours need it."""
 
     joins_at_start_up = True
 

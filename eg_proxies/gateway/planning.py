@@ -57,7 +57,11 @@ def plan_for(proxy: Any, command: list[str], env: dict[str, str], placement: Pla
 def relaunch_arguments(manager: Any) -> tuple[list[str], dict[str, Any]]:
     """What `launch_process` gets at a restart: as at the first start, the request's variables over the kernelspec's."""
     manager._capture_user_overrides(**manager._launch_args)
-    command, options = manager.pre_start_kernel(**manager._launch_args)
+    return launch_arguments(manager, manager._launch_args)
+
+
+def launch_arguments(manager: Any, arguments: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    command, options = manager.pre_start_kernel(**arguments)
     env = options["env"] | manager.user_overrides | {"KERNEL_GATEWAY": "1"}
     return command, options | {"env": {key: env[key] for key in env if key not in ("EG_AUTH_TOKEN", "KG_AUTH_TOKEN")}}
 

@@ -24,6 +24,7 @@ from eg_proxies.launch.launcher import Launcher
 from eg_proxies.messaging.zmq_transport import ZmqTransport
 from eg_proxies.model.tasks import Tasks
 from eg_proxies.model.types import Clock
+from eg_proxies.pool.pool import Planner
 from eg_proxies.runtime.registry import KernelRegistry
 from eg_proxies.runtime.status import Gauges
 from eg_proxies.saves.stores import SaveStores, default_location
@@ -34,7 +35,7 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Runtime:
-    """`endpoint` tells this process from others on its host. A program that is no gateway has no guards."""
+    """`endpoint` tells this process from others on its host. A program that is no gateway has no guards and no pool."""
 
     def __init__(
         self,
@@ -42,6 +43,7 @@ class Runtime:
         endpoint: Callable[[], str],
         store: GatewaySessionStore | None,
         guards: tuple[EnvLeakGuard, AccessGuard] | None,
+        planner: Planner | None = None,
     ) -> None:
         epoch, host = time.time() - time.monotonic(), socket.gethostname()
         self.clock: Clock = lambda: epoch + time.monotonic()  # which does not jump
@@ -58,9 +60,10 @@ class Runtime:
         pod = (
             (_OWN_NAMESPACE.read_text().strip(), os.environ.get("HOSTNAME", host)) if _OWN_NAMESPACE.exists() else None
         )
+        self.tasks = Tasks(log)
         launcher = Launcher(
             clock=self.clock,
-            tasks=Tasks(log),
+            tasks=self.tasks,
             metrics=self.metrics,
             gateway=ThisGateway(api, lambda: f"{host}/{ip}/{endpoint()}", pod, persists=store is not None),
             admission=Admission(),
@@ -71,7 +74,9 @@ class Runtime:
         )
         namespace = k8s.enterprise_gateway_namespace
         saves = SaveStores(log, launcher.tasks, default_location(store.root if store else None))
-        self.registry = KernelRegistry(log, api, launcher, self.history, store, saves, namespace, self._finished)
+        self.registry = KernelRegistry(
+            log, api, launcher, self.history, store, saves, namespace, self._finished, planner
+        )
         self.metrics.registry.register(Gauges(self.registry, launcher.admission, launcher.breaker))
 
     def warn_once(self, message: str) -> None:

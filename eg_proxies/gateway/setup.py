@@ -14,6 +14,7 @@ from eg_proxies.gateway.env_leak_guard import EnvLeakGuard
 from eg_proxies.gateway.hooks import before_exit, hook_kernel_manager, hook_restart_route, hook_revival
 from eg_proxies.gateway.kernelspecs import OfferedKernelspecs
 from eg_proxies.gateway.library import library_runtime
+from eg_proxies.gateway.pool_planning import plan_waiting_pod, pooled_kernelspecs
 from eg_proxies.gateway.routes import Sources, add_routes
 from eg_proxies.gateway.runtime import Runtime
 from eg_proxies.gateway.session_store import GatewaySessionStore
@@ -33,7 +34,8 @@ def runtime_for(manager: Any) -> Runtime:
 def join_gateway(app: Any) -> Runtime:
     store = GatewaySessionStore(app) if app.kernel_session_manager.enable_persistence else None
     access = AccessGuard(app)
-    runtime = Runtime(app.log, lambda: f"{app.ip}:{app.port}", store, (EnvLeakGuard(app.kernel_manager), access))
+    guards = EnvLeakGuard(app.kernel_manager), access
+    runtime = Runtime(app.log, lambda: f"{app.ip}:{app.port}", store, guards, partial(plan_waiting_pod, app))
     operator = resolve({}, traitlets_values(app.config), os.environ)
     for warning in filter(None, [*unknown_variables(os.environ), operator.problem]):
         runtime.warn_once(warning)
@@ -42,6 +44,7 @@ def join_gateway(app: Any) -> Runtime:
 
     if getattr(app.kernel_manager, "joins_at_start_up", False):
         OfferedKernelspecs(app, runtime.warn_once).install()
+        runtime.tasks.spawn(_fill_pools(app, runtime))
     elif early := needing_our_manager(operator, os.environ):
         runtime.warn_once(f"{early} Set kernel_manager_class to eg_proxies.ManagedMappingKernelManager.")
     access.install(app.log, runtime.metrics)
@@ -61,3 +64,8 @@ def join_gateway(app: Any) -> Runtime:
     asyncio.get_event_loop().call_soon(handle_sigterm_on_loop, app)
     local_ips()  # jupyter_client runs a program to find them, and would do so on the event loop at the first launch
     return runtime
+
+
+async def _fill_pools(app: Any, runtime: Runtime) -> None:
+    for name in await pooled_kernelspecs(app):
+        runtime.registry.pools.keep(name)

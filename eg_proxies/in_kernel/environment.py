@@ -28,6 +28,7 @@ def _read_environ(shell: Any) -> dict[str, str | None]:
     """Only what differs from the start of the process. The rest belongs to the pod, and differs in the next."""
     entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     first = dict(entry.split("=", 1) for entry in entries if "=" in entry)
+    first.update(shell.meta.get("eg_proxies_environ", {}))  # which claim.py has set, in a pod from the warm pool
     return {name: os.environ.get(name) for name in {*first, *os.environ} if first.get(name) != os.environ.get(name)}
 
 

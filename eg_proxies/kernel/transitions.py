@@ -248,7 +248,7 @@ class Transitions:
             """The session names what is about to be made, so that another gateway could clean up after this one."""
             self.machine.move(
                 State.STARTING,
-                pod_name=plan.name,
+                pod_name=footprint.pod_name,
                 owns_namespace=plan.placement.owns_namespace,
                 application=footprint.application,
                 has_companions=footprint.has_companions,

@@ -23,6 +23,14 @@ class Right:
         return _GROUPS.get(self.resource, "")
 
 
+async def is_allowed(api: Api, verb: str, right: Right) -> bool:
+    resource, _, part = right.resource.partition("/")
+    asked = {"verb": verb, "group": right.group, "resource": resource, "namespace": right.namespace}
+    asked |= {"subresource": part} if part else {}
+    review = await api.create(path("selfsubjectaccessreviews"), {"spec": {"resourceAttributes": asked}})
+    return bool(review["status"]["allowed"])
+
+
 class Access(Api):
     @cached_property
     def timeouts(self) -> Timeouts:
@@ -38,15 +46,7 @@ class Access(Api):
 
     async def denied(self, right: Right) -> list[str]:
         """The verbs of `right` that this account lacks."""
-
-        async def allowed(verb: str) -> bool:
-            resource, _, part = right.resource.partition("/")
-            asked = {"verb": verb, "group": right.group, "resource": resource, "namespace": right.namespace}
-            asked |= {"subresource": part} if part else {}
-            review = await self.create(path("selfsubjectaccessreviews"), {"spec": {"resourceAttributes": asked}})
-            return bool(review["status"]["allowed"])
-
-        answers = await asyncio.gather(*map(allowed, right.verbs))
+        answers = await asyncio.gather(*(is_allowed(self, verb, right) for verb in right.verbs))
         return [verb for verb, answer in zip(right.verbs, answers, strict=True) if not answer]
 
     async def binding_refusal(self, cluster_role: str, namespace: str) -> str | None:

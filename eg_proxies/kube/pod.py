@@ -5,6 +5,7 @@ from datetime import datetime
 
 from kubernetes.utils import parse_quantity
 
+from eg_proxies.manifests.names import CLAIMED_ANNOTATION
 from eg_proxies.manifests.pod import GPU
 from eg_proxies.model.types import Json
 
@@ -36,7 +37,7 @@ class Pod:
     name: str
     namespace: str
     is_kernel: bool  # as against one of Spark's executors
-    created: float
+    created: float  # or when it was claimed from the warm pool
     node: str
     ip: str
     node_ip: str
@@ -94,7 +95,7 @@ def read_pod(pod: Json) -> Pod:
         name=meta["name"],
         namespace=meta["namespace"],
         is_kernel=labels.get("component") == "kernel",
-        created=_time(meta["creationTimestamp"]),
+        created=_time(meta.get("annotations", {}).get(CLAIMED_ANNOTATION) or meta["creationTimestamp"]),
         node=spec.get("nodeName", ""),
         ip=_address(status),
         node_ip=status.get("hostIP", ""),
@@ -180,3 +181,11 @@ def _need(volume: Json) -> tuple[str, str] | None:
         if key in volume.get(kind, ()) and not volume[kind].get("optional"):
             return plural, volume[kind][key]
     return None
+
+
+def reserved(manifest: Json) -> tuple[int, int, int]:
+    """The bytes, millicores and GPUs that a pod's containers reserve. A limit stands in for a missing request."""
+    parts = [container.get("resources") or {} for container in manifest["spec"]["containers"]]
+    amounts = [(part.get("limits") or {}) | (part.get("requests") or {}) for part in parts]
+    memory, cpu, gpus = (sum(parse_quantity(each.get(name, 0)) for each in amounts) for name in ("memory", "cpu", GPU))
+    return int(memory), int(cpu * 1000), int(gpus)

@@ -8,7 +8,7 @@ from eg_proxies.config.variables import literal
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod import read_pod
-from eg_proxies.manifests.names import INSTALLATION_LABEL, USER_LABEL, user_slug
+from eg_proxies.manifests.names import INSTALLATION_LABEL, POOL_LABEL, USER_LABEL, user_slug
 from eg_proxies.manifests.ownership import read_user_and_kernelspec
 from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.model.types import Json
@@ -43,7 +43,7 @@ async def kernels_of(api: Api, user: str, installation: str, namespace: str) -> 
 
 async def _candidates(api: Api, user: str, namespace: str) -> list[Json]:
     """A launch script's pods, Spark's executors and an earlier release's pods do not have the user's label."""
-    selectors = f"kernel_id,{USER_LABEL}={user_slug(user)}", f"kernel_id,!{USER_LABEL}"
+    selectors = f"kernel_id,{USER_LABEL}={user_slug(user)},!{POOL_LABEL}", f"kernel_id,!{USER_LABEL}"
     labelled, others = await asyncio.gather(*(api.items(path("pods", namespace), each) for each in selectors))
     return labelled + others
 

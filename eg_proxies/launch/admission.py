@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from eg_proxies.model.errors import Failure, Refusal
@@ -16,6 +17,7 @@ class Ticket:
     kernelspec: str
     limit: int  # 0 is none
     urgent: bool  # a restart or a wake
+    give_way: Callable[[], None] | None = None  # for a refill of the warm pool, which this calls off
     reason: str = "creating"  # why its pod is pending, as a metric label
     turn: "asyncio.Future[None]" = field(default_factory=lambda: asyncio.get_running_loop().create_future())
 
@@ -29,12 +31,13 @@ class Admission:
     def __init__(self) -> None:
         self.pending: set[Ticket] = set()
         self.queue: list[Ticket] = []
+        self._refills: list[Ticket] = []  # pending or not. They get a place only while the queue is empty.
         self._turns: dict[str, int] = {}  # when each user last got a place
         self._clock = 0
 
     async def enter(self, ticket: Ticket, most_queued: int) -> None:
         """Whatever the outcome, `leave` must follow. A `most_queued` of 0 is no bound."""
-        self.queue.append(ticket)
+        (self._refills if ticket.give_way else self.queue).append(ticket)
         self._admit()
         starts = [waiting for waiting in self.queue if not waiting.urgent]
         if ticket in starts and 0 < most_queued < len(starts):
@@ -47,10 +50,14 @@ class Admission:
         await asyncio.shield(ticket.turn)
 
     def leave(self, ticket: Ticket) -> None:
-        if ticket in self.queue:
-            self.queue.remove(ticket)
+        for tickets in (self.queue, self._refills):
+            if ticket in tickets:
+                tickets.remove(ticket)
         self.pending.discard(ticket)
         self._admit()
+
+    def is_queued(self, ticket: Ticket) -> bool:
+        return ticket in self.queue or (ticket in self._refills and ticket not in self.pending)
 
     def ahead_of(self, ticket: Ticket) -> int:
         """The pending pods, and the launches that came before it and are at least as urgent."""
@@ -63,13 +70,26 @@ class Admission:
         return f"{len(self.pending)} pending pods ({detail})"
 
     def _admit(self) -> None:
+        self._admit_users()
+        for refill in self._refills:
+            if refill in self.pending:
+                if self.queue and refill.give_way:
+                    refill.give_way()
+            elif not self.queue and self._has_place(refill, Counter(ticket.image for ticket in self.pending)):
+                self.pending.add(refill)
+                refill.turn.set_result(None)
+
+    def _has_place(self, ticket: Ticket, images: Counter[str]) -> bool:
+        return not ticket.limit or (len(self.pending) < ticket.limit and images[ticket.image] < ticket.image_limit)
+
+    def _admit_users(self) -> None:
         while self.queue:
             images = Counter(ticket.image for ticket in self.pending)
             users = Counter(ticket.user for ticket in self.pending)
             ready = [
                 (not ticket.urgent, users[ticket.user], self._turns.get(ticket.user, 0), position)
                 for position, ticket in enumerate(self.queue)
-                if not ticket.limit or (len(self.pending) < ticket.limit and images[ticket.image] < ticket.image_limit)
+                if self._has_place(ticket, images)
             ]
             if not ready:
                 return
@@ -78,4 +98,4 @@ class Admission:
             self._turns[chosen.user] = self._clock
             self.pending.add(chosen)
             chosen.turn.set_result(None)
-        self._turns = {ticket.user: self._turns[ticket.user] for ticket in self.pending}
+        self._turns = {ticket.user: self._turns.get(ticket.user, 0) for ticket in self.pending}

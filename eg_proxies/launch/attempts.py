@@ -19,6 +19,7 @@ _EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")  # the last line of a Pyth
 
 PORT_CLASH = Termination(Cause.PORT_CLASH, "Its launcher took one of the kernel's ports, so the pod was replaced.")
 PORTS_UNOPENED = Termination(Cause.LAUNCH_FAILED, "Its kernel never opened its ports, so the pod was stopped.")
+NOT_CLAIMED = Termination(Cause.LAUNCH_FAILED, "A pod from the warm pool could not be claimed, so it was deleted.")
 
 
 class ReplacePodError(ExpectedError):
@@ -40,6 +41,7 @@ class Attempts:
         self._variables: dict[str, str] = {}
         self.plan = plan
         self.setback = ""  # why the last pod was replaced
+        self.may_claim = True  # only once, as all the waiting pods may be on one lost node
         self.notice: Notice | None = None  # for the user of the kernel that starts in the end
         # EG's launchers free the kernel's ports before they pick their own, which is then one of those by chance.
         self.checks_clash = True
@@ -64,13 +66,13 @@ class Attempts:
     def plan_next(self, why: Termination, pod: Pod | None) -> float:
         """Once that pod has stopped. Returns how long to pause, or raises a Refusal if there is to be no other."""
         pause = 0.0
-        self.setback = why.message
+        self.setback, self.may_claim = why.message, False
         if why is PORT_CLASH:
             self.checks_clash = False
         elif why is PORTS_UNOPENED:
             self.checks_opening = False
             self._learn_from(quotable(pod.main.last_line, self.plan.env) if pod else "")
-        else:
+        elif why is not NOT_CLAIMED:
             pause, self._pause = self._pause, min(LONGEST_PAUSE, 2 * self._pause)
         if pause >= self.time_left:
             raise Refusal(f"{self.setback} No time was left to try another pod.", 504, Failure.TIMEOUT)

@@ -15,10 +15,12 @@ from eg_proxies.kube.paths import plural
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.pull_secrets import copy_pull_secret
 from eg_proxies.kube.retries import persistently
+from eg_proxies.kube.shortage import in_quota
 from eg_proxies.launch.failures import rejected
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.plan import Plan
 from eg_proxies.launch.script import Script
+from eg_proxies.launch.warm_pods import WarmPods
 from eg_proxies.manifests.homes import beside_other_kernels
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION
 from eg_proxies.manifests.pod import OwnerMetadata
@@ -30,16 +32,20 @@ from eg_proxies.model.types import Clock, Json
 
 T = TypeVar("T")
 
+NO_REPLY = "The Kubernetes API server cannot be reached, or is slow to answer"
 CONTROLLER_LAG = 4.0  # a quota frees its room, and a new namespace gets its accounts, a moment later
 
 
 class Creation:
-    def __init__(self, clock: Clock, tasks: Tasks, pods: PodCache, plan: Plan, footprint: Footprint) -> None:
+    def __init__(
+        self, clock: Clock, tasks: Tasks, pods: PodCache, plan: Plan, footprint: Footprint, pool: WarmPods
+    ) -> None:
         self._clock = clock
         self._tasks = tasks
         self._pods = pods
         self._plan = plan
         self._footprint = footprint
+        self._pool = pool
         self._namespace_is_ours = plan.placement.owns_namespace
         self.home: HomeClaim | None = None
         self.waiting_for = ""  # words for a timeout's message
@@ -55,7 +61,7 @@ class Creation:
             unreachable = "The Kubernetes API server cannot be reached" if not error.status else "Kubernetes says"
             self.waiting_for, self.api_trouble = f"{unreachable}: {error}", str(error)
 
-        self.waiting_for = "The Kubernetes API server cannot be reached, or is slow to answer"
+        self.waiting_for = NO_REPLY
         try:
             return await persistently(trouble)(attempt)
         except ApiError as error:
@@ -183,7 +189,14 @@ class Creation:
             self.waiting_for = str(state.outcome.exception()).rstrip(".") if state.outcome else ""
 
         async def attempt() -> T:
-            return await step()
+            nonlocal began
+            try:
+                return await step()
+            except Refusal as refusal:
+                shortage = in_quota(str(refusal), self._pods.namespace) if refusal.reason is Failure.QUOTA else None
+                if shortage and await self._pool.give_way(shortage):
+                    began = self._clock()
+                raise
 
         wait = wait_exponential(multiplier=0.02, max=0.5)
         return await AsyncRetrying(retry=retry_if_exception(lagging), wait=wait, before_sleep=note)(attempt)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from eg_proxies.config.variables import redacted
 from eg_proxies.kube.api import Api
@@ -15,13 +15,16 @@ from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.launch.admission import Admission, Ticket
 from eg_proxies.launch.attempts import PORT_CLASH, PORTS_UNOPENED, Attempts, ReplacePodError
 from eg_proxies.launch.breaker import Breaker
-from eg_proxies.launch.creation import Creation
+from eg_proxies.launch.creation import NO_REPLY, Creation
 from eg_proxies.launch.failures import exited_before_callback, waiting_for, why_silent
 from eg_proxies.launch.footprint import Footprint
-from eg_proxies.launch.monitor import StartupMonitor
+from eg_proxies.launch.monitor import ASK_EVERY, StartupMonitor
 from eg_proxies.launch.user_memory import Demand, MemoryReservation, UserLocks
+from eg_proxies.launch.warm_pods import HeldPod, NoWarmPods, WarmPods
+from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.manifests.templates import PER_POD_KINDS
+from eg_proxies.manifests.waiting import as_waiting
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import KERNEL_PORTS, Connect, KernelConnection
 from eg_proxies.model.errors import Failure, Refusal
@@ -65,6 +68,7 @@ class Launcher:
     connect: Connect
     cluster_role: str  # what a namespace of ours binds for its kernel
     user_locks: UserLocks = field(default_factory=UserLocks)
+    pool: WarmPods = field(default_factory=NoWarmPods)
 
     def prepare(self, attempts: Attempts, pods: PodCache, installation: str) -> "Launch":
         return Launch(self, attempts, pods, installation)
@@ -74,25 +78,35 @@ class Launcher:
 
 
 class Launch:
-    """If it fails or is cancelled, `abandon` must follow. Whatever it may have left is in its `footprint`."""
+    """If it fails or is cancelled, `abandon` must follow. Whatever it may have left is in its `footprint`.
 
-    def __init__(self, launcher: Launcher, attempts: Attempts, pods: PodCache, installation: str) -> None:
+    A refill of the warm pool has `give_way`, which is called when a user's launch needs its place.
+    """
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        attempts: Attempts,
+        pods: PodCache,
+        installation: str,
+        give_way: Callable[[], None] | None = None,
+    ) -> None:
         self._launcher = launcher
         self._attempts = attempts
         self._plan = plan = attempts.plan
         self._pods = pods
         self._installation = installation
         most_pending = plan.settings.gateway.max_pending_launches
-        self._ticket = Ticket(plan.user, plan.image, plan.kernelspec.name, most_pending, urgent=not plan.is_first)
+        self._ticket = Ticket(plan.user, plan.image, plan.kernelspec.name, most_pending, not plan.is_first, give_way)
         self.footprint = Footprint(plan.name, leave_admission=partial(launcher.admission.leave, self._ticket))
-        self._creation = Creation(launcher.clock, launcher.tasks, pods, plan, self.footprint)
+        self._creation = Creation(launcher.clock, launcher.tasks, pods, plan, self.footprint, launcher.pool)
         self._monitor = StartupMonitor(pods, plan, self.footprint, self._ticket)
         demand = Demand(
             user=plan.user,
             kernel_id=pods.kernel_id,
             namespace=plan.placement.namespace,
             needed=plan.total_memory,
-            most=plan.settings.kernel.max_memory_per_user,
+            most=None if give_way else plan.settings.kernel.max_memory_per_user,
             is_first=plan.is_first,
             gateway_namespace=plan.rules.gateway_namespace,
         )
@@ -115,15 +129,11 @@ class Launch:
 
     async def run(self, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
         """Nothing is created until `on_admitted` has returned. Raises a Refusal, or a ReplacePodError."""
-        plan, breaker = self._plan, self._launcher.breaker
-        # What a user keeps in their home can break their kernel, and says nothing of anyone else's.
-        inputs = plan.request | ({"home": plan.home.claim_name} if plan.home else {})
         try:
-            with breaker.guard(plan.image, plan.kernelspec.name, plan.user, inputs, plan.settings.kernel):
-                return await within(self._attempts.time_left, self._steps(on_admitted))
+            return await within(self._attempts.time_left, self._steps(on_admitted))
         except (Refusal, asyncio.TimeoutError) as error:
             refusal = error if isinstance(error, Refusal) else self._timed_out()
-            raise Refusal(redacted(str(refusal), plan.env), refusal.status, refusal.reason) from None
+            raise Refusal(redacted(str(refusal), self._plan.env), refusal.status, refusal.reason) from None
         finally:
             self._reservation.release()
 
@@ -138,25 +148,57 @@ class Launch:
         if plan.kind.is_spark and plan.total_memory:
             owner = replace(owner, annotations=owner.annotations | {TOTAL_MEMORY_ANNOTATION: str(plan.total_memory)})
         manifests = plan.manifests(owner)
+        if self._ticket.give_way:
+            manifests[-1] = as_waiting(manifests[-1])
         if plan.is_first and "KERNEL_ID" in plan.request:
             await self._creation.call(self._pods.refresh)
             if taken := self._pods.present():
                 raise Refusal(f"KERNEL_ID={kernel_id} is in use by pod {taken[0].name}.", 409)
 
-        began = launcher.clock()
+        if self._attempts.may_claim and (held := launcher.pool.hold(plan, owner)):
+            return await self._claim(held, on_admitted)
+        # What a user keeps in their home can break their kernel, and says nothing of anyone else's.
+        inputs = plan.request | ({"home": plan.home.claim_name} if plan.home else {})
+        with launcher.breaker.guard(plan.image, plan.kernelspec.name, plan.user, inputs, plan.settings.kernel):
+            return await self._create(manifests, owner, on_admitted)
+
+    async def _claim(self, held: HeldPod, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
+        """It adds no pending pod and pulls no image, so neither the queue nor the breaker applies."""
+        try:
+            self.footprint.pod_name = held.name
+            await self._begin(on_admitted)
+            self._creation.waiting_for = NO_REPLY
+            pod, self._connection, kernel_info = await held.claim(self._pods, self.footprint)
+        finally:
+            held.release()
+        return Launched(pod, self._connection, kernel_info, "")
+
+    async def _create(
+        self, manifests: list[Json], owner: OwnerMetadata, on_admitted: Callable[[], Awaitable[None]]
+    ) -> Launched:
+        launcher, plan, began = self._launcher, self._plan, self._launcher.clock()
         await launcher.admission.enter(self._ticket, plan.settings.gateway.max_queued_launches)
-        launcher.metrics.queue_wait_seconds.observe(launcher.clock() - began)
+        if not self._ticket.give_way:
+            launcher.metrics.queue_wait_seconds.observe(launcher.clock() - began)
         self.footprint.application = plan.name if plan.kind.uses_operator else ""
         self.footprint.has_companions = any(manifest["kind"] in PER_POD_KINDS for manifest in manifests)
+        await self._begin(on_admitted)
+
+        with launcher.callbacks.expected(self._pods.kernel_id) as report:
+            await self._creation.create_all(manifests, owner, launcher.cluster_role)
+            script = [self._creation.run_script(owner)] if plan.kind.runs_script else []
+            checks = self._watch_pod(), self._monitor.ask(), self._watch_launcher(report), self._make_room()
+            return await unless(self._connect(report), *checks, *script)
+
+    async def _begin(self, on_admitted: Callable[[], Awaitable[None]]) -> None:
         await on_admitted()
         self._creation.waiting_for = "Another kernel of this user is being started"
         await self._reservation.take(self._creation.call, self._attempts.time_left)
 
-        with launcher.callbacks.expected(kernel_id) as report:
-            await self._creation.create_all(manifests, owner, launcher.cluster_role)
-            script = [self._creation.run_script(owner)] if plan.kind.runs_script else []
-            checks = self._watch_pod(), self._monitor.ask(), self._watch_launcher(report)
-            return await unless(self._connect(report), *checks, *script)
+    async def _make_room(self) -> NoReturn:
+        while True:
+            await self._launcher.pool.give_way(await self._monitor.shortage())
+            await asyncio.sleep(ASK_EVERY)
 
     async def _connect(self, report: Report) -> Launched:
         await self._monitor.created()
@@ -194,7 +236,7 @@ class Launch:
 
     def _timed_out(self) -> Refusal:
         pod, admission = self.pod, self._launcher.admission
-        if self._ticket in admission.queue:
+        if admission.is_queued(self._ticket):
             return self._attempts.timed_out(f"Queued behind {admission.describe()}", 503, Failure.QUEUED)
         if self._monitor.api_trouble and not (pod and pod.running):
             words = f"The Kubernetes API server cannot be reached: {self._monitor.api_trouble}"

@@ -10,6 +10,7 @@ from eg_proxies.kube.homes import lacks_provisioner
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
+from eg_proxies.kube.shortage import Shortage, on_nodes
 from eg_proxies.launch.admission import Ticket
 from eg_proxies.launch.attempts import ReplacePodError
 from eg_proxies.launch.failures import fatal, no_storage, over_ceiling, setback, waiting_for
@@ -39,7 +40,7 @@ class StartupMonitor:
     def pod(self) -> Pod | None:
         pods = [pod for pod in self._new() if pod.is_kernel]
         if self._plan.kind is LaunchKind.POD:
-            pods = [pod for pod in pods if pod.name == self._plan.name]
+            pods = [pod for pod in pods if pod.name == self._footprint.pod_name]
         return pods[-1] if pods else None
 
     async def created(self) -> None:
@@ -50,6 +51,16 @@ class StartupMonitor:
         while not (pod := self.pod) or not pod.running:
             await self._pods.until(lambda: self.pod and self.pod.running, 60)
         return pod
+
+    async def shortage(self) -> Shortage:
+        """Returns once no node has room for one of the launch's pods."""
+
+        def found() -> Shortage | None:
+            return next(filter(None, map(on_nodes, self._new())), None)
+
+        while not (shortage := found()):
+            await self._pods.until(found, 60)
+        return shortage
 
     async def watch(self) -> NoReturn:
         while not (error := self._verdict()):

@@ -13,6 +13,8 @@ GATEWAY_LABEL = "eg-proxies/gateway"
 USER_LABEL = "eg-proxies/user"  # as `user_slug` writes it
 USER_ANNOTATION = "eg-proxies/user"  # as the client sent it
 LAUNCH_ANNOTATION = "eg-proxies/launch"  # the pod that a claim or a Secret was made for
+POOL_LABEL = "eg-proxies/warm-pool"  # on a pod that waits for a kernel, and gone once it has been claimed
+CLAIMED_ANNOTATION = "eg-proxies/claimed-at"
 
 # A name may have 63 characters. Ours add 13 to the stem, and Spark adds its own suffix, such as "-driver".
 LONGEST_STEM = 32

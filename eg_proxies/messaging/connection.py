@@ -1,8 +1,10 @@
 """The gateway's one connection to a kernel's pod, which all of that kernel's notebooks share."""
 
 import asyncio
+import signal
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 from eg_proxies.messaging.message import PROBE_PREFIX, Message
@@ -90,6 +92,12 @@ class KernelConnection:
         finally:
             for task in probes:
                 task.cancel()
+
+    async def kill(self) -> None:
+        """Quicker than SIGTERM, which an image with no init ignores. A pod's deletion does not depend on it."""
+        if self.heard.is_set() and self.address["comm_port"]:
+            with suppress(OSError, asyncio.TimeoutError):
+                await self.transport.signal(signal.SIGKILL)
 
     def close(self) -> None:
         self.closed = True

@@ -1,7 +1,6 @@
 """What the gateway itself says to a running pod: its first words, probes, interrupts and the kill signal."""
 
 import asyncio
-import signal
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -132,14 +131,7 @@ class KernelControl:
             await self.connection.transport.signal(number)
 
     def kill(self) -> None:
-        """Quicker than SIGTERM, which an image with no init ignores. The deletion does not depend on it."""
-
-        async def kill() -> None:
-            with suppress(OSError, asyncio.TimeoutError):
-                await self.connection.transport.signal(signal.SIGKILL)
-
-        if self.connection.heard.is_set() and self.connection.address["comm_port"]:
-            self._tasks.spawn(kill())
+        self._tasks.spawn(self.connection.kill())
 
     def stop(self) -> None:
         for task in self._running.values():

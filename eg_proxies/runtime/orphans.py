@@ -16,7 +16,8 @@ from eg_proxies.kube.namespaces import remove_namespace
 from eg_proxies.kube.objects import remove_companions
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.manifests.names import GATEWAY_LABEL, INSTALLATION_LABEL
+from eg_proxies.kube.waiting_pods import delete_unclaimed
+from eg_proxies.manifests.names import GATEWAY_LABEL, INSTALLATION_LABEL, POOL_LABEL
 from eg_proxies.manifests.ownership import GatewayIdentity, read_owner, read_user_and_kernelspec
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.tasks import is_set_within, log_unexpected, within
@@ -89,7 +90,12 @@ class Sweeper:
             owners = {read_owner(metadata) for metadata in objects}
             for owner in owners - gone.keys():
                 gone[owner] = await is_gone(self._api, owner.address, owner.pod, await self._gateway.identity())
-            if all(gone[owner] for owner in owners) and await self._is_unclaimed(kernel_id, owners):
+            if not all(gone[owner] for owner in owners):
+                continue
+            if POOL_LABEL in objects[0]["labels"]:  # it holds nobody's work, and only its own gateway could use it
+                with suppress(ApiError):
+                    await delete_unclaimed(self._api, objects[0])
+            elif await self._is_unclaimed(kernel_id, owners):
                 self._since[kernel_id] = since.get(kernel_id, self._clock())
                 if self._grace and self._clock() - self._since[kernel_id] >= self._grace:
                     with suppress(ApiError):  # the next sweep tries again

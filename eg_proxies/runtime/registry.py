@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from logging import Logger
 
 from eg_proxies.config.precedence import Settings
@@ -13,6 +14,9 @@ from eg_proxies.kube.reflector import PodReflector
 from eg_proxies.launch.launcher import Launcher
 from eg_proxies.manifests.names import installation_label
 from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.pool.pool import Planner
+from eg_proxies.pool.pools import WarmPools
+from eg_proxies.pool.waiting_pod import Cluster
 from eg_proxies.runtime.orphans import Sweeper
 from eg_proxies.runtime.stray_saves import StraySaves
 from eg_proxies.saves.stores import SaveStores
@@ -38,10 +42,10 @@ class KernelRegistry:
         saves: SaveStores,
         namespace: str,
         on_finished: Callable[[str], None],
+        planner: Planner | None = None,
     ) -> None:
         self._log = log
         self._api = api
-        self._launcher = launcher
         self._history = history
         self._store = store
         self._saves = saves
@@ -50,6 +54,8 @@ class KernelRegistry:
         self._sweepers: dict[str, Sweeper] = {}
         self._closing = False
         self.reflector = PodReflector(api, log)
+        self.pools = WarmPools(Cluster(log, api, launcher, self.reflector, namespace), planner)
+        self._launcher = replace(launcher, pool=self.pools)
         self.kernels: dict[str, Kernel] = {}  # those too that have ended, until nothing of them is left
 
     def add(self, options: KernelOptions, settings: Settings, record: KernelRecord, host: Host) -> Kernel:
@@ -115,10 +121,10 @@ class KernelRegistry:
     async def close(self) -> None:
         """Start every deletion at once, those of launches in flight too."""
         self._closing = True
-        if closing := [self._launcher.tasks.spawn(kernel.close()) for kernel in self.kernels.values()]:
-            _, late = await asyncio.wait(closing, timeout=EXIT_WAIT)
-            if late:
-                self._log.warning("eg-proxies exits with %d deletions unconfirmed.", len(late))
+        closing = [self.pools.close(), *(kernel.close() for kernel in self.kernels.values())]
+        _, late = await asyncio.wait(list(map(self._launcher.tasks.spawn, closing)), timeout=EXIT_WAIT)
+        if late:
+            self._log.warning("eg-proxies exits with %d deletions unconfirmed.", len(late))
         await asyncio.gather(self._history.flush(2), self._saves.flush(2))
         self._launcher.tasks.cancel()
         self.reflector.close()

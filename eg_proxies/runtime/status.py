@@ -70,6 +70,7 @@ class Gauges(Collector):
         for values, count in Counter((ticket.reason, ticket.kernelspec) for ticket in self._admission.pending).items():
             pending.add_metric(values, count)
         yield pending
+        yield from registry.pools.gauges()
 
         stuck = sum(len(kernel.cleaner.stuck_pods) for kernel in registry.kernels.values())
         for name, meaning, value in (

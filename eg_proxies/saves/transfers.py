@@ -7,10 +7,11 @@ from typing import Any
 
 from eg_proxies.in_kernel import frames
 from eg_proxies.messaging.connection import KernelConnection, Stream
+from eg_proxies.messaging.kernel_code import printable
 from eg_proxies.model.types import Json
 from eg_proxies.model.variables import Save, Variables
 from eg_proxies.saves.file_format import BLOCK_SIZE, Header, sealed, verified
-from eg_proxies.saves.kernel_calls import NO_ANSWER, converse, printable, read_head, read_json
+from eg_proxies.saves.kernel_calls import NO_ANSWER, converse, read_head, read_json
 from eg_proxies.saves.store import Bytes, SaveError, SaveStore
 
 KERNEL_SHARE = 0.8  # of the time. The kernel then leaves out the rest, so that what it has sent can still be stored.

@@ -36,6 +36,13 @@ class Metrics:
         self.restores = counter("restores", "Attempts to restore a kernel's variables, by outcome.", "outcome")
         self.save_seconds = histogram("save_seconds", "How long the saves that worked took.")
         self.restore_seconds = histogram("restore_seconds", "How long the restores that worked took.")
+        self.pool_hits = counter("warm_pool_hits", "Launches that claimed a waiting pod.", "kernelspec")
+        self.pool_misses = counter(
+            "warm_pool_misses",
+            "Launches that created a pod though warm_pool is set, by reason.",
+            "kernelspec",
+            "reason",
+        )
 
         for outcome in ("whole", "partial", "failed"):
             self.saves.labels(outcome)

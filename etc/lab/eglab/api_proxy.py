@@ -144,7 +144,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif call.fault is not Fault.DROP:
             self._forward(call, body)
 
-    do_POST = do_DELETE = do_GET
+    do_POST = do_PATCH = do_DELETE = do_GET
 
     def end_watch(self) -> None:
         self.server.watches.discard(self)

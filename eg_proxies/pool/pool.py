@@ -1,0 +1,247 @@
+"""One kernelspec's warm pool: keeping it full and current, and handing its pods to launches."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from eg_proxies.kube.access import Right, is_allowed
+from eg_proxies.kube.pod import Pod
+from eg_proxies.kube.pod_cache import PodCache
+from eg_proxies.launch.attempts import NOT_CLAIMED, ReplacePodError
+from eg_proxies.launch.footprint import Footprint
+from eg_proxies.launch.plan import Plan
+from eg_proxies.manifests.pod import OwnerMetadata
+from eg_proxies.messaging.connection import KernelConnection
+from eg_proxies.model.errors import ExpectedError, Refusal
+from eg_proxies.model.tasks import is_set_within, log_unexpected
+from eg_proxies.model.types import Json
+from eg_proxies.pool.matching import MismatchError, Miss, pod_named, variables_to_set
+from eg_proxies.pool.pool_plan import NO_RIGHT, SAMPLE_NAME, PoolPlan, plan_pool
+from eg_proxies.pool.waiting_pod import Cluster, WaitingPod
+
+# By a kernelspec's name, the plan of a start that sends only a username. None if it asks for no pool. Raises a Refusal.
+Planner = Callable[[str], Awaitable[Plan | None]]
+
+REPLAN_EVERY = 15.0
+MOST_STARTING = 4
+REFILL_DELAY = 0.5  # so that a starting pod does not slow the first cell of the kernel that it replaces
+FIRST_PAUSE, LONGEST_PAUSE = 5.0, 60.0  # after a pod was lost
+LONGEST_WAIT = 3600.0  # an image's tag or a Secret may have changed by then
+
+
+class WarmPool:
+    def __init__(self, cluster: Cluster, kernelspec: str, planner: Planner) -> None:
+        self._cluster = cluster
+        self._kernelspec = kernelspec
+        self._planner = planner
+        self._clock, self._tasks = cluster.launcher.clock, cluster.launcher.tasks
+        self._metrics = cluster.launcher.metrics
+        self._pods: dict[WaitingPod, asyncio.Task[None]] = {}  # each with the task that starts and watches it
+        self._held: set[WaitingPod] = set()
+        self._leaving: set[WaitingPod] = set()
+        self._changed = asyncio.Event()
+        self._replan_at = self._refill_at = self._pause = 0.0
+        self._may_patch = True
+        self._is_planned = False
+        self._said: set[str] = set()
+        self.plan: PoolPlan | None = None
+        self._metrics.pool_hits.labels(kernelspec)
+        for reason in Miss:
+            self._metrics.pool_misses.labels(kernelspec, reason.value)
+        self._upkeep = self._tasks.spawn(self._keep_full())
+
+    @property
+    def ready(self) -> list[WaitingPod]:
+        return [pod for pod in self._pods if pod.ready_since is not None]
+
+    @property
+    def starting(self) -> int:
+        return len(self._pods) - len(self.ready)
+
+    def hold(self, plan: Plan, owner: OwnerMetadata) -> "Hold | None":
+        """The pod that has waited longest. A start that no pod could serve is counted as that, and not as `empty`."""
+        pod = next(iter(self.ready), None)
+        if not (self.plan and self._may_patch):
+            self.count_miss(Miss.UNAVAILABLE if self._is_planned else Miss.EMPTY)
+            return None
+        name, waiting = (pod.name, pod.manifest) if pod else (SAMPLE_NAME, self.plan.sample)
+        try:
+            wanted = pod_named(plan, name)
+            variables = variables_to_set(waiting, wanted, has_imports=bool(self.plan.imports))
+        except MismatchError as error:
+            self._cluster.log.info("eg-proxies: kernel %s starts cold, since %s differs.", plan.start.kernel_id, error)
+            self.count_miss(error.reason)
+            return None
+        if pod is None:
+            self.count_miss(Miss.EMPTY)
+            return None
+        self._pods.pop(pod).cancel()
+        self._held.add(pod)
+        return Hold(self, pod, variables, wanted | {"metadata": owner.on(wanted["metadata"])})
+
+    def count_miss(self, reason: Miss) -> None:
+        self._metrics.pool_misses.labels(self._kernelspec, reason.value).inc()
+
+    def claimed(self, pod: WaitingPod) -> None:
+        self._metrics.pool_hits.labels(self._kernelspec).inc()
+        self._held.remove(pod)
+        self._pause = 0
+        self._put_off_refill(REFILL_DELAY)
+
+    def put_back(self, pod: WaitingPod) -> None:
+        """It was held for a launch that never touched it."""
+        self._held.remove(pod)
+        self._add(pod)
+        self._retire()
+
+    def discard(self, pod: WaitingPod, error: BaseException | None = None) -> None:
+        """After an `error` the refill pauses, for twice as long as the last time."""
+        if (task := self._pods.pop(pod, None)) is None and pod not in self._held:
+            return
+        self._held.discard(pod)
+
+        async def delete() -> None:
+            if task:
+                await asyncio.wait([task])
+            await pod.delete()
+            self._leaving.remove(pod)
+            self._changed.set()
+
+        if task:
+            task.cancel()
+        self._leaving.add(pod)
+        self._tasks.spawn(delete())
+        self._changed.set()
+        if error:
+            self._failed(str(error) or "A waiting kernel did not answer.")
+
+    async def close(self) -> None:
+        self._upkeep.cancel()
+        self.plan = None
+        self._retire()
+        while self._held or self._leaving:
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def _keep_full(self) -> None:
+        while True:
+            self._changed.clear()
+            try:
+                if self._clock() >= self._replan_at:
+                    self._replan_at = self._clock() + REPLAN_EVERY
+                    await self._replan()
+                await self._refill()
+            except ExpectedError as error:
+                self._failed(str(error))
+            except Exception as error:  # a site's kernelspec manager or proxy class may raise anything
+                log_unexpected(self._cluster.log, f"filling the warm pool of {self._kernelspec}", error)
+                self._put_off_refill(LONGEST_PAUSE)
+            wakes = self._refill_at if self._clock() < self._refill_at < self._replan_at else self._replan_at
+            await is_set_within(self._changed, max(0, wakes - self._clock()))
+
+    async def _replan(self) -> None:
+        try:
+            plan = await self._planner(self._kernelspec)
+            self.plan = plan_pool(plan) if plan else None
+        except Refusal as refusal:
+            self.plan = None
+            self._warn(f"has no warm pool. {refusal}")
+        self._is_planned = True
+        self._retire()
+        if self.plan and len(ready := self.ready) == self.plan.size:
+            self._pause = 0
+            if self._clock() - (ready[0].ready_since or 0) > LONGEST_WAIT:
+                self.discard(ready[0])
+
+    def _retire(self) -> None:
+        """Delete the pods that are outdated, and those that are too many."""
+        current = [pod for pod in self._pods if pod.made_for == self.plan]
+        kept = current[: self.plan.size] if self.plan and self._may_patch else []
+        for pod in [pod for pod in self._pods if pod not in kept]:
+            self.discard(pod)
+
+    def _lacking(self) -> int:
+        """How many pods to start now. After a failure, one has to come up before the others are tried."""
+        if not self.plan or self._clock() < self._refill_at:
+            return 0
+        room = (1 if self._pause and not self.ready else MOST_STARTING) - self.starting
+        return max(0, min(room, self.plan.size - len(self._pods) - len(self._held)))
+
+    async def _refill(self) -> None:
+        if (plan := self.plan) is None or not self._lacking():
+            return
+        self._may_patch = await is_allowed(self._cluster.api, "patch", Right("pods", ("patch",), plan.namespace))
+        if not self._may_patch:
+            self._warn(f"has no warm pool. {NO_RIGHT.format(plan.namespace)}")
+            self._retire()
+            self._refill_at = self._replan_at
+        for _ in range(self._lacking()):
+            self._add(WaitingPod(self._cluster, plan, self.discard))
+
+    def _add(self, pod: WaitingPod) -> None:
+        async def attend() -> None:
+            try:
+                if pod.ready_since is None:
+                    if failures := await pod.start():
+                        self._warn(f"could not import {'; '.join(failures)}. Take that out of warm_imports.")
+                    self._changed.set()
+                await pod.watch()
+            except (ExpectedError, asyncio.TimeoutError) as error:
+                self.discard(pod, error)
+            except Exception as error:
+                log_unexpected(self._cluster.log, f"keeping pod {pod.name} waiting", error)
+                self.discard(pod, error)
+
+        self._pods[pod] = self._tasks.spawn(attend())
+
+    def _failed(self, why: str) -> None:
+        if self._clock() + REFILL_DELAY >= self._refill_at:  # pods that are lost together count once
+            self._pause = min(LONGEST_PAUSE, max(FIRST_PAUSE, 2 * self._pause))
+            self._refill_at = self._clock() + self._pause
+            self._cluster.log.warning(
+                "eg-proxies refills the warm pool of %s in %.0f s. %r", self._kernelspec, self._pause, why
+            )
+
+    def _put_off_refill(self, seconds: float) -> None:
+        """A stream of claims does not put it off for ever."""
+        if self._clock() >= self._refill_at:
+            self._refill_at = self._clock() + seconds
+        self._changed.set()
+
+    def _warn(self, words: str) -> None:
+        if words not in self._said:
+            self._said.add(words)
+            self._cluster.log.warning("eg-proxies: kernelspec %s %s", self._kernelspec, words)
+
+
+@dataclass
+class Hold:
+    """The `HeldPod` of a launch."""
+
+    pool: WarmPool
+    pod: WaitingPod
+    variables: dict[str, str]
+    wanted: Json
+    is_touched: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.pod.name
+
+    async def claim(self, pods: PodCache, footprint: Footprint) -> tuple[Pod, KernelConnection, Json]:
+        launched, self.is_touched = self.pod.launched, True
+        assert launched
+        try:
+            claimed = await self.pod.claim(self.variables, self.wanted, footprint)
+        except (ExpectedError, asyncio.TimeoutError) as error:
+            self.pool.count_miss(Miss.CLAIM_FAILED)
+            self.pool.discard(self.pod, error)
+            raise ReplacePodError(NOT_CLAIMED) from None
+        self.pool.claimed(self.pod)
+        return pods.observe(claimed), launched.connection, launched.kernel_info
+
+    def release(self) -> None:
+        if self.is_touched:
+            self.pool.discard(self.pod)  # unless it was claimed
+        else:
+            self.pool.put_back(self.pod)

@@ -1,0 +1,165 @@
+"""One pod of a warm pool, from its launch until it is claimed or deleted."""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from logging import Logger
+from typing import NoReturn
+
+from eg_proxies.kube.api import Api, ApiError
+from eg_proxies.kube.deletion import PodDeletion
+from eg_proxies.kube.diagnosis import diagnose
+from eg_proxies.kube.pod import Pod
+from eg_proxies.kube.pod_cache import PodCache
+from eg_proxies.kube.reflector import PodReflector
+from eg_proxies.kube.retries import persistently
+from eg_proxies.kube.waiting_pods import relabel
+from eg_proxies.launch.attempts import Attempts
+from eg_proxies.launch.cleaner import PodCleaner
+from eg_proxies.launch.failures import progress_of
+from eg_proxies.launch.footprint import Footprint
+from eg_proxies.launch.launcher import Launch, Launched, Launcher
+from eg_proxies.manifests.names import installation_label
+from eg_proxies.manifests.waiting import as_waiting, claim_changes
+from eg_proxies.messaging.kernel_code import printable, run_in_kernel
+from eg_proxies.model.errors import Refusal
+from eg_proxies.model.tasks import unless, within
+from eg_proxies.model.types import Json
+from eg_proxies.pool.matching import pod_named
+from eg_proxies.pool.pool_plan import PoolPlan
+
+ID_PREFIX = "warm-"  # no client can choose such a KERNEL_ID, which must be a UUID
+UNSCHEDULED_WAIT = 3.0  # for a pod that the scheduler is making room for, or has yet to look at again
+IMPORT_WAIT = 300.0
+PROBE_EVERY, PROBE_WAIT = 30.0, 15.0
+CLAIM_WAIT = 2.0  # for an idle kernel's answer
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What all the pools of one gateway share. This launcher has no pool, so a refill never claims."""
+
+    log: Logger
+    api: Api
+    launcher: Launcher
+    reflector: PodReflector
+    gateway_namespace: str
+
+    def installation(self, plan: PoolPlan) -> str:
+        return installation_label(plan.installation, self.gateway_namespace)
+
+
+class WaitingPod:
+    """While it waits it has an id of its own, so that it is launched, watched and deleted as a kernel's pod is."""
+
+    def __init__(self, cluster: Cluster, made_for: PoolPlan, give_way: Callable[["WaitingPod"], None]) -> None:
+        self._cluster = cluster
+        self._give_way = give_way
+        self._plan = plan = made_for.for_pod(f"{ID_PREFIX}{uuid.uuid4()}")
+        self._pods = PodCache(cluster.api, made_for.namespace, plan.start.kernel_id, lambda: None)
+        self._launch: Launch | None = None
+        self.made_for = made_for
+        self.name = plan.name
+        self.manifest = pod_named(plan, plan.name)
+        self.launched: Launched | None = None
+        self.ready_since: float | None = None
+        cluster.reflector.add(self._pods)
+
+    async def start(self) -> list[str]:
+        """Returns the imports that failed. It raises an ExpectedError or asyncio.TimeoutError."""
+        launcher, plan = self._cluster.launcher, self._plan
+        attempts = Attempts(launcher.clock, plan, plan.wake_timeout)
+        installation = self._cluster.installation(self.made_for)
+        self._launch = Launch(launcher, attempts, self._pods, installation, lambda: self._give_way(self))
+        self.launched = await unless(self._launch.run(lambda: asyncio.sleep(0)), self._watch_scheduling(self._launch))
+        # Even with no modules, this shows that the kernel can be claimed.
+        importing = run_in_kernel(self.launched.connection, "warm_imports", {"modules": self.made_for.imports})
+        failures = await unless(within(IMPORT_WAIT, importing), self._watch_pod())
+        self.ready_since = launcher.clock()
+        self._cluster.log.info(
+            "eg-proxies: pod %s/%s waits as %s.", self._pods.namespace, self.name, self._pods.kernel_id
+        )
+        return [printable(str(line)) for line in failures]
+
+    async def watch(self) -> None:
+        """It only raises, once the pod is of no more use."""
+
+        async def probe() -> NoReturn:
+            assert self.launched
+            while True:
+                await asyncio.sleep(PROBE_EVERY)
+                await within(PROBE_WAIT, self.launched.connection.ask("shell", "kernel_info_request"))
+
+        await unless(probe(), self._watch_pod())
+
+    async def claim(self, variables: dict[str, str], wanted: Json, footprint: Footprint) -> Json:
+        """Returns the pod with the metadata of `wanted`. It raises as `start` does, and `delete` must then follow.
+
+        The kernel is asked first. A pod on a lost node must not get the labels, as a second pod would then wait for it.
+        """
+        assert self.launched
+        await within(CLAIM_WAIT, run_in_kernel(self.launched.connection, "claim", {"variables": variables}))
+        footprint.may_have_pods = True
+        changes = claim_changes(as_waiting(self.manifest), wanted, self._cluster.launcher.clock())
+        try:
+            claimed = await self._relabel(changes)
+        except BaseException:
+            # A patch with no reply may land until the pod is deleted, so the kernel's cleanup waits for that.
+            footprint.creates.add(self._cluster.launcher.tasks.spawn(self._request_deletion()))
+            raise
+        self._cluster.reflector.remove(self._pods)
+        return claimed
+
+    async def delete(self) -> None:
+        """It returns once the kubelet has confirmed that."""
+        cluster, settings = self._cluster, self._plan.settings.kernel
+        tasks, metrics = cluster.launcher.tasks, cluster.launcher.metrics
+        if self.launched and not (self._pod.gone or self._pod.stopped):  # or its address may be another's by now
+            tasks.spawn(self.launched.connection.kill())
+        if self._launch:
+            self._launch.abandon()
+            cleaner = PodCleaner(cluster.log, tasks, metrics, self._pods, lambda: settings, lambda: True, lambda: None)
+            cleaner.track(self._launch.footprint)
+            await cleaner.wait(None)
+        cluster.reflector.remove(self._pods)
+
+    @property
+    def _pod(self) -> Pod:
+        assert self.launched
+        return self._pods.get(self.launched.pod.uid) or self.launched.pod
+
+    async def _relabel(self, changes: Json) -> Json:
+        try:
+            return await relabel(self._cluster.api, self._pod, changes)
+        except ApiError as error:
+            if error.status != 409:
+                raise
+        await self._pods.refresh()  # the watch may be behind with a mere change of status
+        self._check_pod()
+        return await relabel(self._cluster.api, self._pod, changes)
+
+    async def _request_deletion(self) -> None:
+        await persistently()(PodDeletion(self._pods).request)
+
+    def _check_pod(self) -> None:
+        if termination := diagnose(self._pod):
+            raise Refusal(termination.message)
+
+    async def _watch_pod(self) -> NoReturn:
+        while True:
+            self._check_pod()
+            await self._pods.until(lambda: diagnose(self._pod), 60)
+
+    async def _watch_scheduling(self, launch: Launch) -> NoReturn:
+        """A refill does not wait for a node, or it would take the room that is freed for a user's pod."""
+
+        def unscheduled() -> Pod | None:
+            return launch.pod if launch.pod and launch.pod.unschedulable else None
+
+        while True:
+            await self._pods.until(unscheduled, 60)
+            if unscheduled():
+                await asyncio.sleep(UNSCHEDULED_WAIT)
+                if pod := unscheduled():
+                    raise Refusal(progress_of(pod).replace("Waiting for a node", "No node has room"))
