@@ -17,6 +17,7 @@ from eg_proxies.model.tasks import is_set_within, log_unexpected
 from eg_proxies.model.types import Json
 from eg_proxies.pool.matching import MismatchError, Miss, pod_named, variables_to_set
 from eg_proxies.pool.pool_plan import NO_RIGHT, SAMPLE_NAME, PoolPlan, plan_pool
+from eg_proxies.pool.refill_timer import RefillTimer
 from eg_proxies.pool.waiting_pod import Cluster, WaitingPod
 
 # By a kernelspec's name, the plan of a start that sends only a username. None if it asks for no pool. Raises a Refusal.
@@ -24,8 +25,7 @@ Planner = Callable[[str], Awaitable[Plan | None]]
 
 REPLAN_EVERY = 15.0
 MOST_STARTING = 4
-REFILL_DELAY = 0.5  # so that a starting pod does not slow the first cell of the kernel that it replaces
-FIRST_PAUSE, LONGEST_PAUSE = 5.0, 60.0  # after a pod was lost
+SHORTEST_SLEEP = 0.01  # a timer may fire a moment before the clock agrees
 LONGEST_WAIT = 3600.0  # an image's tag or a Secret may have changed by then
 
 
@@ -40,7 +40,8 @@ class WarmPool:
         self._held: set[WaitingPod] = set()
         self._leaving: set[WaitingPod] = set()
         self._changed = asyncio.Event()
-        self._replan_at = self._refill_at = self._pause = 0.0
+        self._timer = RefillTimer(self._clock)
+        self._replan_at = 0.0
         self._may_patch = True
         self._is_planned = False
         self._said: set[str] = set()
@@ -85,8 +86,8 @@ class WarmPool:
     def claimed(self, pod: WaitingPod) -> None:
         self._metrics.pool_hits.labels(self._kernelspec).inc()
         self._held.remove(pod)
-        self._pause = 0
-        self._put_off_refill(REFILL_DELAY)
+        self._timer.claimed()
+        self._changed.set()
 
     def put_back(self, pod: WaitingPod) -> None:
         """It was held for a launch that never touched it."""
@@ -126,18 +127,19 @@ class WarmPool:
     async def _keep_full(self) -> None:
         while True:
             self._changed.clear()
+            began = self._clock()
             try:
-                if self._clock() >= self._replan_at:
-                    self._replan_at = self._clock() + REPLAN_EVERY
+                if began >= self._replan_at:
+                    self._replan_at = began + REPLAN_EVERY
                     await self._replan()
                 await self._refill()
             except ExpectedError as error:
                 self._failed(str(error))
             except Exception as error:  # a site's kernelspec manager or proxy class may raise anything
                 log_unexpected(self._cluster.log, f"filling the warm pool of {self._kernelspec}", error)
-                self._put_off_refill(LONGEST_PAUSE)
-            wakes = self._refill_at if self._clock() < self._refill_at < self._replan_at else self._replan_at
-            await is_set_within(self._changed, max(0, wakes - self._clock()))
+                self._timer.failed()
+            wakes = min(moment for moment in (self._timer.due_at, self._replan_at) if moment > began)
+            await is_set_within(self._changed, max(SHORTEST_SLEEP, wakes - self._clock()))
 
     async def _replan(self) -> None:
         try:
@@ -149,7 +151,7 @@ class WarmPool:
         self._is_planned = True
         self._retire()
         if self.plan and len(ready := self.ready) == self.plan.size:
-            self._pause = 0
+            self._timer.backoff = 0
             if self._clock() - (ready[0].ready_since or 0) > LONGEST_WAIT:
                 self.discard(ready[0])
 
@@ -162,9 +164,9 @@ class WarmPool:
 
     def _lacking(self) -> int:
         """How many pods to start now. After a failure, one has to come up before the others are tried."""
-        if not self.plan or self._clock() < self._refill_at:
+        if not self.plan or self._clock() < self._timer.due_at:
             return 0
-        room = (1 if self._pause and not self.ready else MOST_STARTING) - self.starting
+        room = (1 if self._timer.backoff and not self.ready else MOST_STARTING) - self.starting
         return max(0, min(room, self.plan.size - len(self._pods) - len(self._held)))
 
     async def _refill(self) -> None:
@@ -174,7 +176,7 @@ class WarmPool:
         if not self._may_patch:
             self._warn(f"has no warm pool. {NO_RIGHT.format(plan.namespace)}")
             self._retire()
-            self._refill_at = self._replan_at
+            self._timer.put_off(self._replan_at)
         for _ in range(self._lacking()):
             self._add(WaitingPod(self._cluster, plan, self.discard))
 
@@ -195,18 +197,9 @@ class WarmPool:
         self._pods[pod] = self._tasks.spawn(attend())
 
     def _failed(self, why: str) -> None:
-        if self._clock() + REFILL_DELAY >= self._refill_at:  # pods that are lost together count once
-            self._pause = min(LONGEST_PAUSE, max(FIRST_PAUSE, 2 * self._pause))
-            self._refill_at = self._clock() + self._pause
-            self._cluster.log.warning(
-                "eg-proxies refills the warm pool of %s in %.0f s. %r", self._kernelspec, self._pause, why
-            )
-
-    def _put_off_refill(self, seconds: float) -> None:
-        """A stream of claims does not put it off for ever."""
-        if self._clock() >= self._refill_at:
-            self._refill_at = self._clock() + seconds
-        self._changed.set()
+        if self._timer.failed():
+            words = "eg-proxies: the warm pool of %s is refilled in %.0f s. %r"
+            self._cluster.log.warning(words, self._kernelspec, self._timer.backoff, why)
 
     def _warn(self, words: str) -> None:
         if words not in self._said:

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 
 from eg_proxies.kube.api import ApiError
 from eg_proxies.kube.paths import path
+from eg_proxies.manifests.names import POOL_LABEL
 from eg_proxies.messaging.connection import KERNEL_PORTS
 
 from ..unit.fake_api import is_selected
@@ -22,6 +23,7 @@ class Pod:
     name: str
     kernel_id: str
     created: float
+    waited: bool = False  # in a warm pool, under an id of its own
     live: bool = True  # from its creation until the kubelet has stopped it
     kernel: FakeKernel | None = None
     stalled_until: float = 0  # its kubelet does nothing before that
@@ -29,6 +31,10 @@ class Pod:
     died: float | None = None  # when the API server first showed that
     deleted: tuple | None = None  # by which gateway, and when
     endings: list = field(default_factory=list)  # the causes that the gateways recorded
+
+    @property
+    def is_waiting(self):
+        return self.kernel_id.startswith("warm-")
 
 
 class FakeCluster:
@@ -48,7 +54,8 @@ class FakeCluster:
         self.rejections = 0  # how many of the next pods their kubelet rejects
         self.is_quick = False  # no slow pulls, and no port clashes
         self.quick_start = 1  # seconds, if `is_quick`
-        self.may_resize = True
+        self.may_resize = self.may_patch = True
+        self.most_pods = None  # a quota, which counts every kernel's pod and every waiting one
         self.most_live = 0
         self._version = 0
 
@@ -57,10 +64,14 @@ class FakeCluster:
     def handle(self, caller, method, where, query, body):
         if self.forbids_configmaps and "/configmaps" in where:
             raise ApiError(403, "configmaps is forbidden")
+        if where == path("selfsubjectaccessreviews"):
+            return {"status": {"allowed": self.may_patch}}
         if method == "POST":
             return self._create(where, body)
-        if method == "PATCH":
+        if method == "PATCH" and where.endswith("/resize"):
             return self._resize(where.removesuffix("/resize"), body)
+        if method == "PATCH":
+            return self._relabel(where, body["metadata"])
         if query:
             inside = "/pods/" if where == path("pods") else where + "/"
             found = [item for key, item in self.objects.items() if inside in key and "/" not in key.split(inside)[1]]
@@ -70,7 +81,7 @@ class FakeCluster:
             raise ApiError(404, "not found")
         if method == "GET":
             return item
-        if body["preconditions"]["uid"] != item["metadata"]["uid"]:
+        if not body["preconditions"].items() <= item["metadata"].items():
             raise ApiError(409, "precondition failed")
         self.deletions.append(item)
         return self._delete(where, body["gracePeriodSeconds"], caller)
@@ -106,14 +117,38 @@ class FakeCluster:
             return self.put(where, body)
         if now() < self.refusing_until:
             raise ApiError(403, "admission webhook denied the request: not now")
-        pod = Pod(where, body["metadata"]["name"], body["metadata"]["labels"]["kernel_id"], now())
+        if self.most_pods is not None and sum(map(len, self.live.values())) >= self.most_pods:
+            raise ApiError(403, "exceeded quota: room, requested: pods=1, used: pods=9, limited: pods=9")
+        labels = body["metadata"]["labels"]
+        pod = Pod(where, body["metadata"]["name"], labels["kernel_id"], now(), waited=POOL_LABEL in labels)
         self.pods[pod.name] = pod
-        self.live.setdefault(pod.kernel_id, []).append(pod)
-        self.most_live = max(self.most_live, len(self.live[pod.kernel_id]))
+        self._count_live(pod)
         delay = self.quick_start if self.is_quick else self._random.choice([0.3, 1, 1, 1, 1, 1, 1, 1, 4, 4, 4, 40])
         later(0.01, self._schedule, pod, delay)
         stamp = datetime.fromtimestamp(now(), timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
         return self.put(where, body | {"metadata": body["metadata"] | {"creationTimestamp": stamp}})
+
+    def _count_live(self, pod):
+        self.live.setdefault(pod.kernel_id, []).append(pod)
+        self.most_live = max(self.most_live, len(self.live[pod.kernel_id]))
+
+    def _relabel(self, where, changes):
+        if not self.may_patch or (item := self.objects.get(where)) is None:
+            raise ApiError(404 if self.may_patch else 403, "cannot patch")
+        metadata = dict(item["metadata"])
+        if changes.get("resourceVersion", metadata["resourceVersion"]) != metadata["resourceVersion"]:
+            raise ApiError(409, "the object has been modified")
+        for part in ("labels", "annotations"):
+            metadata[part] = {key: text for key, text in (metadata[part] | changes[part]).items() if text is not None}
+        pod, kernel_id = self.pods[metadata["name"]], metadata["labels"]["kernel_id"]
+        self.on_claim(pod, kernel_id)
+        if pod.live:
+            self.live[pod.kernel_id].remove(pod)
+        pod.kernel_id, pod.created = kernel_id, now()
+        self.pods[pod.name] = self.pods.pop(pod.name)  # a kernel's pods are in the order in which it got them
+        if pod.live:
+            self._count_live(pod)
+        return self.put(where, item | {"metadata": metadata})
 
     def _resize(self, where, changes):
         if not self.may_resize or (item := self.objects.get(where)) is None:
@@ -171,6 +206,9 @@ class FakeCluster:
     # What happens to pods
 
     def on_restore(self, pod, variables):
+        pass
+
+    def on_claim(self, pod, kernel_id):
         pass
 
     def run_out_of_memory(self, pod):

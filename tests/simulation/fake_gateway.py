@@ -210,10 +210,12 @@ class FakeGateway:
         self.save_store = SaveStore(self)
         saves = SaveStores(self.log, self.tasks, "/saves", lambda _: self.save_store)
         self.registry = KernelRegistry(
-            self.log, self.network, launcher, world, self.store, saves, NAMESPACE, lambda _: None
+            self.log, self.network, launcher, world, self.store, saves, NAMESPACE, lambda _: None, self._plan_pool
         )
         self.registry.sweep_for(operator)
         self._gauges = Gauges(self.registry, self.admission, breaker)
+        if world.pool:
+            self.registry.pools.keep("python")
 
     def gauge(self, name):
         return next(family.samples[0].value for family in self._gauges.collect() if family.name == name)
@@ -254,6 +256,11 @@ class FakeGateway:
             yield partial(asyncio.shield, report)
         finally:
             del self._expected[kernel_id]
+
+    async def _plan_pool(self, name):
+        env = {"KERNEL_USERNAME": "anyone"}
+        spec = Kernelspec(name, "python", {}, [], None, False, self.world.settings(**self.world.pool))
+        return plan_launch(spec, StartRequest("sample", env, env), self.rules, None) if self.world.pool else None
 
     def _called_back(self, kernel_id, report):
         if kernel_id in self._expected:

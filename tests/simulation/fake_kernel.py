@@ -17,6 +17,7 @@ class FakeKernel:
         self.name = name
         self._alive = True
         self.variables = []  # the ids of the cells that it has run, here or in the pods before
+        self.claims = []  # the ids that it has been given while it waited in a pool
         self.memory = 2**20
         self.transfer_time = 0.05  # for a save or a restore
         self.listening = None  # for the gateway's stream

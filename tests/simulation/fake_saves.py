@@ -100,6 +100,11 @@ async def run_in_kernel(kernel, expressions):
         kernel.listening = asyncio.get_running_loop().create_future()
         return {"port": 1, "descriptor": 1}
     arguments = ast.literal_eval(code.rpartition("({}, ")[2][:-1])
+    if entry == "warm_imports":
+        return []
+    if entry == "claim":
+        kernel.claims.append(arguments["variables"]["KERNEL_ID"])
+        return None
     stream = await kernel.listening
     with suppress(ConnectionResetError):
         await stream.fill(bytearray(len(arguments["token"])))

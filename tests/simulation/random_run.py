@@ -28,6 +28,7 @@ WEIGHTS = {
     "exit": 2,
     "use_memory": 2,
     "change_resize_right": 2,
+    "change_pool": 2,
     "interrupt": 4,
     "open_notebook": 14,
     "close_notebook": 6,
@@ -43,6 +44,7 @@ WEIGHTS = {
     "fill_nodes": 0.5,
     "reject_pods": 1,
     "refuse_pods": 1,
+    "fill_quota": 1,
     "stall_api": 2,
     "cut_api": 2,
     "lose_replies": 4,
@@ -80,7 +82,7 @@ class RandomRun:
         ends = max([now(), self.cluster.full_until, *(pod.stalled_until for pod in self.cluster.pods.values())])
         for gateway in world.gateways:
             gateway.network.replies_to_lose = 0
-        self.cluster.is_quick, self.cluster.rejections = True, 0
+        self.cluster.is_quick, self.cluster.rejections, self.cluster.may_patch = True, 0, True
         await asyncio.sleep(ends - now() + 2 * max(TROUBLES))
         world.check()
         for kernel_id in world.specs:  # those too whose user never learnt that they had started
@@ -92,11 +94,19 @@ class RandomRun:
                 is_stopped = kernel.ending or kernel.record.lost_state
                 assert cell.replies == ["ok"] or is_stopped, f"{kernel_id} does not recover: {cell.notices}"
                 await world.delete(kernel)
+        if world.pool:
+            size = world.pool["warm_pool"] * len(world.gateways)
+            await _until(lambda: self._waiting() == size)
+            assert self._waiting() == size, f"The pools have {self._waiting()} pods, and not {size}"
+            world.pool = {}
         await _until(lambda: not world.leftovers())
         assert not world.leftovers(), f"Left over: {world.leftovers()}"
 
     def any(self, items):
         return self.random.choice(items) if items else None
+
+    def _waiting(self):
+        return sum(pod.is_waiting for pods in self.cluster.live.values() for pod in pods)
 
     def _request(self, work):
         async def request():
@@ -153,7 +163,7 @@ class RandomRun:
 
         if len(self.kernel_ids) + self.starting >= MOST_KERNELS:
             return None
-        gateway, namespace = self.gateway, self.any([None, SHARED])
+        gateway, namespace = self.gateway, self.any([None, SHARED] + [SHARED] * 3 * bool(self.world.pool))
         settings = {
             "cull_idle_timeout": self.any([10, 30, 30, "never"]),
             "idle_action": self.any(["suspend", "suspend", "suspend", "shutdown"]),
@@ -191,6 +201,13 @@ class RandomRun:
     def change_resize_right(self):
         self.cluster.may_resize = not self.cluster.may_resize
         return self.cluster.may_resize
+
+    def change_pool(self):
+        if not self.world.pool:
+            return None
+        self.cluster.may_patch = self.random.random() < 0.85
+        self.world.pool |= {"warm_pool": self.any([1, 2, 3]), "warm_imports": self.any(["json", "json", "csv"])}
+        return self.world.pool, self.cluster.may_patch
 
     def exit(self):
         return self._with_notebook(lambda notebook: notebook.run("exit()"))
@@ -249,6 +266,11 @@ class RandomRun:
     def refuse_pods(self):
         self.cluster.refusing_until = now() + self.any(TROUBLES)
         return ""
+
+    def fill_quota(self):
+        self.cluster.most_pods = sum(map(len, self.cluster.live.values()))
+        later(self.any(TROUBLES), setattr, self.cluster, "most_pods", None)
+        return self.cluster.most_pods
 
     def stall_api(self):
         return self._trouble(self.gateway.network, "stalled_until")

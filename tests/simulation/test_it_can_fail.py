@@ -8,6 +8,7 @@ from eg_proxies.launch.cleanup import Cleanup
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.message import Message
 from eg_proxies.model.causes import Cause
+from eg_proxies.pool.pool import WarmPool
 from eg_proxies.sessions.lock import KernelLock
 
 from .test_random_runs import simulate
@@ -41,6 +42,10 @@ BUGS = {
     "a restart keeps the save of a sleeping kernel": (
         (Transitions, "amend", _amend_unless_restart),
         "variables from before a restart",
+    ),
+    "a claimed pod goes back to the pool": (
+        (WarmPool, "claimed", lambda pool, pod: pool.put_back(pod)),
+        "claimed twice|deleted from under its gateway",
     ),
     "replicas go unlocked without the right to create ConfigMaps": (
         (KernelLock, "_take_in_session", _no_lock),

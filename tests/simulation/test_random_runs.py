@@ -15,7 +15,9 @@ SHARES = min(2, RUNS)  # so that two processes can share a long simulation
 
 def simulate(seed):
     try:
-        return run(lambda world: RandomRun(world).run(), seed, **SITES[seed % len(SITES)])
+        return run(
+            lambda world: RandomRun(world).run(), seed, pool=2 * (seed // len(SITES) % 2), **SITES[seed % len(SITES)]
+        )
     except AssertionError as error:
         again = f"make simulate SIMULATION_SEED={seed} SIMULATION_OPERATIONS={OPERATIONS}"
         raise AssertionError(f"{error}\nSeed {seed} failed. To repeat it: {again}") from None
@@ -38,9 +40,10 @@ def test_the_rules_hold_after_every_operation_and_nothing_leaks(share, record_pr
             "end resized",
             "wake woken",
         ]
-        assert [name for name in [*WEIGHTS, *outcomes, "stuck", "unreachable", "restored"] if not counts[name]] == []
+        outcomes += ["stuck", "unreachable", "restored", "claimed"]
+        assert [name for name in [*WEIGHTS, *outcomes] if not counts[name]] == []
 
 
 def test_a_seed_gives_the_same_run_again():
-    first, second = ([(record.time, record.kernel, record.cause) for record in simulate(2).history] for _ in range(2))
+    first, second = ([(record.time, record.kernel, record.cause) for record in simulate(7).history] for _ in range(2))
     assert first == second != []

@@ -86,7 +86,7 @@ class Notebook:
 
 
 class World:
-    def __init__(self, seed, *, replicas=1, persists=False, configmaps=True):
+    def __init__(self, seed, *, replicas=1, persists=False, configmaps=True, pool=0):
         self.random = random.Random(seed)
         random.seed(seed)  # for the jitter of the core's retries
         self.violations = []
@@ -100,8 +100,11 @@ class World:
         self.emptied = {}  # when it was last pressed with success
         self._pods_with_cells, self._began = set(), {}
         self._persists = persists
+        # The settings of the waiting pods. A kernel can claim one if its own pod would be the same.
+        self.pool = {"warm_pool": pool, "namespace": SHARED, "save_variables": True} if pool else {}
         self.cluster = FakeCluster(self.random, self._cell_began)
         self.cluster.on_restore = self._restored
+        self.cluster.on_claim = self._claimed
         self.cluster.forbids_configmaps = not configmaps
         for name in (NAMESPACE, SHARED):
             self.cluster.put(path("namespaces", name=name), {"kind": "Namespace", "metadata": {"name": name}})
@@ -120,12 +123,15 @@ class World:
         """The new kernel's id, or None if the start was refused."""
         kernel_id = f"kernel-{len(self.specs)}"
         env = {"KERNEL_USERNAME": "ada"} | ({"KERNEL_NAMESPACE": namespace} if namespace else {})
-        self.specs[kernel_id] = resolve({"memory_limit": "1Gi", **settings}, {}, {}).checked(), env
+        self.specs[kernel_id] = self.settings(**{"warm_pool": self.pool.get("warm_pool"), **settings}), env
         try:
             await gateway.start(kernel_id)
         except Refusal:
             return None
         return kernel_id
+
+    def settings(self, **settings):
+        return resolve({"memory_limit": "1Gi", **settings}, {}, {}).checked()
 
     def open(self, gateway, kernel_id):
         self.notebooks.append(Notebook(self, gateway, gateway.kernel(kernel_id)))
@@ -165,6 +171,7 @@ class World:
 
     def add(self, record, retention):
         self.history.append(record)
+        self.expect(record.kernel in self.specs, "a waiting pod is in the history")
         self.counts[f"{record.event} {record.cause}"] += 1
         if record.event in ("end", "suspend") and (pod := self.cluster.pods.get(record.pod)):
             # A gateway may be killed between recording a pod's end and storing that.
@@ -204,7 +211,10 @@ class World:
             left += ["a place in the launch queue" for _ in (*gateway.admission.pending, *gateway.admission.queue)]
         tasks = Counter(task.get_coro().__qualname__ for task in asyncio.all_tasks() - {asyncio.current_task()})
         count = len(self.gateways)  # each has a sweep and a watch, which wait on an event each
-        return left + list(tasks - Counter({"Sweeper.run": count, "Watch._run": count, "Event.wait": 2 * count}))
+        pools = Counter(dict.fromkeys(["WarmPool._keep_full", "Event.wait"], tasks["WarmPool._keep_full"]))
+        return left + list(
+            tasks - Counter({"Sweeper.run": count, "Watch._run": count, "Event.wait": 2 * count}) - pools
+        )
 
     def _check_shown(self, kernel, calm_for):
         state, pod = kernel.shown_state, self.cluster.pods.get(kernel.record.pod_name)
@@ -224,7 +234,7 @@ class World:
             self.expect(state in (State.FAILED, State.STOPPING), f"nothing is being done for a {state.value} kernel")
 
     def _check_stuck(self, pod):
-        if "orphaned" in pod.endings:  # the sweep asks for a deletion, and does not follow it
+        if "orphaned" in pod.endings or pod.is_waiting:  # the sweep asks for a deletion, and does not follow it
             return
         gateway, when = pod.deleted or (None, 0)
         timeout = self.specs[pod.kernel_id][0].kernel.deletion_timeout
@@ -237,6 +247,11 @@ class World:
                 stuck or any(now() < each.calm_since + 2 * timeout for each in self.gateways),
                 f"{pod.name} is stuck, and not counted",
             )
+
+    def _claimed(self, pod, kernel_id):
+        self.counts["claimed"] += 1
+        self.expect(pod.is_waiting and pod.kernel.claims == [kernel_id], f"{pod.name} was claimed twice")
+        self.expect(not pod.kernel.variables, f"{pod.name} was claimed after it had run a cell")
 
     def _restored(self, pod, variables):
         """They must be the very last that the kernel had, from before no restart."""
@@ -260,6 +275,7 @@ class World:
         cell.pods.append(kernel.name)
         self.expect(len(cell.pods) == 1, "a cell ran twice")
         notebook, pod = cell.notebook, self.cluster.pods[kernel.name]
+        self.expect(pod.kernel_id == notebook.kernel.options.kernel_id, "a cell ran in a pod that is not its kernel's")
         # A pod that will not die may still run what it was sent, but the next must not.
         self.expect(
             not (cell.replies and pod.kernel.alive and not pod.endings and not pod.deleted),

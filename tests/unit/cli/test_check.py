@@ -279,3 +279,28 @@ def test_the_signing_key_is_never_shown(tmp_path, key):
     for options in ([], ["--json"]):
         output = cli("check", *options, PACKAGED / "r_managed", JUPYTER_CONFIG_DIR=tmp_path).output
         assert ("user_signing_key" in output, str(key) in output) == (True, False)
+
+
+def test_a_pool_is_shown_with_what_it_reserves_or_with_what_it_lacks(tmp_path):
+    folder = kernelspec(tmp_path / "spec", config={"warm_pool": 3, "cpu_request": "500m"})
+    found = verdict(folder)
+    assert (found["warm_pool"], found["error"]) == (None, None)
+    assert [each for each in found["warnings"] if "every start will be cold. It needs a fixed namespace" in each]
+    reserves = "keeps 3 pods waiting in namespace kernels. That reserves 768Mi of memory and 1500m CPU, with memory"
+    assert reserves in cli("check", folder, EG_PROXIES_NAMESPACE="kernels").stdout
+    assert reserves in verdict(folder, EG_SHARED_NAMESPACE="true", EG_NAMESPACE="kernels")["warm_pool"]
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"warm_pool": 1001}, "is above the largest pool, 1000"),
+        ({"warm_pool": True}, "is not a whole number"),
+        ({"warm_imports": "import numpy as np"}, "has 'import', which is not a module's name"),
+        ({"warm_imports": ["scikit-learn"]}, "has 'scikit-learn', which is not a module's name"),
+        ({"warm_imports": ["os;print(1)"]}, "which is not a module's name"),
+        ({"warm_imports": [f"m{number}" for number in range(101)]}, "has 101 modules, and the most is 100"),
+    ],
+)
+def test_a_bad_pool_setting_is_refused_with_its_cause(tmp_path, config, words):
+    assert words in verdict(kernelspec(tmp_path / "spec", config=config))["error"]

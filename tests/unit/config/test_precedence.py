@@ -23,6 +23,8 @@ EXAMPLES = {
     "words": ("cpu  gpu", ["cpu", "gpu"]),
     # Settings that take less than their kind does
     "home_access_mode": ("rwx", "ReadWriteMany"),
+    "warm_pool": (" 30 ", 30),
+    "warm_imports": ("numpy,  sklearn.tree numpy", ["numpy", "sklearn.tree"]),
     "home_path": ("/home/work/", "/home/work"),
     "volumes": ("[{name: v-{user}}]", [{"name": "v-{user}"}]),
     "volume_mounts": ("- mountPath: /v\n  subPath: {user}", [{"mountPath": "/v", "subPath": "{user}"}]),

@@ -76,3 +76,14 @@ async def test_a_launch_that_gives_up_frees_its_place_in_the_queue():
     door.entries[tired].cancel()
     door.admission.leave(tired)
     assert door.drain() == ["a", "c"]
+
+
+async def test_a_refill_waits_behind_every_user_fills_no_queue_and_is_told_to_give_way():
+    door, told = Door(limit=1, most_queued=1), []
+    refills = [Ticket("pool", "python", "spec", 1, False, lambda: told.append(True)) for _ in range(3)]
+    entries = [asyncio.ensure_future(door.admission.enter(refill, 1)) for refill in refills]
+    await asyncio.sleep(0)
+    assert (door.admission.pending, door.admission.queue, told) == ({refills[0]}, [], [])
+    await door.knock("a")
+    assert (told, door.drain()) == ([True], ["pool", "a", "pool", "pool"])
+    await asyncio.gather(*entries, *door.entries.values())

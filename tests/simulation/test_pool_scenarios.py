@@ -1,0 +1,127 @@
+"""Orders of events around the warm pool."""
+
+from asyncio import ensure_future, gather, sleep
+
+import pytest
+
+from eg_proxies.model.errors import Refusal
+from eg_proxies.sessions.record import State
+
+from .scenarios import HOUR, opened, scenario
+from .virtual_time import now
+from .world import SHARED
+
+MATCHING = {"save_variables": True}
+
+
+def waiting(world):
+    return [pod for pod in world.cluster.pods.values() if pod.is_waiting and pod.live and not pod.deleted]
+
+
+def pod_of(world, kernel_id):
+    [pod] = world.cluster.live[kernel_id]
+    return pod
+
+
+async def start(world, **settings):
+    return await world.start(world.gateways[0], SHARED, **MATCHING | settings)
+
+
+@scenario(pool=1)
+async def test_a_restart_claims_nothing_until_the_old_pod_is_confirmed_gone(world):
+    await sleep(5)
+    kernel, _, old = await opened(world, **MATCHING)
+    await sleep(5)
+    [spare], old.stalled_until = waiting(world), now() + 100
+    with pytest.raises(Refusal, match="not confirmed gone"):
+        await world.restart(kernel)
+    assert (waiting(world), spare.kernel.claims) == ([spare], [])
+    await sleep(80)
+    assert (kernel.shown_state, pod_of(world, old.kernel_id)) == (State.RUNNING, spare)
+
+
+@scenario(pool=3)
+async def test_a_pool_on_a_lost_node_costs_a_start_one_short_wait(world):
+    await sleep(5)
+    for pod in waiting(world):
+        world.cluster.cut_off(pod, HOUR)
+    began, kernel_id = now(), await start(world)
+    assert (pod_of(world, kernel_id).waited, now() - began < 4) == (False, True)
+    await sleep(120)
+    assert [pod.kernel.cut_until for pod in waiting(world)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("ends", ["waits", "is deleted"])
+@scenario(pool=1)
+async def test_a_patch_that_lands_after_its_timeout_gives_no_kernel_a_second_pod(world, ends):
+    [gateway] = world.gateways
+    await sleep(5)
+    [spare], gateway.network.stalled_until, gateway.calm_since = waiting(world), now() + 20, now() + 40
+    spare.stalled_until = now() + 25  # or its end would change its version first
+    starting = ensure_future(start(world))
+    await sleep(1)
+    if ends == "is deleted":
+        await world.delete(gateway.kernel("kernel-0"))
+    await gather(starting, sleep(60))
+    assert (spare.kernel_id, spare.live) == ("kernel-0", False)
+    assert [pod.waited for pod in world.cluster.live["kernel-0"]] == [False] * (ends == "waits")
+
+
+@scenario(pool=1)
+async def test_a_change_of_status_that_the_watch_has_not_brought_costs_no_pod(world):
+    await sleep(5)
+    [spare] = waiting(world)
+    world.cluster.objects[spare.where]["metadata"]["resourceVersion"] = "1000"
+    world.cluster._version = 1000
+    assert pod_of(world, await start(world)) is spare
+
+
+@scenario(pool=2)
+async def test_a_refill_gives_its_place_to_a_user_and_waits_behind_the_queue(world):
+    world.pool["max_pending_launches"], world.cluster.quick_start = 1, 10
+    await sleep(1)
+    [refill] = waiting(world)
+    kernels = await gather(*(start(world, max_pending_launches=1) for _ in range(3)))
+    assert (all(kernels), refill.live, refill.kernel) == (True, False, None)
+    await sleep(30)
+    assert [pod.waited for pod in world.cluster.pods.values()] == [True, False, False, False, True, True]
+
+
+@scenario(pool=4)
+async def test_a_pool_whose_pods_are_refused_tries_one_at_a_time_and_ever_more_rarely(world):
+    world.cluster.rejections = 1000
+    await sleep(600)
+    assert len(world.cluster.pods) <= 4 + 12
+    world.cluster.rejections = 0
+    await sleep(70)
+    assert len(waiting(world)) == 4
+
+
+@scenario(pool=2)
+async def test_a_stream_of_claims_does_not_put_the_refill_off(world):
+    world.pool["warm_pool"] = 30
+    await sleep(60)
+    before = len(world.cluster.pods)
+    for _ in range(10):
+        await gather(start(world), sleep(0.3))
+    assert len(world.cluster.pods) > before
+
+
+@scenario(pool=3)
+async def test_pods_that_have_waited_an_hour_are_renewed_one_at_a_time(world):
+    await sleep(HOUR - 10)
+    first, fewest = set(waiting(world)), 3
+    for _ in range(200):
+        await sleep(0.5)
+        fewest = min(fewest, sum(pod.kernel is not None for pod in waiting(world)))
+    assert (len(first), first & set(waiting(world)), fewest) == (3, set(), 2)
+
+
+@scenario(pool=2, replicas=2, persists=True)
+async def test_a_gateway_that_stops_in_a_claim_takes_its_own_pool_and_no_other(world):
+    await sleep(5)
+    leaving, _ = world.gateways
+    starting = ensure_future(start(world))
+    await sleep(0.001)
+    await leaving.registry.close()
+    assert (await starting, sum(map(len, world.cluster.live.values())), len(waiting(world))) == (None, 2, 2)
