@@ -21,6 +21,7 @@ START = "Start to first result (s)"
 RESTART = "Restart to first result (s)"
 WAKE = "Wake to first result, beside stock's start (s)"
 COLD = "Start with no pool (s)"
+NO_TOKEN = "Start with no pool and no token (s)"
 SERVED = "Users who got a result"
 LAST = "Last user's first result (s)"
 MISSES = "Launches that missed the pool"
@@ -76,16 +77,17 @@ def _one_user(pooled: Pooled) -> Figures:
     pooled.rest()
     began = time.monotonic()
     notebook = where.restart_to_result(kernel, notebook)
-    figures = {START: took, RESTART: time.monotonic() - began, WAKE: took, COLD: took}
+    figures = {START: took, RESTART: time.monotonic() - began, WAKE: took, COLD: took, NO_TOKEN: took}
     if is_ours:
         compute(notebook, "a, b, c, d = 1, 'two', [3], {4: 4}")
         sleep(where.gateway, kernel, notebook)
         pooled.rest()
         figures[WAKE] = seconds(partial(compute, notebook, "a, b, c, d"))
         figures[MISSES] = pooled.misses() - missed
-        cold = where.spec(namespace=pooled.namespace)
-        pooled.rest()
-        figures[COLD] = seconds(partial(start, cold))
+        for row, has_token in ((COLD, True), (NO_TOKEN, False)):
+            cold = where.spec(namespace=pooled.namespace, service_account_token=has_token)
+            pooled.rest()
+            figures[row] = seconds(partial(start, cold))
     where.clear()
     pooled.rest()
     return figures

@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator
 from eg_proxies.cli.findings import Finding
 from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text
 from eg_proxies.kube.access import Access, Right
-from eg_proxies.kube.pod import reserved
+from eg_proxies.kube.shortage import held_by
 from eg_proxies.launch.plan import Plan
+from eg_proxies.manifests.pod import GPU
 from eg_proxies.model.errors import Refusal
 from eg_proxies.pool.pool_plan import NO_RIGHT, PoolPlan, plan_pool
 from eg_proxies.specs.gateway_config import GatewayConfig
@@ -15,18 +16,24 @@ _SUBJECT = "warm pool"
 
 
 def pool_of(plan: Plan) -> tuple[PoolPlan | None, list[str]]:
-    """Its pool, or the warnings that say why it has none."""
+    """Its pool if it can have one, and the warnings about that."""
     settings = plan.settings.kernel
     if not settings.warm_pool:
         return None, ["warm_imports does nothing while warm_pool is 0."] if settings.warm_imports else []
     try:
-        return plan_pool(plan), []
+        pool = plan_pool(plan)
     except Refusal as refusal:
         return None, [f"warm_pool is {settings.warm_pool}, but every start will be cold. {refusal}"]
+    if priority := pool.sample["spec"].get("priorityClassName"):
+        remedy = "If other kernels have a lower one, give that class preemptionPolicy: Never."
+        return pool, [f"Waiting pods have the priority class {priority} too, so a refill may preempt others. {remedy}"]
+    return pool, []
 
 
 def reservation(pool: PoolPlan) -> str:
-    memory, cpu, gpus = (pool.size * each for each in reserved(pool.sample))
+    held = held_by(pool.sample)
+    scales = {"memory": 1, "cpu": 1000, GPU: 1}
+    memory, cpu, gpus = (int(pool.size * scale * held[f"requests.{name}"]) for name, scale in scales.items())
     amounts = [
         f"{memory_text(memory)} of memory" * bool(memory),
         f"{cpu_quantity(cpu)} CPU" * bool(cpu),

@@ -157,7 +157,10 @@ class Kernel:
         )
         follower = Follower(clock, host, machine, router, current, cleaner, session, turns)
         reservation = partial(launcher.reservation, api, installation=installation)
-        resizer = Resizer(log, options, self._settings, steps, events, router, current, pods, saver, work, reservation)
+        room = partial(launcher.quota_room, record.namespace)
+        resizer = Resizer(
+            log, options, self._settings, steps, events, router, current, pods, saver, work, reservation, room
+        )
         commands = Commands(
             clock,
             options,

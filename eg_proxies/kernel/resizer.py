@@ -15,9 +15,11 @@ from eg_proxies.kernel.saver import Saver
 from eg_proxies.kernel.transitions import Transitions
 from eg_proxies.kube import resize
 from eg_proxies.kube.api import ApiError
+from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.resize import NotInPlace
 from eg_proxies.kube.retries import persistently
+from eg_proxies.launch.quota_room import QuotaRoom
 from eg_proxies.launch.user_memory import Demand, MemoryReservation
 from eg_proxies.messaging import command_notices, notices
 from eg_proxies.messaging.notices import Notice
@@ -28,6 +30,7 @@ from eg_proxies.model.variables import Variables
 from eg_proxies.sessions.record import KernelRecord, State
 
 COUNT_WAIT = 20.0  # for the user's other kernels to be counted
+QUOTA_PAUSE = 0.25
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Resizer:
     saver: Saver
     work: Cancellable
     reservation: Callable[[Demand], MemoryReservation]
+    quota_room: Callable[[], QuotaRoom]
 
     @property
     def record(self) -> KernelRecord:
@@ -92,7 +96,7 @@ class Resizer:
             reservation = self.reservation(self._demand(limit))
             try:
                 await within(COUNT_WAIT, reservation.take(persistently(), COUNT_WAIT))
-                await resize.resize(self.pods, pod, memory.request, limit)
+                await self._patch(pod, memory.request, limit)
             except (asyncio.TimeoutError, ApiError):
                 raise Refusal("Your other kernels cannot be counted just now. Try again later.", 503) from None
             finally:
@@ -102,6 +106,17 @@ class Resizer:
         await self.work.run(change(), lambda: self.events.takes_pod)
         adjustments = replace(self.record.adjustments, memory_limit=limit)
         self.steps.amend(policy=replace(policy, memory=memory), adjustments=adjustments)
+
+    async def _patch(self, pod: Pod, request: int | None, limit: int) -> None:
+        room = self.quota_room()
+        while True:
+            try:
+                return await resize.resize(self.pods, pod, request, limit)
+            except Refusal as refusal:
+                await room.ask_after(refusal)
+                if not room.is_coming:
+                    raise
+            await asyncio.sleep(QUOTA_PAUSE)
 
     async def _move(self, limit: int, why_not_in_place: str) -> Notice:
         def keeps_pod(variables: Variables) -> bool:

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from kubernetes.utils import parse_quantity
 
+from eg_proxies.kube.shortage import Shortage, on_nodes
 from eg_proxies.manifests.names import CLAIMED_ANNOTATION
 from eg_proxies.manifests.pod import GPU
 from eg_proxies.model.types import Json
@@ -50,6 +51,7 @@ class Pod:
     has_finalizers: bool
     disruption: Reason | None
     unschedulable: Reason | None
+    shortage: Shortage | None  # what the nodes lack for it
     main: Container
     sidecars: tuple[Container, ...]
     inits: tuple[Container, ...]
@@ -80,6 +82,7 @@ def read_pod(pod: Json) -> Pod:
     meta, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
     labels = meta.get("labels", {})
     conditions = {(item["type"], item["status"]): _reason(item) for item in status.get("conditions", ())}
+    unschedulable = conditions.get(("PodScheduled", "False"))
     states = {
         item["name"]: item for item in (*status.get("containerStatuses", ()), *status.get("initContainerStatuses", ()))
     }
@@ -107,7 +110,8 @@ def read_pod(pod: Json) -> Pod:
         has_pre_stop="preStop" in main.get("lifecycle", ()),
         has_finalizers=bool(meta.get("finalizers")),
         disruption=conditions.get(("DisruptionTarget", "True")),
-        unschedulable=conditions.get(("PodScheduled", "False")),
+        unschedulable=unschedulable,
+        shortage=on_nodes(pod, unschedulable.message) if unschedulable else None,
         main=_container(main, states, with_restarts=True),
         sidecars=tuple(_container(item, states) for item in beside if item is not main),
         inits=tuple(_container(item, states) for item in inits if item not in beside),
@@ -181,11 +185,3 @@ def _need(volume: Json) -> tuple[str, str] | None:
         if key in volume.get(kind, ()) and not volume[kind].get("optional"):
             return plural, volume[kind][key]
     return None
-
-
-def reserved(manifest: Json) -> tuple[int, int, int]:
-    """The bytes, millicores and GPUs that a pod's containers reserve. A limit stands in for a missing request."""
-    parts = [container.get("resources") or {} for container in manifest["spec"]["containers"]]
-    amounts = [(part.get("limits") or {}) | (part.get("requests") or {}) for part in parts]
-    memory, cpu, gpus = (sum(parse_quantity(each.get(name, 0)) for each in amounts) for name in ("memory", "cpu", GPU))
-    return int(memory), int(cpu * 1000), int(gpus)

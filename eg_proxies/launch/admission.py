@@ -1,6 +1,7 @@
 """Bounds the pods that are not running yet. Other launches wait their turn, in a queue that is fair between users."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,6 +27,15 @@ class Ticket:
         """Some places stay free for other images, or one that is slow to pull would take them all."""
         return max(1, self.limit - max(1, self.limit // 4))
 
+    @property
+    def is_refill(self) -> bool:
+        return self.give_way is not None
+
+    @property
+    def refill_limit(self) -> float:
+        """A refill begins only below this many pending pods, since one that is in a pull cannot give its place up."""
+        return max(1, self.image_limit // 2) if self.limit else math.inf
+
 
 class Admission:
     def __init__(self) -> None:
@@ -37,7 +47,7 @@ class Admission:
 
     async def enter(self, ticket: Ticket, most_queued: int) -> None:
         """Whatever the outcome, `leave` must follow. A `most_queued` of 0 is no bound."""
-        (self._refills if ticket.give_way else self.queue).append(ticket)
+        (self._refills if ticket.is_refill else self.queue).append(ticket)
         self._admit()
         starts = [waiting for waiting in self.queue if not waiting.urgent]
         if ticket in starts and 0 < most_queued < len(starts):
@@ -72,15 +82,14 @@ class Admission:
     def _admit(self) -> None:
         self._admit_users()
         for refill in self._refills:
-            if refill in self.pending:
-                if self.queue and refill.give_way:
-                    refill.give_way()
-            elif not self.queue and self._has_place(refill, Counter(ticket.image for ticket in self.pending)):
-                self.pending.add(refill)
-                refill.turn.set_result(None)
-
-    def _has_place(self, ticket: Ticket, images: Counter[str]) -> bool:
-        return not ticket.limit or (len(self.pending) < ticket.limit and images[ticket.image] < ticket.image_limit)
+            if refill not in self.pending:
+                if not self.queue and len(self.pending) < refill.refill_limit:
+                    self.pending.add(refill)
+                    refill.turn.set_result(None)
+            elif refill.give_way and any(
+                waiting.image == refill.image or len(self.pending) >= waiting.limit for waiting in self.queue
+            ):
+                refill.give_way()
 
     def _admit_users(self) -> None:
         while self.queue:
@@ -89,7 +98,7 @@ class Admission:
             ready = [
                 (not ticket.urgent, users[ticket.user], self._turns.get(ticket.user, 0), position)
                 for position, ticket in enumerate(self.queue)
-                if self._has_place(ticket, images)
+                if not ticket.limit or (len(self.pending) < ticket.limit and images[ticket.image] < ticket.image_limit)
             ]
             if not ready:
                 return

@@ -67,12 +67,14 @@ class Attempts:
         """Once that pod has stopped. Returns how long to pause, or raises a Refusal if there is to be no other."""
         pause = 0.0
         self.setback, self.may_claim = why.message, False
+        if why is NOT_CLAIMED:  # the plan's own name is unused, and a first start stays one
+            return 0
         if why is PORT_CLASH:
             self.checks_clash = False
         elif why is PORTS_UNOPENED:
             self.checks_opening = False
             self._learn_from(quotable(pod.main.last_line, self.plan.env) if pod else "")
-        elif why is not NOT_CLAIMED:
+        else:
             pause, self._pause = self._pause, min(LONGEST_PAUSE, 2 * self._pause)
         if pause >= self.time_left:
             raise Refusal(f"{self.setback} No time was left to try another pod.", 504, Failure.TIMEOUT)

@@ -15,12 +15,11 @@ from eg_proxies.kube.paths import plural
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.pull_secrets import copy_pull_secret
 from eg_proxies.kube.retries import persistently
-from eg_proxies.kube.shortage import in_quota
 from eg_proxies.launch.failures import rejected
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.plan import Plan
+from eg_proxies.launch.quota_room import CONTROLLER_LAG, QuotaRoom
 from eg_proxies.launch.script import Script
-from eg_proxies.launch.warm_pods import WarmPods
 from eg_proxies.manifests.homes import beside_other_kernels
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION
 from eg_proxies.manifests.pod import OwnerMetadata
@@ -33,19 +32,18 @@ from eg_proxies.model.types import Clock, Json
 T = TypeVar("T")
 
 NO_REPLY = "The Kubernetes API server cannot be reached, or is slow to answer"
-CONTROLLER_LAG = 4.0  # a quota frees its room, and a new namespace gets its accounts, a moment later
 
 
 class Creation:
     def __init__(
-        self, clock: Clock, tasks: Tasks, pods: PodCache, plan: Plan, footprint: Footprint, pool: WarmPods
+        self, clock: Clock, tasks: Tasks, pods: PodCache, plan: Plan, footprint: Footprint, room: QuotaRoom
     ) -> None:
         self._clock = clock
         self._tasks = tasks
         self._pods = pods
         self._plan = plan
         self._footprint = footprint
-        self._pool = pool
+        self._room = room
         self._namespace_is_ours = plan.placement.owns_namespace
         self.home: HomeClaim | None = None
         self.waiting_for = ""  # words for a timeout's message
@@ -183,19 +181,16 @@ class Creation:
             if not isinstance(error, Refusal) or error.reason not in (Failure.QUOTA, Failure.SERVICE_ACCOUNT):
                 return False
             surely = error.reason is Failure.SERVICE_ACCOUNT and awaits_default
-            return surely or self._clock() - began < CONTROLLER_LAG
+            return surely or self._room.is_coming or self._clock() - began < CONTROLLER_LAG
 
         def note(state: RetryCallState) -> None:
             self.waiting_for = str(state.outcome.exception()).rstrip(".") if state.outcome else ""
 
         async def attempt() -> T:
-            nonlocal began
             try:
                 return await step()
             except Refusal as refusal:
-                shortage = in_quota(str(refusal), self._pods.namespace) if refusal.reason is Failure.QUOTA else None
-                if shortage and await self._pool.give_way(shortage):
-                    began = self._clock()
+                await self._room.ask_after(refusal)
                 raise
 
         wait = wait_exponential(multiplier=0.02, max=0.5)

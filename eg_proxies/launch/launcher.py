@@ -18,9 +18,10 @@ from eg_proxies.launch.breaker import Breaker
 from eg_proxies.launch.creation import NO_REPLY, Creation
 from eg_proxies.launch.failures import exited_before_callback, waiting_for, why_silent
 from eg_proxies.launch.footprint import Footprint
-from eg_proxies.launch.monitor import ASK_EVERY, StartupMonitor
+from eg_proxies.launch.monitor import StartupMonitor
+from eg_proxies.launch.quota_room import QuotaRoom
 from eg_proxies.launch.user_memory import Demand, MemoryReservation, UserLocks
-from eg_proxies.launch.warm_pods import HeldPod, NoWarmPods, WarmPods
+from eg_proxies.launch.warm_pods import GIVE_WAY_EVERY, HeldPod, NoWarmPods, WarmPods
 from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.manifests.templates import PER_POD_KINDS
@@ -73,6 +74,9 @@ class Launcher:
     def prepare(self, attempts: Attempts, pods: PodCache, installation: str) -> "Launch":
         return Launch(self, attempts, pods, installation)
 
+    def quota_room(self, namespace: str) -> QuotaRoom:
+        return QuotaRoom(self.clock, self.pool, namespace)
+
     def reservation(self, api: Api, demand: Demand, installation: str) -> MemoryReservation:
         return MemoryReservation(self.clock, self.tasks, api, self.gateway, self.user_locks, demand, installation)
 
@@ -99,7 +103,9 @@ class Launch:
         most_pending = plan.settings.gateway.max_pending_launches
         self._ticket = Ticket(plan.user, plan.image, plan.kernelspec.name, most_pending, not plan.is_first, give_way)
         self.footprint = Footprint(plan.name, leave_admission=partial(launcher.admission.leave, self._ticket))
-        self._creation = Creation(launcher.clock, launcher.tasks, pods, plan, self.footprint, launcher.pool)
+        self._creation = Creation(
+            launcher.clock, launcher.tasks, pods, plan, self.footprint, launcher.quota_room(pods.namespace)
+        )
         self._monitor = StartupMonitor(pods, plan, self.footprint, self._ticket)
         demand = Demand(
             user=plan.user,
@@ -147,16 +153,19 @@ class Launch:
         owner = identity.owner_metadata(self._installation, kernel_id, plan.user, plan.kernelspec.name)
         if plan.kind.is_spark and plan.total_memory:
             owner = replace(owner, annotations=owner.annotations | {TOTAL_MEMORY_ANNOTATION: str(plan.total_memory)})
-        manifests = plan.manifests(owner)
-        if self._ticket.give_way:
-            manifests[-1] = as_waiting(manifests[-1])
         if plan.is_first and "KERNEL_ID" in plan.request:
             await self._creation.call(self._pods.refresh)
             if taken := self._pods.present():
                 raise Refusal(f"KERNEL_ID={kernel_id} is in use by pod {taken[0].name}.", 409)
 
-        if self._attempts.may_claim and (held := launcher.pool.hold(plan, owner)):
-            return await self._claim(held, on_admitted)
+        if self._attempts.may_claim and plan.settings.kernel.warm_pool:
+            await self._reserve_memory()  # first, or one user's starts could hold every pod while they queue for this
+            if held := launcher.pool.hold(plan, owner):
+                return await self._claim(held, on_admitted)
+            self._reservation.release()
+        manifests = plan.manifests(owner)
+        if self._ticket.is_refill:
+            manifests[-1] = as_waiting(manifests[-1])
         # What a user keeps in their home can break their kernel, and says nothing of anyone else's.
         inputs = plan.request | ({"home": plan.home.claim_name} if plan.home else {})
         with launcher.breaker.guard(plan.image, plan.kernelspec.name, plan.user, inputs, plan.settings.kernel):
@@ -166,7 +175,7 @@ class Launch:
         """It adds no pending pod and pulls no image, so neither the queue nor the breaker applies."""
         try:
             self.footprint.pod_name = held.name
-            await self._begin(on_admitted)
+            await on_admitted()
             self._creation.waiting_for = NO_REPLY
             pod, self._connection, kernel_info = await held.claim(self._pods, self.footprint)
         finally:
@@ -178,11 +187,12 @@ class Launch:
     ) -> Launched:
         launcher, plan, began = self._launcher, self._plan, self._launcher.clock()
         await launcher.admission.enter(self._ticket, plan.settings.gateway.max_queued_launches)
-        if not self._ticket.give_way:
+        if not self._ticket.is_refill:
             launcher.metrics.queue_wait_seconds.observe(launcher.clock() - began)
         self.footprint.application = plan.name if plan.kind.uses_operator else ""
         self.footprint.has_companions = any(manifest["kind"] in PER_POD_KINDS for manifest in manifests)
-        await self._begin(on_admitted)
+        await on_admitted()
+        await self._reserve_memory()
 
         with launcher.callbacks.expected(self._pods.kernel_id) as report:
             await self._creation.create_all(manifests, owner, launcher.cluster_role)
@@ -190,15 +200,14 @@ class Launch:
             checks = self._watch_pod(), self._monitor.ask(), self._watch_launcher(report), self._make_room()
             return await unless(self._connect(report), *checks, *script)
 
-    async def _begin(self, on_admitted: Callable[[], Awaitable[None]]) -> None:
-        await on_admitted()
+    async def _reserve_memory(self) -> None:
         self._creation.waiting_for = "Another kernel of this user is being started"
         await self._reservation.take(self._creation.call, self._attempts.time_left)
 
     async def _make_room(self) -> NoReturn:
         while True:
             await self._launcher.pool.give_way(await self._monitor.shortage())
-            await asyncio.sleep(ASK_EVERY)
+            await asyncio.sleep(GIVE_WAY_EVERY)
 
     async def _connect(self, report: Report) -> Launched:
         await self._monitor.created()

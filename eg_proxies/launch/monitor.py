@@ -10,7 +10,7 @@ from eg_proxies.kube.homes import lacks_provisioner
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.kube.shortage import Shortage, on_nodes
+from eg_proxies.kube.shortage import Shortage
 from eg_proxies.launch.admission import Ticket
 from eg_proxies.launch.attempts import ReplacePodError
 from eg_proxies.launch.failures import fatal, no_storage, over_ceiling, setback, waiting_for
@@ -56,7 +56,7 @@ class StartupMonitor:
         """Returns once no node has room for one of the launch's pods."""
 
         def found() -> Shortage | None:
-            return next(filter(None, map(on_nodes, self._new())), None)
+            return next((pod.shortage for pod in self._new() if pod.shortage and not pod.deleting), None)
 
         while not (shortage := found()):
             await self._pods.until(found, 60)

@@ -11,6 +11,8 @@ from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.model.types import Json
 
+GIVE_WAY_EVERY = 2.0  # how often one launch asks, which leaves the last deletions time to free their room
+
 
 class HeldPod(Protocol):
     """A waiting pod that no other launch can get. `release` must follow."""
@@ -30,7 +32,7 @@ class WarmPods(Protocol):
         """None if this launch has to create its own pod."""
 
     async def give_way(self, shortage: Shortage) -> bool:
-        """Delete the waiting pods that hold what a user's pod lacks. Returns whether any of them still exists."""
+        """Delete as many waiting pods as make the room that a user's pod lacks. Returns whether there were any."""
 
 
 class NoWarmPods:

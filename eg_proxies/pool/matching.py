@@ -15,11 +15,12 @@ from eg_proxies.model.types import Json
 
 # What the C library, the image's shell, Python, IPython or EG's launcher reads or sets as the kernel starts.
 _READ_AT_START = re.compile(
-    r"(LD|LC|MALLOC|GLIBC|OPENSSL|BASH|CONDA|MAMBA|XDG|NB|EG|JPY|JUPYTER|IPY|IPYKERNEL|PYDEVD|DEBUGPY|ZMQ|TINI)_.*"
+    r"(LD|LC|MALLOC|GLIBC|OPENSSL|BASH|CONDA|MAMBA|XDG|NB|EG|JPY|JUPYTER|IPY|IPYKERNEL|PYDEVD|DEBUGPY|ZMQ|TINI|NVIDIA)_.*"
     r"|(PYTHON|IPYTHON|CLICOLOR|LANG).*|PATH|HOME|PWD|SHELL|SHELLOPTS|SHLVL|TZ|TZDIR|TMP|TMPDIR|TEMP|LOCPATH"
     r"|VIRTUAL_ENV|TERM|FORCE_COLOR|NO_COLOR|PAGER|GIT_PAGER|LOG_LEVEL|MIN_PORT_RANGE_SIZE|MAX_PORT_RANGE_RETRIES"
     r"|PORT_RANGE|PUBLIC_KEY|RESPONSE_ADDRESS|KERNEL_(LANGUAGE|CLASS_NAME|LAUNCHERS_DIR|SPARK_CONTEXT_INIT_MODE)"
 )
+_OURS = re.compile(r"KERNEL_.*|USER")
 _EXPANDED = re.compile(r"(?<!\$)(?:\$\$)*\$\(([^)]+)\)")  # by the kubelet, in a command, a variable or a mount's path
 _FROM_METADATA = re.compile(r"metadata\.(?:labels|annotations)\['([^']+)'\]")
 _OWN_KEYS = re.compile(r"kernel_id|eg-proxies/(user|warm-pool)")  # the labels and annotations that every claim changes
@@ -71,8 +72,8 @@ def variables_to_set(waiting: Json, wanted: Json, *, has_imports: bool) -> dict[
     expanded, variables = set(_EXPANDED.findall(text)), {}
     for name in (name for name in before | after if before.get(name) != after.get(name)):
         value = after.get(name, {}).get("value")  # where it is missing, the image may have one that we cannot know
-        # A module may read any variable as it is imported. Those of the gateway's protocol are taken not to matter.
-        is_read = _READ_AT_START.fullmatch(name) or name in expanded or (has_imports and not name.startswith("KERNEL_"))
+        # A module may read any variable as it is imported. Those that describe a start are taken not to matter.
+        is_read = _READ_AT_START.fullmatch(name) or name in expanded or (has_imports and not _OURS.fullmatch(name))
         if is_read or not isinstance(value, str) or _EXPANDED.search(value):
             raise MismatchError(Miss.VARIABLE, f"the variable {name}")
         variables[name] = value.replace("$$", "$")

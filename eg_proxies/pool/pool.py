@@ -158,7 +158,7 @@ class WarmPool:
     def _retire(self) -> None:
         """Delete the pods that are outdated, and those that are too many."""
         current = [pod for pod in self._pods if pod.made_for == self.plan]
-        kept = current[: self.plan.size] if self.plan and self._may_patch else []
+        kept = set(current[: self.plan.size] if self.plan and self._may_patch else ())
         for pod in [pod for pod in self._pods if pod not in kept]:
             self.discard(pod)
 

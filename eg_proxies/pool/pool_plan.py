@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from string import Template
 
 from eg_proxies.launch.plan import LaunchKind, Plan, plan_launch
+from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 from eg_proxies.pool.matching import MismatchError, pod_named, variables_to_set
@@ -45,6 +46,8 @@ def plan_pool(plan: Plan) -> PoolPlan:
         raise Refusal(f"Each user has a home, which a running pod cannot mount. {off}, or home_size to off.")
     if plan.placement.owns_namespace:
         raise Refusal("It needs a fixed namespace, and each kernel gets its own. Set namespace to a name like kernels.")
+    if others := plan.manifests(OwnerMetadata({}, {}))[:-1]:
+        raise Refusal(f"Its pod template declares a {others[0]['kind']}, which a claim cannot pass on. {off}.")
     waiting, imports = _replanned(plan, POOL_USER, "warm-sample"), plan.settings.kernel.warm_imports or []
     try:
         sample = pod_named(waiting, SAMPLE_NAME)

@@ -5,18 +5,13 @@ from collections.abc import Iterator
 
 from prometheus_client.core import GaugeMetricFamily
 
-from eg_proxies.kube.api import ApiError
-from eg_proxies.kube.paths import path
 from eg_proxies.kube.shortage import Shortage
-from eg_proxies.kube.waiting_pods import delete_unclaimed
 from eg_proxies.launch.plan import Plan
 from eg_proxies.launch.warm_pods import HeldPod
-from eg_proxies.manifests.names import INSTALLATION_LABEL, POOL_LABEL
 from eg_proxies.manifests.pod import OwnerMetadata
+from eg_proxies.pool.giving_way import GivingWay
 from eg_proxies.pool.pool import Planner, WarmPool
 from eg_proxies.pool.waiting_pod import Cluster
-
-GIVE_WAY_EVERY = 1.0  # for one shortage, however many launches meet it
 
 
 class WarmPools:
@@ -26,7 +21,7 @@ class WarmPools:
         self._cluster = cluster
         self._planner = planner
         self._pools: dict[str, WarmPool] = {}
-        self._giving_way: dict[Shortage, asyncio.Task[bool]] = {}
+        self._giving_way = GivingWay(cluster)
 
     def keep(self, kernelspec: str) -> WarmPool | None:
         """From now on, that kernelspec's pool follows its settings."""
@@ -36,16 +31,11 @@ class WarmPools:
         return self._pools.get(name)
 
     def hold(self, plan: Plan, owner: OwnerMetadata) -> HeldPod | None:
-        pool = self.keep(plan.kernelspec.name) if plan.settings.kernel.warm_pool else None
+        pool = self.keep(plan.kernelspec.name)
         return pool.hold(plan, owner) if pool else None
 
     async def give_way(self, shortage: Shortage) -> bool:
-        """Other replicas' pods go too, since those never hear of this launch. Each pool pauses when it loses a pod."""
-        if shortage not in self._giving_way:
-            task = self._giving_way[shortage] = self._cluster.launcher.tasks.spawn(self._delete_for(shortage))
-            later = asyncio.get_running_loop().call_later
-            task.add_done_callback(lambda _: later(GIVE_WAY_EVERY, self._giving_way.pop, shortage))
-        return await asyncio.shield(self._giving_way[shortage])
+        return await self._giving_way.delete_for(shortage, [pool.plan for pool in self._pools.values() if pool.plan])
 
     async def close(self) -> None:
         self._planner = None
@@ -61,20 +51,3 @@ class WarmPools:
             pods.add_metric([name, "waiting"], len(pool.ready))
             pods.add_metric([name, "starting"], pool.starting)
         yield from (size, pods)
-
-    async def _delete_for(self, shortage: Shortage) -> bool:
-        cluster, found = self._cluster, False
-        places = {(plan.namespace, cluster.installation(plan)) for pool in self._pools.values() if (plan := pool.plan)}
-        try:
-            for namespace, installation in sorted(each for each in places if shortage.namespace in ("", each[0])):
-                listed = await cluster.api.items(
-                    path("pods", namespace), f"{POOL_LABEL},{INSTALLATION_LABEL}={installation}"
-                )
-                pods = [pod["metadata"] for pod in listed if shortage.is_eased_without(pod)]
-                found |= bool(pods)
-                await asyncio.gather(
-                    *(delete_unclaimed(cluster.api, pod) for pod in pods if "deletionTimestamp" not in pod)
-                )
-        except ApiError as error:  # the launch asks again
-            cluster.log.debug("eg-proxies could not make the warm pool give way: %s", error)
-        return found

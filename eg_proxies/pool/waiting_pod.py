@@ -23,6 +23,7 @@ from eg_proxies.launch.launcher import Launch, Launched, Launcher
 from eg_proxies.manifests.names import installation_label
 from eg_proxies.manifests.waiting import as_waiting, claim_changes
 from eg_proxies.messaging.kernel_code import printable, run_in_kernel
+from eg_proxies.model.causes import Cause
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.tasks import unless, within
 from eg_proxies.model.types import Json
@@ -130,6 +131,7 @@ class WaitingPod:
         return self._pods.get(self.launched.pod.uid) or self.launched.pod
 
     async def _relabel(self, changes: Json) -> Json:
+        self._check_pod()  # one that is being deleted still answers, and could be patched
         try:
             return await relabel(self._cluster.api, self._pod, changes)
         except ApiError as error:
@@ -144,7 +146,8 @@ class WaitingPod:
 
     def _check_pod(self) -> None:
         if termination := diagnose(self._pod):
-            raise Refusal(termination.message)
+            was_deleted = termination.cause is Cause.DELETED  # by an operator, or to give way
+            raise Refusal(f"Pod {self.name} was deleted while it waited." if was_deleted else termination.message)
 
     async def _watch_pod(self) -> NoReturn:
         while True:

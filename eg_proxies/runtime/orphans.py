@@ -47,6 +47,7 @@ class Sweeper:
         saves: StraySaves,
     ) -> None:
         self.saves = saves
+        self.pool_namespaces: set[str] = set()
         self._log = log
         self._clock = clock
         self._api = api
@@ -109,7 +110,11 @@ class Sweeper:
         selector = f"kernel_id,{self._label},{GATEWAY_LABEL},{GATEWAY_LABEL}!={self._gateway.instance}"
         found = await self._allowed(path("pods"), selector)
         if found is None:
-            namespaces = {self._namespace, *(kernel.record.namespace for kernel in self._own.values())}
+            namespaces = {
+                self._namespace,
+                *self.pool_namespaces,
+                *(kernel.record.namespace for kernel in self._own.values()),
+            }
             lists = [await self._allowed(path("pods", namespace), selector) for namespace in namespaces]
             found = [item for items in lists for item in items or ()]
         kernels = defaultdict(list)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from logging import Logger
 
 from eg_proxies.config.precedence import Settings
@@ -12,6 +13,7 @@ from eg_proxies.kube.api import Api
 from eg_proxies.kube.lock import ConfigMapLock
 from eg_proxies.kube.reflector import PodReflector
 from eg_proxies.launch.launcher import Launcher
+from eg_proxies.launch.plan import Plan
 from eg_proxies.manifests.names import installation_label
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.pool.pool import Planner
@@ -54,7 +56,9 @@ class KernelRegistry:
         self._sweepers: dict[str, Sweeper] = {}
         self._closing = False
         self.reflector = PodReflector(api, log)
-        self.pools = WarmPools(Cluster(log, api, launcher, self.reflector, namespace), planner)
+        self.pools = WarmPools(
+            Cluster(log, api, launcher, self.reflector, namespace), planner and partial(self._plan_pool, planner)
+        )
         self._launcher = replace(launcher, pool=self.pools)
         self.kernels: dict[str, Kernel] = {}  # those too that have ended, until nothing of them is left
 
@@ -129,6 +133,14 @@ class KernelRegistry:
         self._launcher.tasks.cancel()
         self.reflector.close()
         self._api.close()
+
+    async def _plan_pool(self, planner: Planner, kernelspec: str) -> Plan | None:
+        """The sweep must look where a killed gateway had this pool, even before a kernel runs there."""
+        if (plan := await planner(kernelspec)) and not plan.placement.owns_namespace:
+            if (name := self._installation(plan.settings)) not in self._sweepers:
+                self.sweep_for(plan.settings)
+            self._sweepers[name].pool_namespaces.add(plan.placement.namespace)
+        return plan
 
     def _remove(self, kernel_id: str) -> None:
         self.reflector.remove(self.kernels.pop(kernel_id).pods)

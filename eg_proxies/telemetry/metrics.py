@@ -39,7 +39,7 @@ class Metrics:
         self.pool_hits = counter("warm_pool_hits", "Launches that claimed a waiting pod.", "kernelspec")
         self.pool_misses = counter(
             "warm_pool_misses",
-            "Launches that created a pod though warm_pool is set, by reason.",
+            "Launches that could claim no waiting pod, by reason.",
             "kernelspec",
             "reason",
         )

@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 from eglab import kube
+from eglab.gateway import MANAGER
 from eglab.kernelspecs import set_display_name
+from eglab.pools import await_pool, outcomes
 from eglab.scenes import EAT_MEMORY, await_state, name_of, never_two_pods, row
 
 
@@ -59,3 +61,20 @@ def test_a_suspended_kernel_survives_a_reload_and_wakes_at_the_next_cell(gateway
     output = tab.run("'x' in dir()")
     assert "was suspended because it was idle for 8 s" in output
     assert output.endswith("True")
+
+
+def test_a_notebook_starts_restarts_and_wakes_on_pods_from_the_warm_pool(make_gateway, make_jupyterlab, namespace):
+    gateway = make_gateway(options=[MANAGER], start=False)
+    gateway.spec("pooled", namespace=namespace, warm_pool=3, memory_request="32Mi")
+    gateway.account.grant_optional_role()
+    await_pool(gateway.start(), 3)
+    tab = make_jupyterlab(gateway).open("pooled")
+    assert tab.run("import os; x = 1; print(os.environ['KERNEL_ID'])") == tab.kernel_id
+    with never_two_pods(tab.kernel_id):
+        assert tab.restart() == 200
+    tab.wait_for_status("Idle")
+    assert tab.run("y = 2; 'x' in dir()") == "False"
+    tab.run("%kernel sleep")
+    await_state(gateway, tab.kernel_id, "suspended")
+    assert tab.run("y * 21").endswith("42")
+    assert outcomes(gateway) == {"hit": 3}

@@ -256,6 +256,18 @@ def test_two_replicas_claim_different_pods_and_both_give_way_to_a_quota(pooled, 
         await_pool(gateway, 2)
 
 
+def test_the_pool_gives_way_in_a_quota_to_a_start_and_a_resize_that_can_then_fit(pooled, namespace):
+    quota(namespace, **{"limits.memory": "4Gi"})
+    gateway = pooled(4, memory_limit="1Gi")
+    before = names_in(namespace)
+    assert gateway.launch("pooled", KERNEL_MEMORY_LIMIT="5Gi").status == 403
+    assert names_in(namespace) == before
+    kernel = gateway.start_kernel("pooled", KERNEL_MEMORY_LIMIT="2Gi")
+    pod = kube.pod(kernel)
+    assert not gateway.notebook(kernel).run("%kernel memory 4Gi").errors
+    assert (node.memory_limit(pod), waiting_pods(namespace)) == (4 * 2**30, [])
+
+
 @pytest.mark.alone
 def test_the_pool_gives_way_on_a_full_node_and_does_not_wait_for_one(pooled, namespace):
     [first] = (each for each in kube.items("nodes") if name_of(each) == node.NAME)

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from eglab import kube
 from eglab.paths import REPO
+from eglab.pools import await_pool, outcomes
 from eglab.release import CHART, built_image
 from eglab.waiting import until
 
@@ -108,3 +109,17 @@ def test_derived_gateway_image(release, check_restart):
         assert offered(release) == stock | OURS
         assert release.metrics()["eg_proxies_watch_up"] == 1
         check_restart(release)
+
+
+def test_the_warm_pool_fills_with_the_gateway_and_goes_with_it(kernelspec_image, release, check_restart):
+    release.follow("Upgrade the release", IMAGE=kernelspec_image)
+    release.follow("Turn it on", "docs/warm-pool.md")
+    await_pool(release, 2, "python_managed")
+    assert "keeps 2 pods waiting in namespace kernels" in release.follow("Check it")
+    assert release.follow("How it stays full", "docs/warm-pool.md").count("kernels ") == 2
+    check_restart(release)
+    assert outcomes(release, "python_managed") == {"hit": 2}
+    release.follow("Roll back", REVISION="1")
+    until(lambda: not kube.items("pods", "kernels"), what="the pool to go")
+    kube.delete("namespaces", "kernels")
+    kube.delete("clusterrolebindings", f"eg-proxies-optional-{release.namespace}")

@@ -117,8 +117,10 @@ class FakeCluster:
             return self.put(where, body)
         if now() < self.refusing_until:
             raise ApiError(403, "admission webhook denied the request: not now")
-        if self.most_pods is not None and sum(map(len, self.live.values())) >= self.most_pods:
-            raise ApiError(403, "exceeded quota: room, requested: pods=1, used: pods=9, limited: pods=9")
+        if self.most_pods is not None and (used := sum(map(len, self.live.values()))) >= self.most_pods:
+            raise ApiError(
+                403, f"exceeded quota: q, requested: pods=1, used: pods={used}, limited: pods={self.most_pods}"
+            )
         labels = body["metadata"]["labels"]
         pod = Pod(where, body["metadata"]["name"], labels["kernel_id"], now(), waited=POOL_LABEL in labels)
         self.pods[pod.name] = pod

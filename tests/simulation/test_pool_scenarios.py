@@ -125,3 +125,53 @@ async def test_a_gateway_that_stops_in_a_claim_takes_its_own_pool_and_no_other(w
     await sleep(0.001)
     await leaving.registry.close()
     assert (await starting, sum(map(len, world.cluster.live.values())), len(waiting(world))) == (None, 2, 2)
+
+
+@scenario(pool=1, persists=True)
+async def test_a_pod_whose_deletion_begins_while_it_is_held_is_not_claimed(world):
+    await sleep(5)
+    kernel, _, _ = await opened(world, **MATCHING)
+    await sleep(5)
+    [spare] = waiting(world)
+    restart = ensure_future(world.restart(kernel))
+    while kernel.record.pod_name != spare.name:  # noqa: ASYNC110
+        await sleep(0.0001)
+    world.gateways[0].store.stalled_until = now() + 1
+    world.cluster.evict(spare)
+    await restart
+    assert (spare.is_waiting, pod_of(world, kernel.options.kernel_id).waited) == (True, False)
+
+
+@scenario(pool=12)
+async def test_a_full_quota_costs_the_pool_one_pod_for_each_cold_start(world):
+    await sleep(20)
+    world.cluster.most_pods, before = 12, set(waiting(world))
+    kernels = await gather(*(world.start(world.gateways[0], SHARED) for _ in range(5)))
+    assert (all(kernels), len(before & set(waiting(world)))) == (True, 7)
+
+
+@scenario(pool=1)
+async def test_a_waiting_pod_that_will_not_go_does_not_turn_a_refusal_into_a_timeout(world):
+    await sleep(5)
+    world.cluster.cut_off(waiting(world)[0], HOUR)
+    world.cluster.most_pods, began = 1, now()
+    assert (await world.start(world.gateways[0], SHARED), now() - began < 7) == (None, True)
+
+
+@scenario(pool=4)
+async def test_refills_that_are_stuck_in_a_pull_leave_users_their_places(world):
+    world.pool["max_pending_launches"], world.cluster.quick_start = 4, 500
+    await sleep(1)
+    for pod in waiting(world):
+        pod.stalled_until = now() + 500
+    world.cluster.quick_start = 1
+    assert await start(world, max_pending_launches=4)
+
+
+@scenario(pool=2)
+async def test_one_users_starts_that_queue_for_their_memory_hold_no_pod(world):
+    await sleep(5)
+    greedy = gather(*(start(world, max_memory_per_user="1Gi") for _ in range(4)))
+    await sleep(0.2)
+    assert pod_of(world, await start(world)).waited
+    assert len(list(filter(None, await greedy))) == 1

@@ -304,3 +304,8 @@ def test_a_pool_is_shown_with_what_it_reserves_or_with_what_it_lacks(tmp_path):
 )
 def test_a_bad_pool_setting_is_refused_with_its_cause(tmp_path, config, words):
     assert words in verdict(kernelspec(tmp_path / "spec", config=config))["error"]
+
+
+def test_a_pool_with_a_priority_class_is_warned_of(tmp_path):
+    folder = kernelspec(tmp_path / "spec", config={"warm_pool": 1, "namespace": "kernels", "priority_class": "high"})
+    assert "priority class high too, so a refill may preempt" in verdict(folder)["warnings"][0]

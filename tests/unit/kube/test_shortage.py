@@ -1,38 +1,49 @@
-from dataclasses import replace
-
 import pytest
 
-from eg_proxies.kube.pod import Reason
 from eg_proxies.kube.shortage import in_quota, on_nodes
 
-from ..builders import pod
 
-WAITING = {"spec": {"containers": [{"resources": {"requests": {"memory": "1Gi"}}}]}}
+def pod(name, node="a", namespace="team", **status):
+    resources = {"requests": {"memory": "256Mi"}, "limits": {"memory": "1Gi", "cpu": "500m"}}
+    spec = {"containers": [{"resources": resources}]} | ({"nodeName": node} if node else {})
+    return {"metadata": {"name": name, "namespace": namespace}, "spec": spec, "status": status}
 
 
-@pytest.mark.parametrize(
-    ("requested", "helps"),
-    [
-        ("pods=1", True),
-        ("count/pods=1", True),
-        ("limits.cpu=1,requests.memory=256Mi", True),
-        ("requests.nvidia.com/gpu=1", False),
-        ("persistentvolumeclaims=1,requests.storage=1Gi", False),
-    ],
-)
-def test_a_waiting_pod_is_in_a_quotas_way_only_if_it_holds_what_is_exceeded(requested, helps):
-    words = f"Exceeded quota: room, requested: {requested}, used: pods=1,memory=1, limited: pods=1. Shut down another."
-    assert in_quota(words, "team").is_eased_without(WAITING) == helps
+WAITING = [pod("p", node=None), pod("q", node="b"), pod("x", namespace="other"), pod("r"), pod("s")]
+
+
+def deleted(shortage):
+    return "".join(each["metadata"]["name"] for each in shortage.eased_without(WAITING)) if shortage else ""
 
 
 @pytest.mark.parametrize(
-    ("words", "resources"),
+    ("amounts", "names"),
     [
-        ("1 Insufficient cpu, 2 Insufficient nvidia.com/gpu. preemption: no victims", {"cpu", "nvidia.com/gpu"}),
-        ("3 Too many pods.", {"pods"}),
-        ("3 node(s) didn't match Pod's node affinity/selector.", None),
+        ("pods=1, used: pods=4, limited: pods=4", "p"),
+        ("count/pods=1, used: count/pods=5, limited: count/pods=4", "pq"),
+        ("limits.memory=2Gi, used: limits.memory=4Gi, limited: limits.memory=4608Mi", "pq"),
+        ("cpu=1,memory=1Gi, used: cpu=2,memory=1Gi, limited: cpu=2500m,memory=1280Mi", "pqr"),
+        ("limits.memory=5Gi, used: limits.memory=4Gi, limited: limits.memory=4Gi", ""),
+        ("requests.nvidia.com/gpu=1, used: requests.nvidia.com/gpu=1, limited: requests.nvidia.com/gpu=1", ""),
+        ("requests.storage=1Gi, used: requests.storage=1Gi, limited: requests.storage=1Gi", ""),
     ],
 )
-def test_the_scheduler_names_what_the_nodes_lack(words, resources):
-    pending = replace(pod(), unschedulable=Reason("Unschedulable", f"0/3 nodes are available: {words}"))
-    assert getattr(on_nodes(pending), "resources", None) == resources
+def test_a_quota_takes_as_few_pods_as_make_room_and_none_if_all_would_not(amounts, names):
+    assert deleted(in_quota(f"Exceeded quota: room, requested: {amounts}. Shut down another kernel.", "team")) == names
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("1 Insufficient cpu, 2 Insufficient memory. preemption: no victims", "x"),
+        ("3 Too many pods.", "x"),
+        ("3 Insufficient nvidia.com/gpu.", ""),
+        ("3 node(s) didn't match Pod's node affinity/selector.", ""),
+    ],
+)
+def test_full_nodes_take_pods_from_the_node_with_most_of_them(words, names):
+    assert deleted(on_nodes(pod("mine"), f"0/3 nodes are available: {words}")) == names
+
+
+def test_a_pod_that_is_preempting_a_placeholder_needs_no_more_room():
+    assert on_nodes(pod("mine", nominatedNodeName="a"), "1 Insufficient memory.") is None

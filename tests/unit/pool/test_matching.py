@@ -75,6 +75,7 @@ def test_what_cannot_be_changed_in_a_running_pod_is_a_miss(sent, reason):
 def test_an_import_may_have_read_any_variable_but_the_gateways():
     assert outcome({"OMP_NUM_THREADS": "1"}, warm_imports="numpy") == "variable"
     assert "KERNEL_NOTE" in outcome({"KERNEL_NOTE": "1"}, warm_imports="numpy")
+    assert outcome({}, warm_imports="numpy", cluster_assigns_ids=True)["USER"] == "jo"
 
 
 def test_a_variable_that_the_kubelet_has_expanded_elsewhere_is_a_miss():
@@ -93,7 +94,7 @@ def test_a_template_may_name_its_container_after_the_pod_and_label_it_with_the_u
     (template := tmp_path / "kernel-pod.yaml.j2").write_text(TEMPLATE)
     assert outcome({}, template=template) == outcome({})
     template.write_text(f"{TEMPLATE}---\napiVersion: v1\nkind: Secret\nmetadata: {{name: s}}\n")
-    with pytest.raises(Refusal, match="the Secret that its template declares"):
+    with pytest.raises(Refusal, match="template declares a Secret"):
         outcome({}, template=template)
 
 
