@@ -127,19 +127,14 @@ async def test_a_gateway_that_stops_in_a_claim_takes_its_own_pool_and_no_other(w
     assert (await starting, sum(map(len, world.cluster.live.values())), len(waiting(world))) == (None, 2, 2)
 
 
-@scenario(pool=1, persists=True)
+@scenario(pool=1)
 async def test_a_pod_whose_deletion_begins_while_it_is_held_is_not_claimed(world):
     await sleep(5)
-    kernel, _, _ = await opened(world, **MATCHING)
-    await sleep(5)
     [spare] = waiting(world)
-    restart = ensure_future(world.restart(kernel))
-    while kernel.record.pod_name != spare.name:  # noqa: ASYNC110
-        await sleep(0.0001)
-    world.gateways[0].store.stalled_until = now() + 1
+    spare.kernel.cut_until, starting = now() + 1, ensure_future(start(world))
+    await sleep(0.5)
     world.cluster.evict(spare)
-    await restart
-    assert (spare.is_waiting, pod_of(world, kernel.options.kernel_id).waited) == (True, False)
+    assert (pod_of(world, await starting).waited, spare.is_waiting) == (False, True)
 
 
 @scenario(pool=12)
