@@ -1,6 +1,7 @@
 """The warm pool's size and imports, as people type them."""
 
 from keyword import iskeyword
+from unicodedata import normalize
 
 from eg_proxies.config.parsing.scalars import is_off, parse_count
 from eg_proxies.config.parsing.structures import parse_words
@@ -25,4 +26,4 @@ def parse_modules(value: object) -> list[str]:
             part.isidentifier() and not iskeyword(part) for part in name.split(".")
         ):
             raise ValueError(f"has {quoted(name)}, which is not a module's name. Write it like numpy, sklearn.tree")
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys(normalize("NFKC", name) for name in names))  # as an import statement reads them

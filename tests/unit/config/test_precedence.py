@@ -24,7 +24,7 @@ EXAMPLES = {
     # Settings that take less than their kind does
     "home_access_mode": ("rwx", "ReadWriteMany"),
     "warm_pool": (" 30 ", 30),
-    "warm_imports": ("numpy,  sklearn.tree numpy", ["numpy", "sklearn.tree"]),
+    "warm_imports": ("numpy,  sklearn.tree \uff4eumpy", ["numpy", "sklearn.tree"]),
     "home_path": ("/home/work/", "/home/work"),
     "volumes": ("[{name: v-{user}}]", [{"name": "v-{user}"}]),
     "volume_mounts": ("- mountPath: /v\n  subPath: {user}", [{"mountPath": "/v", "subPath": "{user}"}]),
