@@ -83,6 +83,9 @@ class RandomRun:
         for gateway in world.gateways:
             gateway.network.replies_to_lose = 0
         self.cluster.is_quick, self.cluster.rejections, self.cluster.may_patch = True, 0, True
+        for pod in self.cluster.pods.values():  # a slow save is a fault too, and a waiting pod may last until the end
+            if pod.kernel:
+                pod.kernel.transfer_time = 0.05
         await asyncio.sleep(ends - now() + 2 * max(TROUBLES))
         world.check()
         for kernel_id in world.specs:  # those too whose user never learnt that they had started
