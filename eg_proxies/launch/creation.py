@@ -35,8 +35,10 @@ NO_REPLY = "The Kubernetes API server cannot be reached, or is slow to answer"
 
 
 class Creation:
+    """A refill of the warm pool has no `room`. It does not wait for a quota, whose next room may be a user's."""
+
     def __init__(
-        self, clock: Clock, tasks: Tasks, pods: PodCache, plan: Plan, footprint: Footprint, room: QuotaRoom
+        self, clock: Clock, tasks: Tasks, pods: PodCache, plan: Plan, footprint: Footprint, room: QuotaRoom | None
     ) -> None:
         self._clock = clock
         self._tasks = tasks
@@ -180,8 +182,10 @@ class Creation:
         def lagging(error: BaseException) -> bool:
             if not isinstance(error, Refusal) or error.reason not in (Failure.QUOTA, Failure.SERVICE_ACCOUNT):
                 return False
-            surely = error.reason is Failure.SERVICE_ACCOUNT and awaits_default
-            return surely or self._room.is_coming or self._clock() - began < CONTROLLER_LAG
+            is_early = self._clock() - began < CONTROLLER_LAG
+            if error.reason is Failure.QUOTA:
+                return self._room is not None and (is_early or self._room.is_coming)
+            return is_early or awaits_default
 
         def note(state: RetryCallState) -> None:
             self.waiting_for = str(state.outcome.exception()).rstrip(".") if state.outcome else ""
@@ -190,7 +194,8 @@ class Creation:
             try:
                 return await step()
             except Refusal as refusal:
-                await self._room.ask_after(refusal)
+                if self._room:
+                    await self._room.ask_after(refusal)
                 raise
 
         wait = wait_exponential(multiplier=0.02, max=0.5)

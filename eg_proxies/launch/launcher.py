@@ -103,9 +103,8 @@ class Launch:
         most_pending = plan.settings.gateway.max_pending_launches
         self._ticket = Ticket(plan.user, plan.image, plan.kernelspec.name, most_pending, not plan.is_first, give_way)
         self.footprint = Footprint(plan.name, leave_admission=partial(launcher.admission.leave, self._ticket))
-        self._creation = Creation(
-            launcher.clock, launcher.tasks, pods, plan, self.footprint, launcher.quota_room(pods.namespace)
-        )
+        room = None if give_way else launcher.quota_room(pods.namespace)
+        self._creation = Creation(launcher.clock, launcher.tasks, pods, plan, self.footprint, room)
         self._monitor = StartupMonitor(pods, plan, self.footprint, self._ticket)
         demand = Demand(
             user=plan.user,

@@ -1,9 +1,6 @@
 """All of one gateway's warm pools, as its launcher sees them."""
 
 import asyncio
-from collections.abc import Iterator
-
-from prometheus_client.core import GaugeMetricFamily
 
 from eg_proxies.kube.shortage import Shortage
 from eg_proxies.launch.plan import Plan
@@ -20,34 +17,25 @@ class WarmPools:
     def __init__(self, cluster: Cluster, planner: Planner | None) -> None:
         self._cluster = cluster
         self._planner = planner
-        self._pools: dict[str, WarmPool] = {}
+        self.by_kernelspec: dict[str, WarmPool] = {}
         self._giving_way = GivingWay(cluster)
 
     def keep(self, kernelspec: str) -> WarmPool | None:
         """From now on, that kernelspec's pool follows its settings."""
         name = kernelspec.lower()  # as Jupyter finds it
-        if self._planner and name not in self._pools:
-            self._pools[name] = WarmPool(self._cluster, name, self._planner)
-        return self._pools.get(name)
+        if self._planner and name not in self.by_kernelspec:
+            self.by_kernelspec[name] = WarmPool(self._cluster, name, self._planner)
+        return self.by_kernelspec.get(name)
 
     def hold(self, plan: Plan, owner: OwnerMetadata) -> HeldPod | None:
         pool = self.keep(plan.kernelspec.name)
         return pool.hold(plan, owner) if pool else None
 
     async def give_way(self, shortage: Shortage) -> bool:
-        return await self._giving_way.delete_for(shortage, [pool.plan for pool in self._pools.values() if pool.plan])
+        return await self._giving_way.delete_for(
+            shortage, [pool.plan for pool in self.by_kernelspec.values() if pool.plan]
+        )
 
     async def close(self) -> None:
         self._planner = None
-        await asyncio.gather(*(pool.close() for pool in self._pools.values()))
-
-    def gauges(self) -> Iterator[GaugeMetricFamily]:
-        meaning = "How many pods each warm pool is meant to have."
-        size = GaugeMetricFamily("eg_proxies_warm_pool_size", meaning, labels=["kernelspec"])
-        meaning = "The pods of each warm pool, by state."
-        pods = GaugeMetricFamily("eg_proxies_warm_pool_pods", meaning, labels=["kernelspec", "state"])
-        for name, pool in self._pools.items():
-            size.add_metric([name], pool.plan.size if pool.plan else 0)
-            pods.add_metric([name, "waiting"], len(pool.ready))
-            pods.add_metric([name, "starting"], pool.starting)
-        yield from (size, pods)
+        await asyncio.gather(*(pool.close() for pool in self.by_kernelspec.values()))

@@ -70,7 +70,7 @@ class Gauges(Collector):
         for values, count in Counter((ticket.reason, ticket.kernelspec) for ticket in self._admission.pending).items():
             pending.add_metric(values, count)
         yield pending
-        yield from registry.pools.gauges()
+        yield from self._pool_gauges()
 
         stuck = sum(len(kernel.cleaner.stuck_pods) for kernel in registry.kernels.values())
         for name, meaning, value in (
@@ -80,3 +80,14 @@ class Gauges(Collector):
             ("watch_up", "0 while a watch on pods is failing, and 1 otherwise.", registry.reflector.healthy),
         ):
             yield GaugeMetricFamily(f"eg_proxies_{name}", meaning, value)
+
+    def _pool_gauges(self) -> Iterator[GaugeMetricFamily]:
+        meaning = "How many pods each warm pool is meant to have."
+        size = GaugeMetricFamily("eg_proxies_warm_pool_size", meaning, labels=["kernelspec"])
+        meaning = "The pods of each warm pool, by state."
+        pods = GaugeMetricFamily("eg_proxies_warm_pool_pods", meaning, labels=["kernelspec", "state"])
+        for name, pool in self._registry.pools.by_kernelspec.items():
+            size.add_metric([name], pool.plan.size if pool.plan else 0)
+            pods.add_metric([name, "waiting"], len(pool.ready))
+            pods.add_metric([name, "starting"], pool.starting)
+        yield from (size, pods)

@@ -30,7 +30,8 @@ def declared():
     """Each metric's exposed name, type and labels."""
     admission = Admission()
     admission.pending.add(Ticket("ada", "image", "python", 0, False, turn=None))
-    registry = SimpleNamespace(kernels={}, reflector=SimpleNamespace(healthy=True))
+    pools = SimpleNamespace(by_kernelspec={"python": SimpleNamespace(plan=None, ready=[], starting=0)})
+    registry = SimpleNamespace(kernels={}, pools=pools, reflector=SimpleNamespace(healthy=True))
     gauges = Gauges(registry, admission, Breaker(time.time, None)).collect()
     return {(each.name, each.type, tuple(each.samples[0].labels)) for each in gauges} | {
         (each._name + "_total" * (each._type == "counter"), each._type, each._labelnames)

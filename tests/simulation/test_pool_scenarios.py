@@ -170,3 +170,16 @@ async def test_one_users_starts_that_queue_for_their_memory_hold_no_pod(world):
     await sleep(0.2)
     assert pod_of(world, await start(world)).waited
     assert len(list(filter(None, await greedy))) == 1
+
+
+@scenario(pool=2)
+async def test_a_refill_that_a_quota_refuses_does_not_wait_to_take_the_next_room(world):
+    await sleep(5)
+    world.cluster.most_pods = 2
+    kernel_id = await start(world)
+    await sleep(1)
+    await world.delete(world.gateways[0].kernel(kernel_id))
+    await sleep(2)
+    assert len(waiting(world)) == 1
+    await sleep(5)
+    assert len(waiting(world)) == 2
