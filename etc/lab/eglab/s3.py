@@ -70,19 +70,20 @@ def s3_server() -> Iterator[S3]:
         with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
             try:
                 server = S3(process, ports["s3.port"])
-                until(lambda: _is_ready(server, ports["filer.port"]), 120, "the S3 server", every=0.3)
+                until(lambda: _is_ready(server, ports), 120, "the S3 server", every=0.3)
                 yield server
             finally:
                 process.kill()
 
 
-def _is_ready(server: S3, filer_port: int) -> bool:
+def _is_ready(server: S3, ports: dict[str, int]) -> bool:
     """A bucket is a folder of the filer's."""
     with suppress(requests.RequestException, BaseError, FileNotFoundError), requests.Session() as session:
         session.trust_env = False
-        session.post(f"http://127.0.0.1:{filer_port}/buckets/{BUCKET}/", timeout=5)
-        # In several parts: it takes one at once, but holds the rest until it has made its volumes, after 15 s.
+        session.post(f"http://127.0.0.1:{ports['filer.port']}/buckets/{BUCKET}/", timeout=5)
+        # An upload makes it grow its volumes, 15 s after its start. Until then it holds most parts, but not all.
         server.bucket.put("ready", bytes(15 * 2**20), chunk_size=5 * 2**20)
         server.bucket.delete("ready")
-        return True
+        topology = session.get(f"http://127.0.0.1:{ports['master.port']}/dir/status", timeout=5).json()["Topology"]
+        return any(len(layout["writables"] or ()) > 1 for layout in topology["Layouts"] or ())
     return False
