@@ -63,22 +63,27 @@ def _first_launch(where: Site, spec: str) -> float:
     return max(waits)
 
 
-def _arrive(where: Site, spec: str, users: int) -> Figures:
-    began, cpu = time.monotonic(), cpu_seconds(where.gateway.pid)
+def first_results(where: Site, spec: str, users: int, **env: str) -> Figures:
+    """All start a kernel at once, connect and run a cell."""
+    began = time.monotonic()
 
     def attend(user: int) -> float | None:
-        reply = where.launch(spec, user, KERNEL_LAUNCH_TIMEOUT="180")
+        reply = where.launch(spec, user, KERNEL_LAUNCH_TIMEOUT="180", **env)
         if reply.status != 201:
             return None
         where.connect(reply.json["id"])
         return time.monotonic() - began
 
-    with trivial_waits(where.gateway) as waits, ThreadPoolExecutor(users) as pool:
+    with ThreadPoolExecutor(users) as pool:
         served = list(filter(None, pool.map(attend, range(users))))
-    return {
-        SERVED: len(served),
-        "Median user's first result (s)": median(served),
-        LAST: max(served),
+    return {SERVED: len(served), "Median user's first result (s)": median(served), LAST: max(served)}
+
+
+def _arrive(where: Site, spec: str, users: int) -> Figures:
+    cpu = cpu_seconds(where.gateway.pid)
+    with trivial_waits(where.gateway) as waits:
+        figures = first_results(where, spec, users)
+    return figures | {
         WAIT: max(waits),
         "Gateway CPU for all the starts (s)": cpu_seconds(where.gateway.pid) - cpu,
     }

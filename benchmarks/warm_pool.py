@@ -2,17 +2,16 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 
 from eglab import kube
 from eglab.pools import await_pool, outcomes
 from eglab.scenes import sleep
 from eglab.waiting import until
 
+from .classroom import LAST, SERVED, first_results
 from .meters import rest, seconds
 from .sites import OURS, SIDES, Site, compute, in_turns, site
 from .tables import Figures, Table, exactly, share_of_stock
@@ -22,8 +21,6 @@ RESTART = "Restart to first result (s)"
 WAKE = "Wake to first result, beside stock's start (s)"
 COLD = "Start with no pool (s)"
 NO_TOKEN = "Start with no pool and no token (s)"
-SERVED = "Users who got a result"
-LAST = "Last user's first result (s)"
 MISSES = "Launches that missed the pool"
 
 
@@ -101,18 +98,10 @@ def classroom(rounds: int = 5, users: int = 30) -> Table:
 
 
 def _whole_class(side: str, users: int) -> Figures:
-    def attend(user: int) -> float | None:
-        reply = where.launch(pooled.spec, user, KERNEL_NAMESPACE=pooled.namespace, KERNEL_LAUNCH_TIMEOUT="180")
-        if reply.status != 201:
-            return None
-        where.connect(reply.json["id"])
-        return time.monotonic() - began
-
-    with _pooled(side, users) as pooled, ThreadPoolExecutor(users) as threads:
+    with _pooled(side, users) as pooled:
         pooled.rest()
         where, missed, began = pooled.where, pooled.misses() if side == OURS else 0, time.monotonic()
-        served = list(filter(None, threads.map(attend, range(users))))
-        figures = {SERVED: len(served), "Median user's first result (s)": median(served), LAST: max(served)}
+        figures = first_results(where, pooled.spec, users, KERNEL_NAMESPACE=pooled.namespace)
         if side == OURS:
             figures[MISSES] = pooled.misses() - missed
             await_pool(where.gateway, users, pooled.spec, timeout=300)

@@ -49,9 +49,14 @@ def plan_for(proxy: Any, command: list[str], env: dict[str, str], placement: Pla
         },
         gateway_namespace=k8s.enterprise_gateway_namespace,
         gateway_user=_own_name() if manager.kernel_session_manager else "",
-        inherited={name: os.environ[name] for name in manager.inherited_envs or () if name in os.environ},
+        inherited=inherited_variables(manager),
     )
     return plan_launch(kernelspec, StartRequest(proxy.kernel_id, sent or {}, env), rules, placement)
+
+
+def inherited_variables(manager: Any) -> dict[str, str]:
+    """The gateway's own, which EG adds to every start's."""
+    return {name: os.environ[name] for name in manager.inherited_envs or () if name in os.environ}
 
 
 def relaunch_arguments(manager: Any) -> tuple[list[str], dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from eg_proxies.config.precedence import KUBERNETES
 from eg_proxies.gateway.errors import as_refusal
-from eg_proxies.gateway.planning import launch_arguments, plan_for
+from eg_proxies.gateway.planning import inherited_variables, launch_arguments, plan_for
 from eg_proxies.gateway.start_repairs import unlink
 from eg_proxies.launch.plan import Plan
 from eg_proxies.model.errors import Refusal
@@ -44,8 +44,7 @@ async def plan_waiting_pod(app: Any, name: str) -> Plan | None:
         if not (hasattr(proxy, "start_refusal") and proxy.settings.checked().kernel.warm_pool):
             return None
         proxy.authorized_users, proxy.unauthorized_users = set(), set()  # each claim's own start is checked
-        inherited = {key: value for key, value in os.environ.items() if key in manager.inherited_envs}
-        manager.user_overrides = inherited | {"KERNEL_USERNAME": POOL_USER}
+        manager.user_overrides = inherited_variables(manager) | {"KERNEL_USERNAME": POOL_USER}
         command, options = launch_arguments(manager, {"env": manager.user_overrides})
         return plan_for(proxy, command, options["env"], None)
     finally:

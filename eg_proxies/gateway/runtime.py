@@ -22,6 +22,7 @@ from eg_proxies.launch.admission import Admission
 from eg_proxies.launch.breaker import Breaker
 from eg_proxies.launch.launcher import Launcher
 from eg_proxies.messaging.zmq_transport import ZmqTransport
+from eg_proxies.model.log_once import warning_once
 from eg_proxies.model.tasks import Tasks
 from eg_proxies.model.types import Clock
 from eg_proxies.pool.pool import Planner
@@ -53,8 +54,7 @@ class Runtime:
         self.responses = response_server(self.loop)
         self.metrics = Metrics()
         self.history = History(log, self.metrics.history_failures.inc)
-        self._log = log
-        self._said: set[str] = set()
+        self.warn_once = warning_once(log)
 
         api, ip = Api(), self.responses.address.rpartition(":")[0]
         pod = (
@@ -78,11 +78,6 @@ class Runtime:
             log, api, launcher, self.history, store, saves, namespace, self._finished, planner
         )
         self.metrics.registry.register(Gauges(self.registry, launcher.admission, launcher.breaker))
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._log.warning("eg-proxies: %s", message)
 
     def _finished(self, kernel_id: str) -> None:
         if self.store:

@@ -47,8 +47,7 @@ class Attempts:
         self.checks_clash = True
         # EG's Python launcher calls back, and then lives on even if its kernel raises. A kernel class of the site's
         # own, Spark and other languages may rightly take long to open their ports.
-        is_python = plan.env["KERNEL_LANGUAGE"].lower() == "python"
-        self.checks_opening = plan.kind is LaunchKind.POD and is_python and "KERNEL_CLASS_NAME" not in plan.env
+        self.checks_opening = plan.kind is LaunchKind.POD and plan.is_python and "KERNEL_CLASS_NAME" not in plan.env
 
     @property
     def time_left(self) -> float:

@@ -8,7 +8,7 @@ from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text
 from eg_proxies.config.policy import Policy, memory_ceiling_name
 from eg_proxies.config.variables import quotable
 from eg_proxies.kube.diagnosis import KILLED, diagnose, kubelet_words
-from eg_proxies.kube.pod import Container, Pod
+from eg_proxies.kube.pod import Container, Pod, Reason
 from eg_proxies.model.causes import Cause, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
 
@@ -130,15 +130,16 @@ def progress_of(pod: Pod) -> str:
         return f"Waiting for {f'node {pod.node}' if pod.node else 'Kubernetes'} to remove the kernel's last pod"
     if pod.running:
         return f"Starting the kernel on node {pod.node}"
-    if pod.unschedulable:  # the scheduler goes on to say why it cannot make room
-        why = (
-            re.split(" no new claims to deallocate| preemption:", pod.unschedulable.message)[0]
-            or pod.unschedulable.reason
-        )
-        return f"Waiting for a node: {why}"
+    if pod.unschedulable:
+        return f"Waiting for a node: {scheduler_words(pod.unschedulable)}"
     if label == "pulling":
         return f"Pulling the image {pod.main.image}, or attaching volumes, on node {pod.node}"
     return "Waiting for a node" if label == "scheduling" else words
+
+
+def scheduler_words(unschedulable: Reason) -> str:
+    """Without the part in which it goes on to say why it cannot make room."""
+    return re.split(" no new claims to deallocate| preemption:", unschedulable.message)[0] or unschedulable.reason
 
 
 def over_ceiling(pods: Sequence[Pod], policy: Policy) -> str | None:

@@ -133,6 +133,10 @@ class Plan:
         return self.volumes.home
 
     @property
+    def is_python(self) -> bool:
+        return self.env["KERNEL_LANGUAGE"].lower() == "python"
+
+    @property
     def is_first(self) -> bool:
         return self.name == self.placement.first_name
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from enum import Enum
 
 from eg_proxies.launch.plan import LaunchKind, Plan
+from eg_proxies.manifests.names import POOL_LABEL, USER_LABEL
 from eg_proxies.manifests.pod import ID_FIELDS, OwnerMetadata
 from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.types import Json
@@ -23,7 +24,7 @@ _READ_AT_START = re.compile(
 _OURS = re.compile(r"KERNEL_.*|USER")
 _EXPANDED = re.compile(r"(?<!\$)(?:\$\$)*\$\(([^)]+)\)")  # by the kubelet, in a command, a variable or a mount's path
 _FROM_METADATA = re.compile(r"metadata\.(?:labels|annotations)\['([^']+)'\]")
-_OWN_KEYS = re.compile(r"kernel_id|eg-proxies/(user|warm-pool)")  # the labels and annotations that every claim changes
+_OWN_KEYS = ("kernel_id", USER_LABEL, POOL_LABEL)  # the labels and annotations that every claim changes
 
 
 class Miss(str, Enum):
@@ -66,7 +67,7 @@ def variables_to_set(waiting: Json, wanted: Json, *, has_imports: bool) -> dict[
             raise MismatchError(reason, what)
     before, after, text = _variables(waiting), _variables(wanted), json.dumps(wanted["spec"])
     for key in _FROM_METADATA.findall(text):
-        if _OWN_KEYS.fullmatch(key) or waiting["metadata"]["labels"].get(key) != wanted["metadata"]["labels"].get(key):
+        if key in _OWN_KEYS or waiting["metadata"]["labels"].get(key) != wanted["metadata"]["labels"].get(key):
             raise MismatchError(Miss.POD, f"{key}, which the pod reads as it starts")
 
     expanded, variables = set(_EXPANDED.findall(text)), {}

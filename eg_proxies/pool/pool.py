@@ -13,6 +13,7 @@ from eg_proxies.launch.plan import Plan
 from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.model.errors import ExpectedError, Refusal
+from eg_proxies.model.log_once import warning_once
 from eg_proxies.model.tasks import is_set_within, log_unexpected
 from eg_proxies.model.types import Json
 from eg_proxies.pool.matching import MismatchError, Miss, pod_named, variables_to_set
@@ -44,7 +45,7 @@ class WarmPool:
         self._replan_at = 0.0
         self._may_patch = True
         self._is_planned = False
-        self._said: set[str] = set()
+        self._warn_once = warning_once(cluster.log)
         self.plan: PoolPlan | None = None
         self._metrics.pool_hits.labels(kernelspec)
         for reason in Miss:
@@ -202,9 +203,7 @@ class WarmPool:
             self._cluster.log.warning(words, self._kernelspec, self._timer.backoff, why)
 
     def _warn(self, words: str) -> None:
-        if words not in self._said:
-            self._said.add(words)
-            self._cluster.log.warning("eg-proxies: kernelspec %s %s", self._kernelspec, words)
+        self._warn_once(f"kernelspec {self._kernelspec} {words}")
 
 
 @dataclass

@@ -38,7 +38,7 @@ class PoolPlan:
 def plan_pool(plan: Plan) -> PoolPlan:
     """`plan` is that of a start which sends only a username. The Refusal says what is missing, and the remedy."""
     off = "Set warm_pool to 0 for this kernelspec"
-    if plan.env["KERNEL_LANGUAGE"].lower() != "python" or plan.kind.is_spark:
+    if not plan.is_python or plan.kind.is_spark:
         raise Refusal(f"Only plain Python kernels can wait in a pool. {off}.")
     if plan.kind is not LaunchKind.POD:
         raise Refusal("A launch script makes its pods. Convert it with eg-proxies adopt --in-process.")

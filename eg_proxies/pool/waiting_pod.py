@@ -10,14 +10,14 @@ from typing import NoReturn
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.deletion import PodDeletion
 from eg_proxies.kube.diagnosis import diagnose
-from eg_proxies.kube.pod import Pod
+from eg_proxies.kube.pod import Pod, Reason
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.reflector import PodReflector
 from eg_proxies.kube.retries import persistently
 from eg_proxies.kube.waiting_pods import relabel
 from eg_proxies.launch.attempts import Attempts
 from eg_proxies.launch.cleaner import PodCleaner
-from eg_proxies.launch.failures import progress_of
+from eg_proxies.launch.failures import scheduler_words
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.launcher import Launch, Launched, Launcher
 from eg_proxies.manifests.names import installation_label
@@ -157,12 +157,12 @@ class WaitingPod:
     async def _watch_scheduling(self, launch: Launch) -> NoReturn:
         """A refill does not wait for a node, or it would take the room that is freed for a user's pod."""
 
-        def unscheduled() -> Pod | None:
-            return launch.pod if launch.pod and launch.pod.unschedulable else None
+        def unscheduled() -> Reason | None:
+            return launch.pod.unschedulable if launch.pod else None
 
         while True:
             await self._pods.until(unscheduled, 60)
             if unscheduled():
                 await asyncio.sleep(UNSCHEDULED_WAIT)
-                if pod := unscheduled():
-                    raise Refusal(progress_of(pod).replace("Waiting for a node", "No node has room"))
+                if why := unscheduled():
+                    raise Refusal(f"No node has room: {scheduler_words(why)}")

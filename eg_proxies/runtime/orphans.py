@@ -20,6 +20,7 @@ from eg_proxies.kube.waiting_pods import delete_unclaimed
 from eg_proxies.manifests.names import GATEWAY_LABEL, INSTALLATION_LABEL, POOL_LABEL
 from eg_proxies.manifests.ownership import GatewayIdentity, read_owner, read_user_and_kernelspec
 from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.log_once import warning_once
 from eg_proxies.model.tasks import is_set_within, log_unexpected, within
 from eg_proxies.model.types import Clock, Json
 from eg_proxies.runtime.stray_saves import StraySaves
@@ -60,7 +61,7 @@ class Sweeper:
         self._grace = 0.0
         self._grace_changed = asyncio.Event()
         self._since: dict[str, float] = {}  # when each orphan was first seen to be one
-        self._said: set[str] = set()
+        self._warn_once = warning_once(log)
 
     def set_grace(self, grace: float) -> None:
         if grace != self._grace:
@@ -178,11 +179,6 @@ class Sweeper:
         for item in await self._allowed(where, f"{LOCK_LABEL},{self._label}") or ():
             if Holder.read(item["data"]).expires < self._clock():
                 await self._api.delete(f"{where}/{item['metadata']['name']}", item["metadata"]["uid"])
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._log.warning("eg-proxies: %s", message)
 
 
 def _due_at(stored: StoredSession) -> float:
