@@ -51,6 +51,7 @@ class FakeCluster:
         self.forbids_configmaps = False
         self.refusing_until = 0  # as a full quota does
         self.full_until = 0  # no node has room
+        self.lacks_image = False
         self.rejections = 0  # how many of the next pods their kubelet rejects
         self.is_quick = False  # no slow pulls, and no port clashes
         self.quick_start = 1  # seconds, if `is_quick`
@@ -171,6 +172,9 @@ class FakeCluster:
         if self.rejections:
             self.rejections -= 1
             self._end(pod, reason="OutOfmemory", message="Pod was rejected: Node didn't have enough resource: memory")
+        elif self.lacks_image:
+            state = {"waiting": {"reason": "ErrImagePull", "message": "not found"}}
+            self._set_status(pod, conditions=[], containerStatuses=[{"name": "kernel", "state": state}])
         else:
             creating = [{"name": "kernel", "state": {"waiting": {"reason": "ContainerCreating"}}}]
             self._set_status(pod, conditions=[], containerStatuses=creating)

@@ -183,3 +183,13 @@ async def test_a_refill_that_a_quota_refuses_does_not_wait_to_take_the_next_room
     assert len(waiting(world)) == 1
     await sleep(5)
     assert len(waiting(world)) == 2
+
+
+@scenario(pool=4)
+async def test_an_open_breaker_holds_refills_back_and_a_trial_closes_it(world):
+    [gateway], world.cluster.lacks_image = world.gateways, True
+    await sleep(25)  # past two back-offs, and within the breaker's cooldown
+    assert (len(world.cluster.pods), gateway.gauge("eg_proxies_open_breakers")) == (4, 1)
+    world.cluster.lacks_image = False
+    await sleep(30)
+    assert (len(waiting(world)), gateway.gauge("eg_proxies_open_breakers")) == (4, 0)
