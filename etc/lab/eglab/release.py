@@ -1,6 +1,7 @@
 """A helm release of the stock chart, whose gateway runs as a pod."""
 
 import fcntl
+import os
 import subprocess
 import uuid
 from collections.abc import Iterator
@@ -29,8 +30,13 @@ class Release(Gateway):
         self._notebooks = []
 
     def follow(self, heading: str, page: str = PAGE, **variables: str) -> str:
-        """Run a section of the manual on this release, and wait for the gateway that results."""
-        printed = manual.follow(page, heading, REPO, NAMESPACE=self.namespace, RELEASE="eg", CHART=CHART, **variables)
+        """Run a section of the manual on this release, and wait for the gateway that results.
+
+        The shell is the one that the install page leaves, whose `eg-proxies` runs in the gateway's pod.
+        """
+        path = f"{REPO}/etc/helm/bin:{REPO}/etc/lab/stand-ins:{os.environ['PATH']}"
+        shell = {"NAMESPACE": self.namespace, "RELEASE": "eg", "CHART": CHART, "PATH": path}
+        printed = manual.follow(page, heading, REPO, **shell | variables)
         self.connect()
         return printed
 
