@@ -2,7 +2,7 @@
 
 import subprocess
 
-from . import fetch, gateway_images, images, kernel_images
+from . import fetch, gateway_images, grafana, images, kernel_images
 from .paths import PYTHON_310, REPO, TOOLS
 
 PROMETHEUS = TOOLS / "prometheus"
@@ -17,6 +17,7 @@ def shipping() -> None:
     # Debian's Prometheus is built without Kubernetes discovery, and conda-forge's comes without promtool.
     fetch.once(PROMTOOL, "from apt", _promtool)
     fetch.environment(PROMETHEUS, ["prometheus"])
+    grafana.grafana_sdk()
     images.build("busybox", gateway_images.busybox)
     kernel_images.build("enterprise-gateway", gateway_images.gateway)
     recipe = REPO, (REPO / "pyproject.toml").read_text()
