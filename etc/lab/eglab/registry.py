@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import re
+import subprocess
 import tarfile
 import threading
 import uuid
@@ -43,7 +44,19 @@ class Registry(ThreadingHTTPServer):
         with tarfile.open(fileobj=layer, mode="w") as tar:
             tar.addfile(tarfile.TarInfo(uuid.uuid4().hex))
         layers = [self._base, self._store("layer.v1.tar", layer.getvalue(), seconds)]
-        config = self._config | {"rootfs": {"type": "layers", "diff_ids": [each["digest"] for each in layers]}}
+        return self._publish(name, self._config, layers)
+
+    def copy(self, image: str) -> str:
+        """Publish an image that the node holds. The node must still ask this registry for it under its new name."""
+        exported = subprocess.check_output(["ctr", "images", "export", "-", image])
+        with tarfile.open(fileobj=io.BytesIO(exported)) as tar:
+            files = {each.name: file.read() for each in tar if (file := tar.extractfile(each))}
+        [manifest] = json.loads(files["manifest.json"])
+        layers = [self._store("layer.v1.tar", files[layer]) for layer in manifest["Layers"]]
+        return self._publish(f"copy-{uuid.uuid4().hex[:8]}", json.loads(files[manifest["Config"]]), layers)
+
+    def _publish(self, name: str, config: Json, layers: list[Json]) -> str:
+        config = config | {"rootfs": {"type": "layers", "diff_ids": [each["digest"] for each in layers]}}
         manifest = {"schemaVersion": 2, "config": self._store("config.v1+json", json.dumps(config).encode())}
         stored = self._store("manifest.v1+json", json.dumps(manifest | {"layers": layers}).encode())
         self.manifests[name] = stored["digest"]

@@ -26,6 +26,7 @@ class Release(Gateway):
     def __init__(self, namespace: str) -> None:
         self.namespace = namespace
         self.token = f"t{uuid.uuid4().hex}"
+        self.admin_token = f"a{uuid.uuid4().hex}"
         self.env = {"EG_AUTH_TOKEN": self.token}
         self._notebooks = []
 
@@ -35,8 +36,8 @@ class Release(Gateway):
         The shell is the one that the install page leaves, whose `eg-proxies` runs in the gateway's pod.
         """
         path = f"{REPO}/etc/helm/bin:{REPO}/etc/lab/stand-ins:{os.environ['PATH']}"
-        shell = {"NAMESPACE": self.namespace, "RELEASE": "eg", "CHART": CHART, "PATH": path}
-        printed = manual.follow(page, heading, REPO, **shell | variables)
+        shell = {"NAMESPACE": self.namespace, "RELEASE": "eg", "CHART": CHART, "ADMIN_TOKEN": self.admin_token}
+        printed = manual.follow(page, heading, REPO, **shell | {"PATH": path} | variables)
         self.connect()
         return printed
 
