@@ -1,20 +1,25 @@
-"""Asks a running gateway for one of our listings."""
+"""Calls our routes on a running gateway."""
 
 import json
 import os
 import re
+from collections.abc import Mapping
 from http.client import HTTPException
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.error import HTTPError
-from urllib.parse import urlencode
+from urllib.parse import unquote, urlencode
 from urllib.request import ProxyHandler, Request, build_opener
 
 import typer
 
+from eg_proxies.cli.terminal import say
+from eg_proxies.config.signatures import ADMIN_HEADER, ADMIN_TOKEN
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
+from eg_proxies.runtime.selection import INCOMPLETE_HEADER
 
-TIMEOUT = 15
+TIMEOUT = 30
+ACTION_TIMEOUT = 3600  # the gateway itself bounds a save and a deletion
 
 Url = Annotated[
     str | None,
@@ -22,32 +27,69 @@ Url = Annotated[
 ]
 Token = Annotated[str, typer.Option("--token", metavar="TOKEN", envvar="EG_AUTH_TOKEN", help="The gateway's token.")]
 
+AdminToken = Annotated[
+    str, typer.Option("--admin-token", metavar="TOKEN", envvar=ADMIN_TOKEN, help="The gateway's admin_token.")
+]
+
 _REMEDIES = {
-    401: "refused the token. Give its EG_AUTH_TOKEN with --token.",
-    403: "does not list kernels. Start it with EG_LIST_KERNELS=True.",
-    404: "has no eg-proxies routes. They appear at the first launch of a managed kernel, or at start-up with "
-    "ManagedMappingKernelManager. If it has a base URL, add that to --url.",
+    401: "refused the token. Give its EG_AUTH_TOKEN with --token, or its admin_token with --admin-token.",
+    404: "lacks this eg-proxies route. The routes appear at the first launch of a managed kernel, or at start-up with "
+    "ManagedMappingKernelManager. If it has a base URL, add that to --url. If it runs an earlier release, upgrade it.",
 }
 
 
-def fetch(listing: str, url: str | None, token: str, query: dict[str, str]) -> list[Json]:
-    base, local = _address(url)
-    request = Request(f"{base}/api/eg-proxies/{listing}?{urlencode(query, errors='replace')}")
-    if token := token.strip():
-        if not (token.isascii() and token.isprintable()):
-            raise Refusal("The token holds a character that no HTTP header can carry.")
-        request.add_unredirected_header("Authorization", f"token {token}")
-    try:
-        with build_opener(ProxyHandler({} if local else None)).open(request, timeout=TIMEOUT) as response:
-            rows = _parsed(response.read())
-    except HTTPError as error:
-        with error:
-            raise Refusal(f"The gateway at {base} {_REMEDIES.get(error.code) or _complaint(error)}") from None
-    except (OSError, HTTPException, UnicodeError) as error:
-        raise Refusal(f"No answer from {base}: {getattr(error, 'reason', error)}. Check --url.") from None
-    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-        raise Refusal(f"What answers at {base} is not a gateway with eg-proxies. Check --url.")
-    return rows
+class GatewayError(Refusal):
+    """`status` is the gateway's, and `complaint` is its own message."""
+
+    def __init__(self, base: str, status: int, complaint: str) -> None:
+        super().__init__(f"The gateway at {base} {_REMEDIES.get(status) or f'answered {status}: {complaint}'}", status)
+        self.complaint = complaint
+
+
+class Client:
+    def __init__(self, url: str | None, token: str, admin_token: str) -> None:
+        self._base, self._is_local = _address(url)
+        token, admin_token = _sendable(token, "token"), _sendable(admin_token, "admin token")
+        self._headers = {"Authorization": token and f"token {token}", ADMIN_HEADER: admin_token}
+
+    def rows(self, route: str, query: Mapping[str, str]) -> list[Json]:
+        rows = self._call("GET", route, query, TIMEOUT)
+        if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+            raise self._not_ours()
+        return rows
+
+    def object(self, route: str, query: Mapping[str, str], key: str, method: str = "GET") -> Json:
+        """The reply must have that `key`."""
+        reply = self._call(method, route, query, TIMEOUT if method == "GET" else ACTION_TIMEOUT)
+        if not isinstance(reply, dict) or key not in reply:
+            raise self._not_ours()
+        return reply
+
+    def _call(self, method: str, route: str, query: Mapping[str, str], timeout: float) -> Any:
+        url = f"{self._base}/api/eg-proxies/{route}?{urlencode(query, errors='replace')}"
+        request = Request(url, b"" if method == "POST" else None, method=method)
+        for name, value in self._headers.items():
+            if value:
+                request.add_unredirected_header(name, value)
+        try:
+            with build_opener(ProxyHandler({} if self._is_local else None)).open(request, timeout=timeout) as response:
+                if why := response.headers[INCOMPLETE_HEADER]:
+                    say(f"Warning: other replicas' kernels are missing, because {unquote(why)}.", err=True)
+                return _parsed(response.read())
+        except HTTPError as error:
+            with error:
+                raise GatewayError(self._base, error.code, _complaint(error)) from None
+        except (OSError, HTTPException, UnicodeError) as error:
+            raise Refusal(f"No answer from {self._base}: {getattr(error, 'reason', error)}. Check --url.") from None
+
+    def _not_ours(self) -> Refusal:
+        return Refusal(f"What answers at {self._base} is not a gateway with eg-proxies. Check --url.")
+
+
+def _sendable(token: str, what: str) -> str:
+    if not ((token := token.strip()).isascii() and token.isprintable()):
+        raise Refusal(f"The {what} holds a character that no HTTP header can carry.")
+    return token
 
 
 def _address(url: str | None) -> tuple[str, bool]:
@@ -71,4 +113,4 @@ def _parsed(body: bytes) -> object:
 
 def _complaint(error: HTTPError) -> str:
     body = _parsed(error.read())
-    return f"answered {error.code}: {(isinstance(body, dict) and body.get('message')) or error.reason}"
+    return str((isinstance(body, dict) and body.get("message")) or error.reason)

@@ -6,12 +6,15 @@ from typing import Any
 
 import typer
 
+from eg_proxies.cli.actions import stop, suspend
 from eg_proxies.cli.adopt import adopt
 from eg_proxies.cli.check import check
 from eg_proxies.cli.doctor import doctor
+from eg_proxies.cli.history import history
 from eg_proxies.cli.install import install
-from eg_proxies.cli.listings import history, kernels
+from eg_proxies.cli.kernels import kernels
 from eg_proxies.cli.terminal import say
+from eg_proxies.cli.usage import usage
 from eg_proxies.model.errors import Refusal
 
 _EXAMPLES: dict[Callable[..., None], str] = {
@@ -20,7 +23,10 @@ _EXAMPLES: dict[Callable[..., None], str] = {
     adopt: "--dry-run /usr/local/share/jupyter/kernels/python_kubernetes",
     doctor: "--namespace kernels",
     history: "--since 2d --user ada --cause oom_killed",
-    kernels: "--url http://127.0.0.1:8888",
+    kernels: "--state running --idle-for 30m",
+    usage: "--since 30d --by kernelspec",
+    suspend: "--node worker-3 --message 'This node is being replaced.'",
+    stop: "--user ada --idle-for 7d --dry-run",
 }
 
 
@@ -42,7 +48,7 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
 
 app = typer.Typer(
     name="eg-proxies",
-    help="Install, check and inspect managed Kubernetes kernels for Jupyter Enterprise Gateway.",
+    help="Install, check and operate managed Kubernetes kernels for Jupyter Enterprise Gateway.",
     epilog=_example("install --help"),
     no_args_is_help=True,
     add_completion=False,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from eg_proxies.cli.findings import Finding
 from eg_proxies.config.choices import CHOICES, may_choose
 from eg_proxies.config.precedence import KUBERNETES, Origin, needing_our_manager, variable
+from eg_proxies.config.signatures import ADMIN_TOKEN
 from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.specs.gateway_config import GatewayConfig
 
@@ -30,6 +31,11 @@ def _of_gateway(gateway: GatewayConfig, plans: Mapping[str, Plan], unmanaged: li
         yield "user_signing_key", "A user can guess so short a key from their own signature. Use 32 random characters."
     elif operator.origin("user_signing_key") is Origin.CONFIG:
         yield "user_signing_key", f"Jupyter logs its traitlets config at debug level. Move the key to {key_variable}."
+    if token := operator.access.admin_token:
+        if len(token) < SHORTEST_KEY or token == gateway.environ.get("EG_AUTH_TOKEN"):
+            yield "admin_token", "It is short, or is the token that every client holds. Use 32 random characters."
+        elif operator.origin("admin_token") is Origin.CONFIG:
+            yield "admin_token", f"Jupyter logs its traitlets config at debug level. Move it to {ADMIN_TOKEN}."
     if gateway.lists_kernels is not False:
         who = "Every client" if gateway.lists_kernels else "On the stock image, every client"
         yield "list_kernels", f"{who} can list all kernels, and use any of them by its id. Set EG_LIST_KERNELS=False."

@@ -8,6 +8,10 @@ from typing import Annotated
 
 import typer
 
+from eg_proxies.config.parsing.durations import duration_label
+from eg_proxies.config.parsing.quantities import memory_text
+from eg_proxies.model.errors import quoted
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ConfigFile = Annotated[
     Path | None,
@@ -37,6 +41,18 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], indent: st
     for line in lines:
         cells = (cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True))
         say(indent + "  ".join(cells).rstrip())
+
+
+def memory_cell(size: int | None) -> str:
+    return memory_text(size) if size else ""
+
+
+def time_cell(seconds: float | None) -> str:
+    return "" if seconds is None else duration_label(max(seconds, 0))
+
+
+def did_you_mean(option: str, names: Sequence[str]) -> str:
+    return f" Did you mean {option} {' or '.join(map(quoted, names))}?" if names else ""
 
 
 def _width(text: str) -> int:

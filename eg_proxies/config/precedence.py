@@ -144,8 +144,10 @@ def unknown_variables(environ: Mapping[str, str]) -> list[str]:
 
 def needing_our_manager(operator: Settings, environ: Mapping[str, str]) -> str:
     """What is lost if the gateway loads us only at the first managed start, or "" if nothing is."""
-    late = [item.name for item in fields(AccessSettings) if operator.value(item.name)]
+    late = [name for name in ("managed_only", "user_signing_key") if operator.value(name)]
     losses = [f"Starts before the first managed one escape {' and '.join(late)}."] if late else []
+    if operator.origin("admin_token") is Origin.ENVIRONMENT:
+        losses.append("Until the first managed start, a stock kernel can inherit admin_token.")
     return " ".join(losses + ([] if is_blank(environ.get(FLAVOURS)) else [f"{FLAVOURS} is not applied."]))
 
 

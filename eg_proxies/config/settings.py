@@ -21,13 +21,19 @@ def _setting(kind: Kind, default: object, meaning: str) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class AccessSettings:
-    """Which starts the gateway takes, whatever their kernelspec. Only the operator sets these."""
+    """Who may do what on the gateway, whatever the kernelspec. Only the operator sets these."""
 
     managed_only: bool = _setting(
         SWITCH, False, "Whether to list and start only kernelspecs that are ours and on the gateway's allowed list."
     )
     user_signing_key: str | None = _setting(
         kinds.KEY, None, "With it, every start must carry KERNEL_USER_SIGNATURE, made from its username and this key."
+    )
+    admin_token: str | None = _setting(
+        kinds.KEY,
+        None,
+        """What `eg-proxies suspend` and `stop` need. Unset, they are refused.
+        With it, `kernels`, `history` and `usage` work while `list_kernels` is off.""",
     )
 
 
@@ -68,7 +74,9 @@ class GatewaySettings:
     history_path: str | None = _setting(
         TEXT, None, "The history's SQLite file. Unset, it is `eg-proxies/history.sqlite` in Jupyter's data directory."
     )
-    history_limit: int = _setting(COUNT, 10_000, "How many records the history keeps. 0 keeps none.")
+    history_limit: int = _setting(
+        COUNT, 10_000, "How many records of pods the history keeps. 0 keeps none, and no usage either."
+    )
     keep_kernels_on_exit: bool = _setting(
         SWITCH, False, "With session persistence on, whether a stopping gateway leaves its kernels for the next."
     )

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from eg_proxies.model.errors import Failure, Refusal
 
 SIGNATURE = "KERNEL_USER_SIGNATURE"
-CREDENTIALS = (SIGNATURE, "EG_PROXIES_USER_SIGNING_KEY")  # which no pod, launch script or stored session gets
+ADMIN_TOKEN, ADMIN_HEADER = "EG_PROXIES_ADMIN_TOKEN", "X-EG-Proxies-Admin-Token"
+# No pod, launch script or stored session gets these.
+CREDENTIALS = (SIGNATURE, "EG_PROXIES_USER_SIGNING_KEY", ADMIN_TOKEN)
 
 
 def parse_key(value: object) -> str:

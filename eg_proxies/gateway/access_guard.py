@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from contextvars import ContextVar
 from logging import Logger
 from typing import Any
@@ -26,7 +27,8 @@ class AccessGuard:
         self._app = app
         self._settings = resolve_access(traitlets_values(app.config), os.environ)
 
-    def install(self, log: Logger, metrics: Metrics) -> None:
+    def install(self, log: Logger, metrics: Metrics, on_refused: Callable[[str, object, Refusal], None]) -> None:
+        """`on_refused` gets the kernelspec's name and the start's variables."""
         shared, cache = self._app.kernel_manager, self._app.kernel_spec_cache
         stock_start, stock_get, stock_list = shared.start_kernel, cache.get_kernel_spec, cache.get_all_specs
 
@@ -40,6 +42,7 @@ class AccessGuard:
             except Refusal as refusal:
                 metrics.launch_failures.labels(refusal.reason.value).inc()
                 log.warning("eg-proxies refused a start: %r", str(refusal))
+                on_refused(name, options.get("env"), refusal)
                 raise Refused(refusal) from None
             _CHECKED.set(True)
             try:

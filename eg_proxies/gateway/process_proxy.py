@@ -91,6 +91,9 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass
             except Refusal as refusal:
                 self._runtime.metrics.launch_failures.labels(refusal.reason.value).inc()
                 self.log.warning("eg-proxies could not launch kernel %s: %r", self.kernel_id, str(refusal))
+                if not adapter:  # the kernel records its own failed wakes and restarts
+                    who = self.kernel_id, self.kernel_manager.kernel_name, kwargs["env"]
+                    self._runtime.start_refused(self.settings, *who, refusal)
                 if adapter or not (help_message := self.settings.kernel.help_message):
                     raise  # a notebook's notice gets the help as it is shown
                 raise Refusal(refusal_with_help(refusal, help_message), refusal.status, refusal.reason) from None

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from enterprise_gateway.services.processproxies import k8s
 
+from eg_proxies.config.precedence import Settings
 from eg_proxies.gateway.access_guard import AccessGuard
 from eg_proxies.gateway.env_leak_guard import EnvLeakGuard
 from eg_proxies.gateway.response_server import response_server
@@ -22,15 +23,17 @@ from eg_proxies.launch.admission import Admission
 from eg_proxies.launch.breaker import Breaker
 from eg_proxies.launch.launcher import Launcher
 from eg_proxies.messaging.zmq_transport import ZmqTransport
+from eg_proxies.model.errors import Refusal
 from eg_proxies.model.log_once import warning_once
 from eg_proxies.model.tasks import Tasks
 from eg_proxies.model.types import Clock
 from eg_proxies.pool.pool import Planner
+from eg_proxies.runtime.gauges import Gauges
 from eg_proxies.runtime.registry import KernelRegistry
-from eg_proxies.runtime.status import Gauges
 from eg_proxies.saves.stores import SaveStores, default_location
 from eg_proxies.telemetry.history import History
 from eg_proxies.telemetry.metrics import Metrics
+from eg_proxies.telemetry.records import FailureEvent
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
@@ -48,6 +51,7 @@ class Runtime:
     ) -> None:
         epoch, host = time.time() - time.monotonic(), socket.gethostname()
         self.clock: Clock = lambda: epoch + time.monotonic()  # which does not jump
+        self.started = self.clock()
         self.loop = asyncio.get_event_loop()
         self.store = store
         self.guards = guards
@@ -78,6 +82,10 @@ class Runtime:
             log, api, launcher, self.history, store, saves, namespace, self._finished, planner
         )
         self.metrics.registry.register(Gauges(self.registry, launcher.admission, launcher.breaker))
+
+    def start_refused(self, settings: Settings, kernel_id: str, kernelspec: str, env: object, why: Refusal) -> None:
+        user = env.get("KERNEL_USERNAME", "") if isinstance(env, dict) else ""
+        self.registry.recorder(settings, kernel_id, user, kernelspec).failed(FailureEvent.REFUSED, why)
 
     def _finished(self, kernel_id: str) -> None:
         if self.store:

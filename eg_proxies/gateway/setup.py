@@ -6,21 +6,20 @@ from functools import cache, partial
 from typing import Any
 
 from jupyter_client.localinterfaces import local_ips
-from prometheus_client import generate_latest
 
 from eg_proxies.config.precedence import needing_our_manager, resolve, traitlets_values, unknown_variables
+from eg_proxies.config.signatures import ADMIN_TOKEN
 from eg_proxies.gateway.access_guard import AccessGuard
 from eg_proxies.gateway.env_leak_guard import EnvLeakGuard
 from eg_proxies.gateway.hooks import before_exit, hook_kernel_manager, hook_restart_route, hook_revival
 from eg_proxies.gateway.kernelspecs import OfferedKernelspecs
 from eg_proxies.gateway.library import library_runtime
 from eg_proxies.gateway.pool_planning import plan_waiting_pod, pooled_kernelspecs
-from eg_proxies.gateway.routes import Sources, add_routes
+from eg_proxies.gateway.routes import add_routes
 from eg_proxies.gateway.runtime import Runtime
 from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.gateway.sigterm import handle_sigterm_on_loop
 from eg_proxies.gateway.websocket import take_over_channels
-from eg_proxies.runtime.status import kernel_rows
 from eg_proxies.telemetry.recorder import retention
 
 
@@ -47,20 +46,17 @@ def join_gateway(app: Any) -> Runtime:
         runtime.tasks.spawn(_fill_pools(app, runtime))
     elif early := needing_our_manager(operator, os.environ):
         runtime.warn_once(f"{early} Set kernel_manager_class to eg_proxies.ManagedMappingKernelManager.")
-    access.install(app.log, runtime.metrics)
+    # EG hands its whole environment to a stock kernel whose start sends no variables.
+    os.environ.pop(ADMIN_TOKEN, None)
+    access.install(app.log, runtime.metrics, partial(runtime.start_refused, operator, ""))
     hook_kernel_manager(app.kernel_manager, store)
     if store:
         hook_revival(app.kernel_manager, store)
     hook_restart_route()
     take_over_channels()
     before_exit(app, runtime.registry.close)
-    sources = Sources(
-        partial(generate_latest, runtime.metrics.registry),
-        lambda: kernel_rows(runtime.registry, runtime.clock()),
-        runtime.history,
-    )
     # In standalone mode, EG revives its sessions before it builds its web application and sets its signal handler.
-    asyncio.get_event_loop().call_soon(add_routes, app, sources)
+    asyncio.get_event_loop().call_soon(add_routes, app, runtime, operator.access.admin_token)
     asyncio.get_event_loop().call_soon(handle_sigterm_on_loop, app)
     local_ips()  # jupyter_client runs a program to find them, and would do so on the event loop at the first launch
     return runtime

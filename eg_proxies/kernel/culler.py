@@ -78,7 +78,7 @@ class Culler:
         if (urgent := self._urgent_text()) and self._router.has_visible_cell:
             urgent = ""  # the line under that cell says it
         banner.set_text(urgent or (self._warn(deadline) if deadline and warning else self._podless_banner()))
-        if urgent or warning:
+        if urgent or warning or self._operator_message:
             banner.show()
         moments = (deadline.warn_at, deadline.at) if deadline else ()
         self._set_timer(next((at for at in moments if at is not None and at > now), None))
@@ -102,13 +102,21 @@ class Culler:
         if record.lost_state and record.state is not State.ENDED:
             return notices.state_lost(record.lost_state).text
         if record.state is State.SUSPENDED:
-            return notices.asleep(record.since, record.variables, record.home)
+            return f"{self._operator_message}\n{notices.asleep(record.since, record.variables, record.home)}".lstrip()
         if record.state is State.FAILED:
             return notices.failed(record.failure, awaits_deletion=record.awaits_deletion)
         if record.state is State.ENDED and record.termination:
             return record.termination.message
         # Until a cell takes the notice. Tab wakes a kernel too, and its completions would otherwise be a riddle.
-        return notices.pod_lost(untold, record.kept_home) if untold and untold.cause is Cause.CULLED else ""
+        has_slept = untold and untold.cause in (Cause.CULLED, Cause.OPERATOR)
+        return notices.pod_lost(untold, record.kept_home) if untold and has_slept else ""
+
+    @property
+    def _operator_message(self) -> str:
+        """No warning comes before an operator's suspend or stop, so the open notebooks are told at once."""
+        record = self._record()
+        last = record.termination if record.state in (State.SUSPENDED, State.ENDED) else None
+        return last.message if last and last.cause is Cause.OPERATOR else ""
 
     def _set_timer(self, at: float | None) -> None:
         if at == self._timer_at:

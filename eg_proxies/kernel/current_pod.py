@@ -171,6 +171,9 @@ class CurrentPod:
         if self._control:
             self._control.watch_memory(every, on_measured)
 
+    def sample_memory(self, on_measured: Callable[[int], None]) -> "asyncio.Task[None] | None":
+        return self._control.sample_memory(on_measured) if self._control and not self.unreachable else None
+
     async def memory_used(self) -> int | None:
         """Only ipykernel can say."""
         with suppress(asyncio.TimeoutError):

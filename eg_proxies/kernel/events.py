@@ -48,6 +48,14 @@ class Grow:
 
 
 @dataclass(frozen=True)
+class Suspend:
+    """An operator's. `message` is for the kernel's user."""
+
+    message: str
+    force: bool
+
+
+@dataclass(frozen=True)
 class StopPod:
     """Somebody has called the process proxy's `terminate_container_resources`."""
 
@@ -65,7 +73,7 @@ class HandOver:
     """The gateway is stopping, and leaves the kernel for the next."""
 
 
-Event = Start | Restart | Wake | Reconcile | Expire | RunCommand | Grow | StopPod | Delete | HandOver
+Event = Start | Restart | Wake | Reconcile | Expire | RunCommand | Grow | Suspend | StopPod | Delete | HandOver
 Outcome = asyncio.Future[BaseException | None]  # what handling the event raised, which nobody has to wait for
 
 

@@ -12,7 +12,7 @@ from eg_proxies.launch.footprint import Footprint
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.notices import Notice, Outlook
 from eg_proxies.messaging.router import MessageRouter
-from eg_proxies.model.causes import Cause
+from eg_proxies.model.causes import PLANNED, Cause
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import KernelRecord, State, StoredSession
@@ -76,9 +76,7 @@ class Follower:
     def _notice(self, theirs: KernelRecord) -> Notice | None:
         """For a cell that was running here when another replica ended its pod."""
         why = theirs.termination
-        if theirs.state is State.ENDED or (
-            why and why.cause in (Cause.CULLED, Cause.SHUTDOWN, Cause.OVER_CEILING, Cause.RESIZED)
-        ):
+        if theirs.state is State.ENDED or (why and why.cause in (*PLANNED, Cause.SHUTDOWN, Cause.OVER_CEILING)):
             return notices.stopped(why or SHUT_DOWN, theirs.home)
         if why is None or why.cause is Cause.RESTARTED:
             return None

@@ -28,6 +28,7 @@ from eg_proxies.kernel.events import (
     RunCommand,
     Start,
     StopPod,
+    Suspend,
     Wake,
     wait_for,
 )
@@ -39,8 +40,10 @@ from eg_proxies.kernel.pod_wait import PodWait
 from eg_proxies.kernel.progress import Progress
 from eg_proxies.kernel.resizer import Resizer
 from eg_proxies.kernel.saver import Saver
+from eg_proxies.kernel.sleep import Sleep
 from eg_proxies.kernel.states import Phase, StateMachine
 from eg_proxies.kernel.transitions import CLEANUP_WAIT, SHUT_DOWN, STORE_WAIT, Transitions
+from eg_proxies.kernel.usage_meter import UsageMeter
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.launch.attempts import Attempts
@@ -50,8 +53,9 @@ from eg_proxies.launch.plan import Plan
 from eg_proxies.messaging import notices, variable_notices
 from eg_proxies.messaging.notices import Notice, Outlook
 from eg_proxies.messaging.router import MessageRouter, Mode
-from eg_proxies.model.causes import Cause, Termination
-from eg_proxies.model.tasks import Tasks, is_set_within
+from eg_proxies.model.causes import PLANNED, Cause, Termination
+from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.tasks import Tasks, is_set_within, poll_until
 from eg_proxies.model.types import Clock
 from eg_proxies.saves.stores import SaveStores
 from eg_proxies.sessions.lock import KernelLock
@@ -61,6 +65,7 @@ from eg_proxies.sessions.sync import SessionSync, Usage
 from eg_proxies.sessions.turns import Turns
 from eg_proxies.telemetry.recorder import Recorder
 
+ANSWER_WAIT = 3.0
 PATIENCE = 30.0  # for a turn, if `deletion_timeout` is off
 
 _GATEWAY_STOPPED = Termination(Cause.SHUTDOWN, "This kernel was shut down because its gateway stopped.")
@@ -101,7 +106,7 @@ class Kernel:
         own, kernel_id, changed = self._own_settings, options.kernel_id, self._refresh
         events, machine, work, record_now = self._events, self._machine, self._work, self._record
         help_message = settings.kernel.help_message or ""
-        self.pods = pods = PodCache(api, record.namespace, kernel_id, changed)
+        self.pods = pods = PodCache(api, record.namespace, kernel_id, self._pods_changed)
         self.router = router = MessageRouter(
             log, clock, settings.limits, options.buffers_offline, self._describe, changed, help_message
         )
@@ -112,7 +117,8 @@ class Kernel:
         self._turns = turns = Turns(tasks, session, lock, lambda: own().deletion_timeout or PATIENCE, api.slack)
         self.cleaner = cleaner = PodCleaner(log, tasks, recorder.metrics, pods, own, self._is_exclusive, changed)
         self.culler = culler = Culler(clock, own, record_now, router, session, self._urgent, self._forecast, changed)
-        self._memory = MemoryWatch(options, self._settings, record_now, router, current, changed)
+        self.memory = memory = MemoryWatch(clock, options, self._settings, record_now, router, current, changed)
+        self.meter = UsageMeter(clock, record_now, pods, lambda: memory.latest, recorder)
         self._saver = saver = Saver(
             log=log,
             clock=clock,
@@ -187,8 +193,9 @@ class Kernel:
             current=current,
             culler=culler,
             saver=saver,
+            sleep=Sleep(steps, events, router, current, culler, saver),
             commands=commands,
-            memory=self._memory,
+            memory=memory,
             resizer=resizer,
             cleaner=cleaner,
             session=session,
@@ -210,6 +217,7 @@ class Kernel:
     def revive(self, stored: StoredSession) -> None:
         self._lifecycle.follower.take_up(stored)
         self.session.open()
+        self.meter.update()
         if self.record.state is State.ENDED:  # its gateway was killed while shutting it down
             self._end(Delete())
         asyncio.get_event_loop().call_soon(self._refresh)
@@ -234,11 +242,31 @@ class Kernel:
 
         self._tasks.spawn(insist())
 
+    async def until_known(self) -> None:
+        """A kernel that has just been revived counts as busy until it answers, which an idle one soon does."""
+        await poll_until(lambda: not self.router.activity.presumed_busy, ANSWER_WAIT)
+
+    async def suspend(self, message: str, *, force: bool) -> Termination:
+        """For an operator. Returns once the pod is confirmed gone, and otherwise raises a Refusal."""
+        await wait_for(self._put(Suspend(message, force)))
+        termination = self.record.termination
+        await is_set_within(self.session.saved, STORE_WAIT)
+        await poll_until(lambda: self.shown_state is not State.STOPPING, self._turns.patience)
+        if self.shown_state is State.STOPPING:
+            raise _unconfirmed("suspended", self.record.pod_name)
+        assert termination
+        return termination
+
+    async def stop(self, message: str) -> None:
+        """The same for a shutdown. As after a cull, volume claims are kept."""
+        if self.ending:
+            raise Refusal("It is being shut down already.", 409, Failure.REFUSED)
+        if not await self._shut_down(Delete(notices.by_operator("shut this kernel down", message))):
+            raise _unconfirmed("shut down", self.record.pod_name)
+
     async def shutdown(self, *, by_culler: bool = False) -> None:
         """It waits for confirmation, up to `deletion_timeout`. The deletion goes on after that."""
-        self._end(Delete(_CULLED_BY_GATEWAY if by_culler else SHUT_DOWN, with_claims=not by_culler))
-        if await self._is_cleared_in_time() and self.session.is_open:
-            await is_set_within(self.finished, STORE_WAIT)
+        await self._shut_down(Delete(_CULLED_BY_GATEWAY if by_culler else SHUT_DOWN, with_claims=not by_culler))
 
     async def close(self) -> None:
         """The gateway is stopping."""
@@ -272,9 +300,12 @@ class Kernel:
         record, last = self.record, self.record.termination
         if record.state is State.FAILED:
             return record.failure or (last.message if last else "")
-        asked_for = Cause.CULLED, Cause.RESTARTED, Cause.RESIZED
-        died = record.state is State.SUSPENDED and last and last.cause not in asked_for
+        died = record.state is State.SUSPENDED and last and last.cause not in (*PLANNED, Cause.RESTARTED)
         return self.current.unreachable or self.cleaner.stuck_reason or (last.message if last and died else "")
+
+    @property
+    def saves_variables(self) -> bool:
+        return self._saver.is_on
 
     @property
     def connections(self) -> int:
@@ -301,7 +332,7 @@ class Kernel:
             self.culler.stop()
         else:
             self.current.watch()
-            self._memory.update()
+            self.memory.update()
             self.session.check_usage()
 
     def _due(self) -> Event | None:
@@ -317,7 +348,7 @@ class Kernel:
             return Reconcile()
         if self.router.command_is_due:
             return RunCommand()
-        if state is State.RUNNING and self._memory.wants_growth:
+        if state is State.RUNNING and self.memory.wants_growth:
             return Grow()
         return Expire() if self.culler.due() else None
 
@@ -341,7 +372,7 @@ class Kernel:
         busy = None if router.activity.presumed_busy else router.busy
         forget_at = keep and record.since + keep if record.state in PODLESS else None
         connections = 0 if self.ending else len(router.clients)
-        return Usage(router.activity.last_active, busy, router.pages.untold, connections, forget_at)
+        return Usage(router.activity.last_active, busy, router.pages.untold, connections, forget_at, self.memory.latest)
 
     def _describe(self, termination: Termination) -> Notice:
         """A page is told as its cell goes to the new pod."""
@@ -370,6 +401,10 @@ class Kernel:
         if before.save and before.save != record.save:
             self._saves.discard(before.save.location, before.save.name)
         self.session.save(record)
+        self._pods_changed()
+
+    def _pods_changed(self) -> None:
+        self.meter.update()
         self._refresh()
 
     async def _handle(self, event: Event) -> None:
@@ -378,7 +413,9 @@ class Kernel:
         try:
             await self._lifecycle.handle(event)
         finally:
+            self.meter.update()  # since the record may have followed another replica's
             if isinstance(event, Delete | HandOver):
+                self.meter.renew()
                 self.finished.set()
                 self._on_finished()
 
@@ -393,9 +430,21 @@ class Kernel:
             self._work.update()
             self._set_mode()
 
+    async def _shut_down(self, event: Delete) -> bool:
+        """Returns whether the deletion was confirmed in time."""
+        self._end(event)
+        if (is_cleared := await self._is_cleared_in_time()) and self.session.is_open:
+            await is_set_within(self.finished, STORE_WAIT)
+        return is_cleared
+
     async def _is_cleared_in_time(self) -> bool:
         return await is_set_within(self._lifecycle.cleared, self.settings.kernel.deletion_timeout or None)
 
     async def _leave_host(self) -> None:
         await self._is_cleared_in_time()
         self._host.kernel_ended()
+
+
+def _unconfirmed(done: str, pod: str) -> Refusal:
+    what = f"The kernel is {done}, but pod {pod} is not confirmed gone. The gateway keeps trying."
+    return Refusal(f"{what} Check the pod's node.", 504, Failure.STUCK)

@@ -22,14 +22,15 @@ from eg_proxies.kernel.events import (
     RunCommand,
     Start,
     StopPod,
+    Suspend,
     Wake,
 )
 from eg_proxies.kernel.following import Follower
 from eg_proxies.kernel.host import Host, KernelOptions
-from eg_proxies.kernel.idleness import Deadline
 from eg_proxies.kernel.memory_watch import MemoryWatch
 from eg_proxies.kernel.resizer import Resizer
 from eg_proxies.kernel.saver import Saver
+from eg_proxies.kernel.sleep import Sleep
 from eg_proxies.kernel.transitions import Transitions
 from eg_proxies.kube.diagnosis import STOPPED_BY_NODE
 from eg_proxies.launch.cleaner import PodCleaner
@@ -46,6 +47,7 @@ from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoreError
 from eg_proxies.sessions.sync import SessionSync
 from eg_proxies.sessions.turns import NoTurn, Turns
 from eg_proxies.telemetry.recorder import Recorder
+from eg_proxies.telemetry.records import FailureEvent
 
 STRAY_WAIT = 30.0
 DELETE_PATIENCE = 5.0  # for the lock
@@ -70,6 +72,7 @@ class Lifecycle:
     current: CurrentPod
     culler: Culler
     saver: Saver
+    sleep: Sleep
     commands: Commands
     memory: MemoryWatch
     resizer: Resizer
@@ -116,20 +119,24 @@ class Lifecycle:
                         await self._expire()
                     case Grow() if self.memory.wants_growth and self.record.state is State.RUNNING:
                         await self.resizer.grow()
+                    case Suspend():
+                        await self.sleep.for_operator(event)
                     case StopPod() if self.record.state is State.RUNNING:
                         self.steps.stop_pod(_TERMINATED, notices.stopped(_TERMINATED, self.record.home))
                         self.steps.suspend()
             else:
                 self.events.put_last(Delete())
-                if isinstance(event, Restart):
+                if isinstance(event, Restart | Suspend):
                     raise Refusal("Another replica of the gateway has shut this kernel down.", 409, Failure.CANCELLED)
         except Exception as error:
             no_turn = error if isinstance(error, Refusal) and error.reason is Failure.SESSION else None
             will_follow = isinstance(error, NoTurn) and error.is_held
             if no_turn and not will_follow and self.record.state is not State.RUNNING:
                 notice = notices.start_failed(no_turn, self.steps.untold(), self.record.variables, self.record.home)
+                if isinstance(event, Wake):
+                    self.recorder.failed(FailureEvent.WAKE, no_turn)
                 self.router.fail_held_cells(notice)
-            if not isinstance(event, Restart) and (no_turn or not isinstance(error, Refusal)):
+            if not isinstance(event, Restart | Suspend) and (no_turn or not isinstance(error, Refusal)):
                 await asyncio.sleep(PAUSE_AFTER_ERROR)  # whatever called for this event will call for it again
             raise
         finally:
@@ -158,7 +165,11 @@ class Lifecycle:
             raise Refusal(f"{what} is in use by a stored kernel. Connect to that, or delete it first.", 409)
 
     async def _restart(self) -> None:
-        self.host.check_launch(self.steps.placement)
+        try:
+            self.host.check_launch(self.steps.placement)
+        except Refusal as refusal:
+            self.recorder.failed(FailureEvent.RESTART, refusal)
+            raise
         began, asleep = self.clock(), self.record.state is State.SUSPENDED
         self._crashes = CrashLoop()
         self.steps.fail_if_abandoned()
@@ -264,7 +275,7 @@ class Lifecycle:
             return
         if self.culler.suspends and self.options.can_wake:
             with suppress(Cancelled):
-                await self._sleep(deadline)
+                await self.sleep.at_deadline(deadline)
             return
         termination = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=False)
         self.steps.stop_pod(termination, notices.stopped(termination, self.record.home))
@@ -276,20 +287,6 @@ class Lifecycle:
             self.router.banner.show()
             self.events.put_last(Delete())
 
-    async def _sleep(self, deadline: Deadline) -> None:
-        requests = self.router.activity.requests
-
-        def is_called_off() -> bool:
-            """A user who comes back during an idle kernel's save keeps its pod, with all that could not be saved."""
-            is_back = self.router.activity.requests != requests or self.culler.exemption()
-            return self.events.takes_pod or bool(is_back and not deadline.by_age)
-
-        why = notices.about_to_sleep(deadline.limit, by_age=deadline.by_age)
-        async with self.saver.saving(why, is_called_off) as saved:
-            termination = saved.of(notices.culled(deadline.limit, by_age=deadline.by_age, suspend=True))
-            self.steps.stop_pod(termination, notices.stopped(termination, self.record.home), "suspend", saved.save)
-        self.steps.suspend()
-
     async def _delete(self, event: Delete) -> None:
         """It works whatever else does not. Another replica may make a pod meanwhile, which a second pass removes."""
         had_turn = False
@@ -297,6 +294,7 @@ class Lifecycle:
             had_turn = await self._end(event.termination)
         except Exception as error:
             log_unexpected(self.steps.log, f"ending kernel {self.options.kernel_id}", error)
+        self.culler.update()  # whose banner gives an operator's message, even if another replica took the request
         self.router.replies.status("dead")
 
         with_claims = event.with_claims or not self.record.since  # those of a kernel that never ran hold nothing

@@ -1,12 +1,16 @@
-"""Follows a Python kernel's memory while it runs code, to warn its user or to have its limit doubled."""
+"""Samples a Python kernel's memory, to show it to operators, to warn its user or to have its limit doubled."""
 
+import asyncio
 from collections.abc import Callable
 
+from eg_proxies.config.parsing.quantities import MIB
 from eg_proxies.config.precedence import Settings
 from eg_proxies.kernel.current_pod import CurrentPod
 from eg_proxies.kernel.host import KernelOptions
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.router import MessageRouter
+from eg_proxies.model.memory import MemorySample, latest_of
+from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import KernelRecord
 
 # A resize takes up to a second, in which the kernel goes on growing. So it begins early, and is measured more often.
@@ -20,6 +24,7 @@ _Limit = tuple[str, int | None]  # a pod's name, and its limit at the time
 class MemoryWatch:
     def __init__(
         self,
+        clock: Clock,
         options: KernelOptions,
         settings: Callable[[], Settings],
         record: Callable[[], KernelRecord],
@@ -27,6 +32,7 @@ class MemoryWatch:
         current: CurrentPod,
         on_change: Callable[[], None],
     ) -> None:
+        self._clock = clock
         self._options = options
         self._settings = settings
         self._record = record
@@ -36,6 +42,7 @@ class MemoryWatch:
         self._near: _Limit | None = None
         self._tried: _Limit | None = None
         self._warned: _Limit | None = None
+        self.latest: MemorySample | None = None  # which may be of a pod that has ended
 
     @property
     def wants_growth(self) -> bool:
@@ -46,19 +53,27 @@ class MemoryWatch:
         self._tried = self._near
 
     def update(self) -> None:
-        settings = self._settings().kernel
-        is_wanted = (
-            self._router.busy and self._options.is_python and (settings.memory_warning or settings.memory_growth)
-        )
-        if is_wanted and self._limit[1]:
-            every = MEASURE_FOR_GROWTH_EVERY if settings.memory_growth else MEASURE_EVERY
+        if self._router.busy and self._options.is_python:
+            every = MEASURE_FOR_GROWTH_EVERY if self._settings().kernel.memory_growth else MEASURE_EVERY
             self._current.watch_memory(every, self._measured)
+
+    def sample(self) -> "asyncio.Task[None] | None":
+        """For an operator, so it leads to no warning and no growth. A kernel that cannot answer never ends the task."""
+        return self._current.sample_memory(self._keep) if self._options.is_python else None
 
     @property
     def _limit(self) -> _Limit:
         return self._record().pod_name, self._current.memory.limit
 
+    def _keep(self, used: int) -> None:
+        pod, rounded = self._record().pod_name, round(used / MIB) * MIB  # or each sample would rewrite the session
+        before, sample = self.latest, MemorySample(pod, rounded, rounded, self._clock())
+        self.latest = latest_of(pod, sample, before)
+        if self.latest != before:
+            self._on_change()
+
     def _measured(self, used: int) -> None:
+        self._keep(used)
         settings, memory, key = self._settings().kernel, self._current.memory, self._limit
         share = used / memory.limit if memory.limit else 0
         if share < GROW_AT * AGAIN_BELOW:

@@ -31,6 +31,7 @@ from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, Sta
 from eg_proxies.sessions.sync import SessionSync
 from eg_proxies.sessions.turns import MARGIN, Turns
 from eg_proxies.telemetry.recorder import Recorder
+from eg_proxies.telemetry.records import FailureEvent
 
 CLEANUP_WAIT = 1.5  # JupyterLab gives up 2 s after the launch timeout that it sends
 STORE_WAIT = 2.0  # a slower store catches up in the background
@@ -118,20 +119,20 @@ class Transitions:
         elif self.record.state is State.RUNNING:
             self.current.detach(None, notices.stopped(SHUT_DOWN, self.record.home))
             self.machine.move(State.STOPPING)
-        elif self.record.state in PODLESS and termination:
+        elif termination and (self.record.state in PODLESS or termination.cause is Cause.OPERATOR):
             self.recorder.forgotten(termination, self.record.pod_name, self.current.memory.limit)
         self.router.fail_held_cells(notices.stopped(termination or SHUT_DOWN, self.record.home))
         self.machine.move(State.ENDED, termination=termination or SHUT_DOWN)
 
     async def restart_pod(self) -> None:
         """A new pod within the launch timeout, since a request waits for it. Only a Refusal comes out of it."""
-        await self._replace_pod(lambda plan: plan.timeout)
+        await self._replace_pod(FailureEvent.RESTART, lambda plan: plan.timeout)
 
     async def wake_pod(self, delay: float = 0) -> bool:
         """The same within `wake_timeout`, for a wake or a recovery. Returns False if the wait was cancelled."""
         before = self.record
         patience = wake_timeout(self.settings(), before.launch_timeout)
-        if await self.wait.run(self._replace_pod(lambda plan: plan.wake_timeout, delay, patience)):
+        if await self.wait.run(self._replace_pod(FailureEvent.WAKE, lambda plan: plan.wake_timeout, delay, patience)):
             return True
         if self.record.state in (State.QUEUED, State.STARTING):
             self.machine.move(State.STOPPING)
@@ -168,6 +169,8 @@ class Transitions:
             **self._announced(restored) if restored else {},
             pod_name=pod.name,
             pod_uid=pod.uid,
+            node=pod.node,
+            saves_variables=self.saver.is_on,
             address=launched.connection.address,
             kernel_info=launched.kernel_info,
             home=home,
@@ -200,7 +203,9 @@ class Transitions:
             return changes | {"losses": self.record.losses + 1, "last_loss": termination}
         return changes
 
-    async def _replace_pod(self, timeout: Callable[[Plan], float], delay: float = 0, patience: float = 0) -> None:
+    async def _replace_pod(
+        self, failure: FailureEvent, timeout: Callable[[Plan], float], delay: float = 0, patience: float = 0
+    ) -> None:
         """A new pod, once the old one is confirmed gone and `delay` has passed."""
         try:
             ready_at = self.clock() + delay
@@ -220,6 +225,7 @@ class Transitions:
                 self.recorder.metrics.launch_failures.labels(Failure.STUCK.value).inc()
             else:
                 await self._begin_cleanup()
+            self.recorder.failed(failure, refusal)
             self._fail(refusal)
             raise refusal from None
 

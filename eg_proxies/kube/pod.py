@@ -39,6 +39,7 @@ class Pod:
     namespace: str
     is_kernel: bool  # as against one of Spark's executors
     created: float  # or when it was claimed from the warm pool
+    scheduled: float  # when it was given its node, or claimed, whichever is later
     node: str
     ip: str
     node_ip: str
@@ -59,6 +60,7 @@ class Pod:
     memory_claimed: int  # the higher of that and the one in its spec
     memory_request: int | None
     resize_lacks_room: bool
+    cpu_request: int
     cpu_limit: int | None
     gpus: int
     needs: tuple[tuple[str, str], ...]  # (plural, name) of what its volumes cannot do without
@@ -92,13 +94,18 @@ def read_pod(pod: Json) -> Pod:
     beside = [*spec["containers"], *(item for item in inits if item.get("restartPolicy") == "Always")]
     limits = main.get("resources", {}).get("limits", {})
     in_force = _memory(states.get(main["name"], {}), "limits") or _memory(main, "limits")
+    created = _time(meta.get("annotations", {}).get(CLAIMED_ANNOTATION) or meta["creationTimestamp"])
+    bindings = [
+        item.get("lastTransitionTime") for item in status.get("conditions", ()) if item["type"] == "PodScheduled"
+    ]
     return Pod(
         uid=meta["uid"],
         version=int(meta["resourceVersion"]),
         name=meta["name"],
         namespace=meta["namespace"],
         is_kernel=labels.get("component") == "kernel",
-        created=_time(meta.get("annotations", {}).get(CLAIMED_ANNOTATION) or meta["creationTimestamp"]),
+        created=created,
+        scheduled=max([created, *map(_time, bindings)]),
         node=spec.get("nodeName", ""),
         ip=_address(status),
         node_ip=status.get("hostIP", ""),
@@ -122,6 +129,7 @@ def read_pod(pod: Json) -> Pod:
             item["type"] == "PodResizePending" and item.get("observedGeneration") in (None, meta.get("generation"))
             for item in status.get("conditions", ())
         ),
+        cpu_request=int(parse_quantity(main.get("resources", {}).get("requests", {}).get("cpu", "0")) * 1000),
         cpu_limit=int(parse_quantity(limits.get("cpu", "0")) * 1000) or None,
         gpus=int(parse_quantity(limits.get(GPU, "0"))),
         needs=tuple(need for volume in spec.get("volumes", ()) if (need := _need(volume))),

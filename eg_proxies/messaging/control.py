@@ -99,19 +99,30 @@ class KernelControl:
             self._running["reachability"] = self._tasks.spawn(self.reachability.watch(is_wanted))
 
     def watch_memory(self, every: float, on_measured: Callable[[int], None]) -> None:
-        """While a cell runs, and once after. An ipykernel too old to answer is asked only once."""
+        """While a cell runs, and once after."""
 
         async def probe() -> None:
             busy = True
             while busy or self._router.busy:
                 await asyncio.sleep(every)
-                busy, last_active = self._router.busy, self._router.activity.last_active
-                if (used := await self.memory_used()) is not None:
-                    self._measured = None if busy else (used, last_active)
-                    on_measured(used)
+                busy = self._router.busy
+                await self.sample_memory(on_measured)
 
         if not self._is_running("memory"):
             self._running["memory"] = self._tasks.spawn(probe())
+
+    def sample_memory(self, on_measured: Callable[[int], None]) -> "asyncio.Task[None]":
+        """One request at a time, so an ipykernel too old to answer is asked only once."""
+
+        async def sample() -> None:
+            busy, last_active = self._router.busy, self._router.activity.last_active
+            if (used := await self.memory_used()) is not None:
+                self._measured = None if busy else (used, last_active)
+                on_measured(used)
+
+        if not self._is_running("sample"):
+            self._running["sample"] = self._tasks.spawn(sample())
+        return self._running["sample"]
 
     async def memory_used(self) -> int | None:
         used = (await self.connection.ask("control", "usage_request")).field("kernel_memory")

@@ -11,7 +11,7 @@ from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import MAX_MEMORY, MIB, memory_text
 from eg_proxies.config.policy import ResourceLimits, memory_ceiling_name
 from eg_proxies.messaging.variable_notices import fate, not_kept
-from eg_proxies.model.causes import Cause, Loss, Remedy, Termination
+from eg_proxies.model.causes import PLANNED, Cause, Loss, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.variables import Variables
 
@@ -90,7 +90,7 @@ def refusal_with_help(refusal: Refusal, help_message: str) -> str:
 
 def pod_ended(termination: Termination, outlook: Outlook, memory: ResourceLimits, home: str) -> Notice:
     cause, message, saved = termination.cause, termination.message, termination.saved
-    if cause in (Cause.CULLED, Cause.RESIZED):
+    if cause in PLANNED:
         return Notice(pod_lost(termination, home))
     what = fate(termination.variables, home, cause)
     if cause is Cause.LAUNCH_FAILED:
@@ -133,6 +133,13 @@ def launch_failure(why: str, earlier: Termination | None, variables: Variables |
 def culled(limit: float, *, by_age: bool, suspend: bool) -> Termination:
     rule = "it reached its maximum age of" if by_age else "it was idle for"
     return Termination(Cause.CULLED, f"This kernel was {_action(suspend)} because {rule} {duration_label(limit)}.")
+
+
+def by_operator(what: str, message: str) -> Termination:
+    """`what` is the rest of a sentence, such as "suspended this kernel"."""
+    if message and message[-1] not in ".!?":
+        message += "" if "://" in message.split()[-1] else "."
+    return Termination(Cause.OPERATOR, f"An operator {what}{f': {message}' if message else '.'}")
 
 
 def about_to_sleep(limit: float, *, by_age: bool) -> str:

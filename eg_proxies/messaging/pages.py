@@ -124,6 +124,7 @@ class Pages:
 
 def _more_telling(earlier: Termination | None, later: Termination) -> Termination:
     """A page that never heard of a death lost its variables then, whatever a later sleep kept or lost."""
-    if earlier and (earlier.loss > later.loss or (earlier.loss is Loss.ALL and later.cause is Cause.CULLED)):
+    is_sleep = later.cause in (Cause.CULLED, Cause.OPERATOR)
+    if earlier and (earlier.loss > later.loss or (earlier.loss is Loss.ALL and is_sleep)):
         return earlier
     return later

@@ -17,6 +17,7 @@ class Cause(str, Enum):
     RESTARTED = "restarted"
     SHUTDOWN = "shutdown"
     CULLED = "culled"
+    OPERATOR = "operator"
     RESIZED = "resized"
     LAUNCH_FAILED = "launch_failed"
     PORT_CLASH = "port_clash"
@@ -25,8 +26,8 @@ class Cause(str, Enum):
 
 
 TAKEN_AWAY = (Cause.EVICTED, Cause.PREEMPTED, Cause.NODE_LOST, Cause.DELETED)  # as against ending by itself
+PLANNED = (Cause.CULLED, Cause.OPERATOR, Cause.RESIZED)  # the gateway chose to give up a pod that was well
 WOKEN = "woken"  # in the history only, where a wake has a row too
-RECORDED_CAUSES = (*(cause.value for cause in Cause), WOKEN)
 
 
 class Remedy(str, Enum):

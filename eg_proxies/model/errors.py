@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from eg_proxies.model.causes import Cause
+from eg_proxies.model.causes import WOKEN, Cause
 
 LONGEST_QUOTE = 80
 
@@ -30,6 +30,12 @@ class Failure(str, Enum):
     STUCK = "stuck"
     SESSION = "session"
     CANCELLED = "cancelled"
+
+
+# A failed start's cause in the history is its Failure.
+RECORDED_CAUSES = tuple(
+    dict.fromkeys([*(each.value for each in Cause), WOKEN, *(each.value for each in Failure if each != "cancelled")])
+)
 
 
 class Refusal(ExpectedError):

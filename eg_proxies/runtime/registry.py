@@ -1,7 +1,7 @@
 """All of this gateway's kernels, from the first launch until the gateway exits, and what they share."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import partial
 from logging import Logger
@@ -27,7 +27,10 @@ from eg_proxies.sessions.record import KernelRecord, StoredSession
 from eg_proxies.sessions.store import SessionStore
 from eg_proxies.telemetry.history import History
 from eg_proxies.telemetry.recorder import Recorder, retention
+from eg_proxies.telemetry.spans import RENEW_EVERY
 
+SAMPLE_WAIT = 1.0  # a kernel that answers later is shown with its last sample
+KERNELS_AT_ONCE = 20  # so that sampling thousands does not hold up the event loop
 EXIT_WAIT = 18.0  # which stays inside the chart's 30 s of grace
 
 
@@ -61,6 +64,7 @@ class KernelRegistry:
         )
         self._launcher = replace(launcher, pool=self.pools)
         self.kernels: dict[str, Kernel] = {}  # those too that have ended, until nothing of them is left
+        launcher.tasks.spawn(self._keep_metering())
 
     def add(self, options: KernelOptions, settings: Settings, record: KernelRecord, host: Host) -> Kernel:
         kernel_id, launcher, installation = options.kernel_id, self._launcher, self._installation(settings)
@@ -81,7 +85,7 @@ class KernelRegistry:
             api=self._api,
             launcher=launcher,
             installation=installation,
-            recorder=self._recorder(settings, kernel_id, record.user, options.kernelspec),
+            recorder=self.recorder(settings, kernel_id, record.user, options.kernelspec),
             store=store,
             lock=KernelLock(clock, self._api, store, launcher.gateway, kernel_id, config_map) if store else None,
             saves=self._saves,
@@ -115,7 +119,7 @@ class KernelRegistry:
                 name,
                 self._namespace,
                 self.kernels,
-                lambda *who: self._recorder(settings, *who),
+                lambda *who: self.recorder(settings, *who),
                 saves,
             )
             launcher.tasks.spawn(self._sweepers[name].run())
@@ -134,6 +138,31 @@ class KernelRegistry:
         self.reflector.close()
         self._api.close()
 
+    def recorder(self, settings: Settings, kernel_id: str, user: str, kernelspec: str) -> Recorder:
+        kept, launcher = retention(settings, kernelspec), self._launcher
+        self._history.include(kept)
+        return Recorder(launcher.clock, self._history, launcher.metrics, kept, kernel_id, user, kernelspec)
+
+    async def sample_memory(self) -> None:
+        if samples := [task async for kernel in self._in_slices() if (task := kernel.memory.sample())]:
+            await asyncio.wait(samples, timeout=SAMPLE_WAIT)
+
+    async def renew_usage(self) -> None:
+        async for kernel in self._in_slices():
+            kernel.meter.renew()
+
+    async def _keep_metering(self) -> None:
+        while True:
+            await asyncio.sleep(RENEW_EVERY)
+            await self.sample_memory()
+            await self.renew_usage()
+
+    async def _in_slices(self) -> AsyncIterator[Kernel]:
+        for number, kernel in enumerate(list(self.kernels.values()), 1):
+            yield kernel
+            if number % KERNELS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+
     async def _plan_pool(self, planner: Planner, kernelspec: str) -> Plan | None:
         """The sweep must look where a killed gateway had this pool, even before a kernel runs there."""
         if (plan := await planner(kernelspec)) and not plan.placement.owns_namespace:
@@ -148,8 +177,3 @@ class KernelRegistry:
 
     def _installation(self, settings: Settings) -> str:
         return installation_label(settings.gateway.installation, self._namespace)
-
-    def _recorder(self, settings: Settings, kernel_id: str, user: str, kernelspec: str) -> Recorder:
-        kept, launcher = retention(settings, kernelspec), self._launcher
-        self._history.include(kept)
-        return Recorder(launcher.clock, self._history, launcher.metrics, kept, kernel_id, user, kernelspec)

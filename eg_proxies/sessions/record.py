@@ -13,11 +13,14 @@ from eg_proxies.config.policy import Adjustments, Policy, ResourceLimits
 from eg_proxies.kube.lock import Holder
 from eg_proxies.model.causes import Cause, Remedy, Termination
 from eg_proxies.model.errors import ExpectedError
+from eg_proxies.model.memory import MemorySample
 from eg_proxies.model.types import Json
 from eg_proxies.model.variables import Save, Variables
 
 KEY = "eg_proxies"
 VERSION = 1
+# The first release cannot read a session whose `cause` it does not know. So a later one is stored as `exact_cause`.
+_KNOWN_AS = {Cause.OPERATOR: Cause.CULLED, Cause.RESIZED: Cause.CULLED, Cause.PORT_CLASH: Cause.LAUNCH_FAILED}
 
 
 class State(str, Enum):
@@ -54,6 +57,7 @@ class KernelRecord:
     first_name: str = ""
     pod_name: str = ""
     pod_uid: str = ""
+    node: str = ""
     address: Json = field(default_factory=dict)  # the pod's connection info, with its launcher's `comm_port`
     application: str = ""  # the name of its SparkApplication
     has_companions: bool = False  # a Secret, ConfigMap or Service from a site's template
@@ -66,6 +70,7 @@ class KernelRecord:
     termination: Termination | None = None  # why its last pod ended
     failure: str = ""  # why it is FAILED
     awaits_deletion: bool = False  # it is FAILED only because its old pod is not confirmed gone
+    saves_variables: bool | None = None  # None if a release started its pod that did not store this
     save: Save | None = None  # what its next pod restores
     adjustments: Adjustments = field(default_factory=Adjustments)
     lost_state: str = ""  # why it runs no more cells, under `on_state_loss: fail`
@@ -104,6 +109,8 @@ class StoredSession:
     forget_at: float | None = None  # for a kernel with no pod. 0 is never, and None is not known.
     presence: Mapping[str, Presence] = field(default_factory=dict)  # by gateway
     lock: Holder | None = None  # only where ConfigMaps are forbidden
+    memory: MemorySample | None = None
+    kernelspec: str = field(default="", compare=False)  # which EG stores, in its own part of the session
 
 
 _PLAIN_RECORD = {
@@ -114,6 +121,7 @@ _PLAIN_RECORD = {
     "first_name": str,
     "pod_name": str,
     "pod_uid": str,
+    "node": str,
     "application": str,
     "has_companions": bool,
     "home": str,
@@ -123,10 +131,12 @@ _PLAIN_RECORD = {
     "kernel_info": dict,
     "failure": str,
     "awaits_deletion": bool,
+    "saves_variables": (bool, type(None)),
     "lost_state": str,
     "losses": int,
 }
 _ADJUSTMENTS = {"memory_limit": (int, type(None)), "idle_timeout": (int, float, type(None))}
+_MEMORY = {"pod": str, "used": int, "peak": int, "at": (int, float)}
 _VARIABLES = {
     **dict.fromkeys(("count", "size", "unnamed"), int),
     **dict.fromkeys(("lacked_room", "cell_was_interrupted", "is_restored"), bool),
@@ -156,6 +166,7 @@ def our_part(stored: StoredSession) -> Json:
         "untold": _termination_json(stored.untold),
         "presence": {name: [each.count, each.until] for name, each in stored.presence.items()},
         "lock": stored.lock and stored.lock.to_json(),
+        "memory": stored.memory and asdict(stored.memory),
     }
 
 
@@ -183,14 +194,14 @@ def read_session(session: Json) -> StoredSession:
             record = KernelRecord(State.RUNNING, first_name=name, pod_name=name, address=address, **place)
             return StoredSession(record, busy=True)
         version = int(info[KEY]["version"])
-        return _read_ours(info[KEY], address)
+        return _read_ours(info[KEY], address, str(session.get("kernel_name", "")))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         if version > VERSION:
             raise UnreadableSessionError(f"a newer eg-proxies stored it, in format version {version}") from None
         raise UnreadableSessionError(f"the stored session is damaged ({type(error).__name__}: {error})") from None
 
 
-def _read_ours(ours: Json, address: Json) -> StoredSession:
+def _read_ours(ours: Json, address: Json, kernelspec: str) -> StoredSession:
     untold, policy = _termination(ours["untold"]), ours["policy"]
     record = KernelRecord(
         state=State(ours["state"]),
@@ -207,6 +218,8 @@ def _read_ours(ours: Json, address: Json) -> StoredSession:
         untold=untold,
         presence={name: Presence(int(count), float(end)) for name, (count, end) in ours.get("presence", {}).items()},
         lock=Holder.read(ours["lock"]) if ours.get("lock") else None,
+        memory=MemorySample(**_plain(ours["memory"], _MEMORY)) if ours.get("memory") else None,
+        kernelspec=kernelspec,
         **_plain(ours, _PLAIN_SESSION),
     )
 
@@ -238,7 +251,8 @@ def _termination(stored: Json | None) -> Termination | None:
     """A later version may know more causes and remedies. Its message still says what happened."""
     if not stored:
         return None
-    cause = next((cause for cause in Cause if cause.value == stored["cause"]), Cause.CRASHED)
+    names = stored.get("exact_cause"), stored["cause"]
+    cause = next((cause for name in names for cause in Cause if cause.value == name), Cause.CRASHED)
     remedy = next((remedy for remedy in Remedy if remedy.value == stored.get("remedy")), _usual_remedy(cause))
     return Termination(cause, str(stored["message"]), remedy, str(stored.get("doubt", "")), _variables(stored))
 
@@ -254,9 +268,14 @@ def _termination_json(termination: Termination | None) -> Json | None:
     if termination is None:
         return None
     remedy = {} if termination.remedy is _usual_remedy(termination.cause) else {"remedy": termination.remedy.value}
-    later = {"doubt": termination.doubt, "variables": termination.variables and asdict(termination.variables)}
+    cause = termination.cause
+    later = {
+        "exact_cause": cause in _KNOWN_AS and cause.value,
+        "doubt": termination.doubt,
+        "variables": termination.variables and asdict(termination.variables),
+    }
     used = {name: value for name, value in later.items() if value}
-    return {"cause": termination.cause.value, "message": termination.message, **remedy, **used}
+    return {"cause": _KNOWN_AS.get(cause, cause).value, "message": termination.message, **remedy, **used}
 
 
 def _usual_remedy(cause: Cause) -> Remedy:

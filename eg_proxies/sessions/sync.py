@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from logging import Logger
 
 from eg_proxies.model.causes import Termination
+from eg_proxies.model.memory import MemorySample, latest_of
 from eg_proxies.model.tasks import Tasks, is_set_within
 from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, Presence, State, StoredSession, StoreError
@@ -29,6 +30,7 @@ class Usage:
     untold: Termination | None
     connections: int
     forget_at: float | None
+    memory: MemorySample | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,7 @@ class _Write:
         if not is_ahead(new, self.followed, self.gateway) or self.record.state is State.ENDED:
             new = self._with_record(new)
         new = replace(new, last_active=max(new.last_active, self.usage.last_active), presence=self._presence(new))
+        new = replace(new, memory=latest_of(new.record.pod_name, new.memory, self.usage.memory))
         return None if new == found else new
 
     def _with_record(self, stored: StoredSession) -> StoredSession:

@@ -1,4 +1,4 @@
-"""The Prometheus counters and histograms. `runtime/status.py` adds the gauges.
+"""The Prometheus counters and histograms. `runtime/gauges.py` adds the gauges.
 
 Their names are public, and no label names a user or a kernel.
 """

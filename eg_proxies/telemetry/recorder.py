@@ -7,10 +7,15 @@ from prometheus_client import Counter, Histogram
 from eg_proxies.config.precedence import Origin, Settings
 from eg_proxies.kube.pod import Pod
 from eg_proxies.model.causes import WOKEN, Termination
+from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.types import Clock
 from eg_proxies.model.variables import Variables
 from eg_proxies.telemetry.history import History, HistoryRecord, Retention, history_file
 from eg_proxies.telemetry.metrics import Metrics
+from eg_proxies.telemetry.records import FailureEvent
+from eg_proxies.telemetry.spans import Resources, Span
+
+LONGEST_NAME, LONGEST_MESSAGE = 256, 2000  # in the record of a failure, whose words no check may have bounded yet
 
 
 def retention(settings: Settings, kernelspec: str = "") -> Retention:
@@ -48,6 +53,17 @@ class Recorder:
 
     def forgotten(self, termination: Termination, last_pod: str = "", limit: int | None = None) -> None:
         self._add("forget", termination.cause.value, termination.message, last_pod, limit)
+
+    def failed(self, event: FailureEvent, refusal: Refusal) -> None:
+        if refusal.reason is not Failure.CANCELLED:
+            kernel, user, spec = (str(name)[:LONGEST_NAME] for name in (self.kernel_id, self.user, self.kernelspec))
+            why = refusal.reason.value, str(refusal)[:LONGEST_MESSAGE]
+            record = HistoryRecord(self.clock(), event.value, kernel, user, spec, "", "", *why, None, None)
+            self.history.add(record, self.retention)
+
+    def span(self, pod: str, began: float, ended: float | None, resources: Resources, peak: int | None = None) -> None:
+        who, seen = (self.kernel_id, self.user, self.kernelspec), max(began, ended or self.clock())
+        self.history.add_span(Span(*who, pod, began, seen, ended is None, resources, peak), self.retention)
 
     def _add(self, event: str, cause: str, message: str, pod: Pod | str, limit: int | None = None) -> None:
         now, name, node, age = self.clock(), pod, "", None

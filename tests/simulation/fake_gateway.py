@@ -16,8 +16,8 @@ from eg_proxies.launch.breaker import Breaker
 from eg_proxies.launch.launcher import Launcher
 from eg_proxies.launch.plan import GatewayRules, Kernelspec, StartRequest, plan_launch
 from eg_proxies.model.tasks import Tasks, is_set_within
+from eg_proxies.runtime.gauges import Gauges
 from eg_proxies.runtime.registry import KernelRegistry
-from eg_proxies.runtime.status import Gauges
 from eg_proxies.saves.stores import SaveStores
 from eg_proxies.sessions.record import KernelRecord, StoreError, read_session, write_session
 from eg_proxies.telemetry.metrics import Metrics

@@ -35,6 +35,7 @@ WEIGHTS = {
     "start": 10,
     "restart": 10,
     "delete": 3,
+    "suspend": 5,
     "stop_pod": 1,
     "out_of_memory": 6,
     "evict": 4,
@@ -231,7 +232,10 @@ class RandomRun:
         return self._with_kernel(lambda kernel: self._request(self.world.restart(kernel)))
 
     def delete(self):
-        return self._with_kernel(lambda kernel: self._request(self.world.delete(kernel)))
+        return self._with_kernel(lambda kernel: self._request(self.world.delete(kernel, self.any([True, False]))))
+
+    def suspend(self):
+        return self._with_kernel(lambda kernel: self._request(kernel.suspend("Why.", force=self.any([True, False]))))
 
     def stop_pod(self):
         return self._with_kernel(lambda kernel: kernel.stop_pod())

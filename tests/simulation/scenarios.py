@@ -4,7 +4,7 @@ import inspect
 from asyncio import sleep
 from functools import wraps
 
-from eg_proxies.runtime.status import kernel_rows
+from eg_proxies.runtime.listing import kernel_row
 
 from .virtual_time import now
 from .world import SHARED, run
@@ -45,4 +45,4 @@ def banners(notebook):
 
 
 def rows(gateway):
-    return kernel_rows(gateway.registry, now())
+    return [kernel_row(each, now()) for each in gateway.registry.kernels.values() if each.shown_state != "ended"]

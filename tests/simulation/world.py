@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import sqlite3
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from eg_proxies.messaging.message import Message
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.tasks import UNEXPECTED
 from eg_proxies.sessions.record import State
+from eg_proxies.telemetry import database, spans
 
 from .fake_cluster import FakeCluster
 from .fake_gateway import NAMESPACE, FakeGateway
@@ -94,6 +96,8 @@ class World:
         self.log = _Log(self)
         self.sessions, self.specs, self.cells, self.saves = {}, {}, {}, {}
         self.history = []
+        self.usage = sqlite3.connect(":memory:", isolation_level=None)  # one file, which the replicas share
+        database.migrate(self.usage)
         self.notebooks = []
         self.deleted = set()  # the kernels whose deletion somebody has asked for
         self.restarted = {}  # when each kernel's restart button was last pressed, or answered
@@ -148,9 +152,9 @@ class World:
         finally:
             self.restarted[kernel.options.kernel_id] = now()
 
-    async def delete(self, kernel):
+    async def delete(self, kernel, by_operator=False):
         self.deleted.add(kernel.options.kernel_id)
-        await kernel.shutdown()
+        await (kernel.stop("") if by_operator else kernel.shutdown())
 
     def replace(self, gateway):
         """Kill it, and start another in its place."""
@@ -169,7 +173,12 @@ class World:
     async def flush(self, timeout):
         pass
 
+    def add_span(self, span, retention):
+        self.expect(span.kernel in self.specs, "a waiting pod is in the usage")
+        spans.account(self.usage, [span], [])
+
     def add(self, record, retention):
+        spans.account(self.usage, [], [record])
         self.history.append(record)
         self.expect(record.kernel in self.specs, "a waiting pod is in the history")
         self.counts[f"{record.event} {record.cause}"] += 1
@@ -210,11 +219,10 @@ class World:
             left += ["a socket" for transport in gateway.transports if not transport.closed]
             left += ["a place in the launch queue" for _ in (*gateway.admission.pending, *gateway.admission.queue)]
         tasks = Counter(task.get_coro().__qualname__ for task in asyncio.all_tasks() - {asyncio.current_task()})
-        count = len(self.gateways)  # each has a sweep and a watch, which wait on an event each
+        count = len(self.gateways)  # each has a meter, and a sweep and a watch which wait on an event each
         pools = Counter(dict.fromkeys(["WarmPool._keep_full", "Event.wait"], tasks["WarmPool._keep_full"]))
-        return left + list(
-            tasks - Counter({"Sweeper.run": count, "Watch._run": count, "Event.wait": 2 * count}) - pools
-        )
+        own = ["KernelRegistry._keep_metering", "Sweeper.run", "Watch._run", "Event.wait", "Event.wait"]
+        return left + list(tasks - Counter(own * count) - pools)
 
     def _check_shown(self, kernel, calm_for):
         state, pod = kernel.shown_state, self.cluster.pods.get(kernel.record.pod_name)

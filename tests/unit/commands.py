@@ -11,11 +11,13 @@ from eg_proxies.cli.main import app
 PACKAGED = REPO / "kernelspecs"
 
 
-def cli(*arguments, **env):
+def cli(*arguments, typed=None, **env):
     cleared = dict.fromkeys(name for name in os.environ if name.startswith(("EG_", "JUPYTER", "KUBERNETES_")))
     apart = {"JUPYTER_CONFIG_DIR": str(REPO / "tests/no-config")}
     given = {name: str(value) for name, value in env.items()}
-    return CliRunner().invoke(app, list(map(str, arguments)), env=cleared | apart | given, catch_exceptions=False)
+    return CliRunner().invoke(
+        app, list(map(str, arguments)), typed, env=cleared | apart | given, catch_exceptions=False
+    )
 
 
 def kernel_json(folder):

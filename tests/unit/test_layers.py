@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 def test_the_core_loads_without_enterprise_gateway():
     blocked = "import sys; sys.modules.update(enterprise_gateway=None, jupyter_server=None)"
-    subprocess.run([sys.executable, "-c", f"{blocked}; import eg_proxies.runtime.status"], cwd=REPO, check=True)
+    subprocess.run([sys.executable, "-c", f"{blocked}; import eg_proxies.runtime.listing"], cwd=REPO, check=True)
 
 
 def test_every_package_that_is_imported_is_declared():

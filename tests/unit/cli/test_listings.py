@@ -2,9 +2,7 @@
 
 import json
 import socket
-import threading
 from dataclasses import asdict
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -18,27 +16,7 @@ RECORD = asdict(
 KERNEL = {"id": "k1", "user": "ada", "kernelspec": "py", "state": "running", "pod": "ada-1", "limit": 2**31}
 KERNEL |= {"busy": False, "idle": 65, "time_left": 3535, "reason": ""}
 
-
-class Canned(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.asked.append((self.path, self.headers["Authorization"]))
-        self.send_response(self.server.status)
-        self.end_headers()
-        body = self.server.body
-        self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server():
-    with HTTPServer(("127.0.0.1", 0), Canned) as server:
-        server.status, server.body, server.asked = 200, [], []
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+MEASURED = {"request": 2**28, "memory_used": 1536 * 2**20, "memory_peak": 1800 * 2**20, "node": "n1"}
 
 
 def test_history(server):
@@ -55,12 +33,12 @@ def test_history(server):
 
 def test_kernels(server):
     suspended = {"user": "李雷", "state": "suspended", "pod": None, "limit": None, "time_left": None, "reason": "Idle."}
-    server.body = [KERNEL | suspended, KERNEL | {"user": "bo", "busy": True}, KERNEL]
+    server.body = [KERNEL | suspended, KERNEL | {"user": "bo", "busy": True}, KERNEL | MEASURED]
     assert cli("kernels", "--url", server.url).stdout.splitlines() == [
-        "USER  KERNELSPEC  KERNEL  POD    STATE      LIMIT  IDLE       TIME LEFT    REASON",
-        "ada   py          k1      ada-1  running    2Gi    1 min 5 s  58 min 55 s  -",
-        "bo    py          k1      ada-1  running    2Gi    busy       58 min 55 s  -",
-        "李雷  py          k1      -      suspended  -      1 min 5 s  -            Idle.",
+        "USER  KERNELSPEC  KERNEL  POD    STATE      LIMIT  REQUEST  MEMORY        PEAK    NODE  IDLE       TIME LEFT    REASON",  # noqa: E501
+        "ada   py          k1      ada-1  running    2Gi    256Mi    1536Mi (75%)  1800Mi  n1    1 min 5 s  58 min 55 s  -",  # noqa: E501
+        "bo    py          k1      ada-1  running    2Gi    -        -             -       -     busy       58 min 55 s  -",  # noqa: E501
+        "李雷  py          k1      -      suspended  -      -        -             -       -     1 min 5 s  -            Idle.",  # noqa: E501
     ]
 
 
@@ -85,7 +63,7 @@ def test_in_the_gateways_pod_no_option_is_needed(server):
     ("status", "body", "cause"),
     [
         (401, {}, "refused the token"),
-        (403, {}, "EG_LIST_KERNELS=True"),
+        (403, {"message": "The admin token is wrong."}, "answered 403: The admin token is wrong."),
         (404, b"<html>", "ManagedMappingKernelManager"),
         (500, {"message": "The history cannot be read\x1b"}, r"answered 500: The history cannot be read\x1b"),
         (502, b"<html>", "answered 502: Bad Gateway"),
@@ -123,3 +101,31 @@ def test_bad_options_send_nothing(server, options, cause):
     assert (result.exit_code, server.asked) == (1, [])
     assert cause in result.stderr
     assert "secret" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "ids"),
+    [
+        (["--user", "bo"], "b"),
+        (["--kernelspec", " R "], "c"),
+        (["--state", "Asleep"], "c"),
+        (["--node", "node/n1"], "ab"),
+        (["--idle-for", "0"], "ac"),
+        (["--idle-for", "2 hours"], "c"),
+        (["--user", "ada", "--state", "running"], "a"),
+    ],
+)
+def test_filters(server, options, ids):
+    asleep = {"id": "c", "kernelspec": "r", "state": "suspended", "node": "", "idle": 7200}
+    measured = KERNEL | MEASURED
+    server.body = [measured | {"id": "a"}, measured | {"id": "b", "user": "bo", "busy": True}, measured | asleep]
+    assert (
+        "".join(row["id"] for row in json.loads(cli("kernels", "--json", "--url", server.url, *options).stdout)) == ids
+    )
+
+
+def test_a_filter_that_finds_nothing_offers_the_near_name(server):
+    server.body = [KERNEL | MEASURED | {"user": "u-one"}]
+    printed = cli("kernels", "--user", "U-One", "--url", server.url).stdout
+    assert printed == "No managed kernel matches, of 1. Did you mean --user 'u-one'?\n"
+    assert "Did you mean" not in cli("kernels", "--user", "grace", "--url", server.url).stdout

@@ -36,7 +36,9 @@ def test_out_of_memory_gives_the_cause_the_outcome_and_a_remedy_that_can_work(ce
     assert advice.endswith(remedy)
 
 
-@pytest.mark.parametrize("cause", [cause for cause in Cause if cause not in (Cause.CULLED, Cause.RESIZED)])
+@pytest.mark.parametrize(
+    "cause", [cause for cause in Cause if cause not in (Cause.CULLED, Cause.OPERATOR, Cause.RESIZED)]
+)
 def test_every_death_is_a_red_error(cause):
     notice = notices.pod_ended(Termination(cause, "The cause."), Outlook.RESTARTED, ResourceLimits(), "")
     assert notice.error

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from eg_proxies.telemetry import database
 from eg_proxies.telemetry import history as module
-from eg_proxies.telemetry import history_store
 from eg_proxies.telemetry.history import History, HistoryError, HistoryRecord, Retention, history_file
 
 from ..fake_api import eventually
@@ -214,7 +214,7 @@ async def test_records_wait_for_a_locked_file_and_are_read_meanwhile(version_1, 
 
 
 async def test_a_lock_that_keeps_readers_out_is_named_and_costs_no_record(version_1, monkeypatch):
-    monkeypatch.setattr(history_store, "READ_LOCK_WAIT", 0.01)
+    monkeypatch.setattr(database, "READ_LOCK_WAIT", 0.01)
     gateway = Gateway(version_1)
     with connect(version_1) as db:
         db.execute("BEGIN EXCLUSIVE")
@@ -303,3 +303,39 @@ def test_where_the_file_is(tmp_path, monkeypatch):
     assert history_file(None) == tmp_path / "data/eg-proxies/history.sqlite"
     assert history_file("~/h.db") == tmp_path / "h.db"
     assert history_file("~no-such-user/h.db") == Path("~no-such-user/h.db")
+
+
+async def test_one_clients_retries_push_out_no_other_record(path):
+    gateway = Gateway(path, limit=30)
+    gateway.add(*range(30))
+    gateway.add(40, event="wake_failed", cause="quota")
+    gateway.add(41, event="refused", cause="quota", user="bo")
+    gateway.add(*range(100, 400), event="refused", cause="quota")
+    assert await gateway.times() == [*range(30), 40, 41, *range(390, 400)]
+
+
+async def test_a_client_that_changes_its_name_fills_only_the_failures_own_room(path):
+    gateway = Gateway(path, limit=5)
+    gateway.add(*range(5))
+    for time in range(100, 200):
+        gateway.add(time, event="refused", cause="refused", user=f"user-{time}")
+    assert await gateway.times() == [*range(5), *range(195, 200)]
+
+
+async def test_a_users_pods_that_keep_failing_to_start_are_trimmed_first(path):
+    gateway = Gateway(path, limit=10)
+    gateway.add(*range(7))
+    gateway.add(7, cause="launch_failed", user="bo")
+    gateway.add(*range(100, 150), cause="launch_failed")
+    assert await gateway.times() == [*range(8), 148, 149]
+
+
+async def test_the_migration_leaves_a_file_that_the_first_release_accepts(version_1):
+    with connect(version_1) as db:
+        before = db.execute("SELECT * FROM history").fetchall()
+    gateway = Gateway(version_1)
+    gateway.add(300, event="refused", cause="quota")
+    assert await gateway.times() == [100.5, 200, 300]
+    with connect(version_1) as db:
+        assert db.execute("SELECT * FROM history").fetchall() == before
+        assert db.execute("SELECT user_version, version FROM pragma_user_version, meta").fetchall() == [(1, 2)]

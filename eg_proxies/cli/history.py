@@ -1,18 +1,19 @@
-"""`eg-proxies history` and `eg-proxies kernels`."""
+"""`eg-proxies history`."""
 
-from datetime import datetime, timezone
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from eg_proxies.cli.client import Token, Url, fetch
-from eg_proxies.cli.terminal import AsJson, print_json, print_table, say
-from eg_proxies.config.parsing.durations import duration_label, parse_duration
-from eg_proxies.config.parsing.quantities import memory_text
-from eg_proxies.model.causes import RECORDED_CAUSES
-from eg_proxies.model.errors import Refusal, quoted
+from eg_proxies.cli.client import AdminToken, Client, Token, Url
+from eg_proxies.cli.terminal import AsJson, did_you_mean, memory_cell, print_json, print_table, say, time_cell
+from eg_proxies.config.parsing.durations import parse_duration
+from eg_proxies.config.parsing.moments import moment_label
+from eg_proxies.model.errors import RECORDED_CAUSES, Refusal, quoted
 from eg_proxies.model.types import Json
 from eg_proxies.telemetry.history import MAX_RECORDS, USUAL_RECORDS
+
+WHY_SHORT = "Unless history_path is on a volume, the history lasts only as long as the gateway's pod."
 
 
 def history(
@@ -24,32 +25,33 @@ def history(
     limit: Annotated[int, typer.Option(min=1, max=MAX_RECORDS, metavar="N", help="Only the newest N.")] = USUAL_RECORDS,
     url: Url = None,
     token: Token = "",
+    admin_token: AdminToken = "",
     as_json: AsJson = False,
 ) -> None:
-    """Show why kernels' pods ended, oldest first."""
+    """Show why kernels' pods ended, and why starts and wakes failed, oldest first."""
     query = {"since": since and _seconds(since), "user": user, "cause": cause and _cause(cause), "limit": str(limit)}
-    records = fetch("history", url, token, {name: value for name, value in query.items() if value})
+    client = Client(url, token, admin_token)
+    records = client.rows("history", {name: value for name, value in query.items() if value})
     if as_json:
         print_json(records)
     elif records:
         header = ("TIME (UTC)", "USER", "KERNELSPEC", "KERNEL", "POD", "NODE", "EVENT", "CAUSE", "LIMIT", "AGE")
         print_table((*header, "MESSAGE"), map(_record_row, records))
     else:
-        say("No records.")
+        say(f"No records.{_why_none(client, user)}")
     if len(records) == limit:
         say(f"These are the newest {limit}, and there may be more. See --limit.", err=True)
 
 
-def kernels(url: Url = None, token: Token = "", as_json: AsJson = False) -> None:
-    """Show a gateway's managed kernels, and the time left to each."""
-    found = fetch("kernels", url, token, {})
-    if as_json:
-        print_json(found)
-    elif found:
-        header = ("USER", "KERNELSPEC", "KERNEL", "POD", "STATE", "LIMIT", "IDLE", "TIME LEFT", "REASON")
-        print_table(header, sorted(map(_kernel_row, found)))
-    else:
-        say("No managed kernels.")
+def _why_none(client: Client, user: str | None) -> str:
+    with suppress(Refusal):  # an earlier release has no such route
+        extent = client.object("history/extent", {"user": user} if user else {}, "oldest")
+        if extent["oldest"] is None:
+            started = moment_label(extent["gateway_started"])
+            return f" The history is empty, and this gateway has kept it since {started} UTC. {WHY_SHORT}"
+        hint = did_you_mean("--user", extent["near_users"])
+        return f" The history goes back to {moment_label(extent['oldest'])} UTC.{hint}"
+    return ""
 
 
 def _seconds(since: str) -> str:
@@ -70,27 +72,9 @@ def _cause(typed: str) -> str:
 
 def _record_row(record: Json) -> list[str]:
     return [
-        f"{datetime.fromtimestamp(record['time'], timezone.utc):%Y-%m-%d %H:%M:%S}",
+        moment_label(record["time"]),
         *(record[key] for key in ("user", "kernelspec", "kernel", "pod", "node", "event", "cause")),
-        _memory(record["limit"]),
-        _time(record["age"]),
+        memory_cell(record["limit"]),
+        time_cell(record["age"]),
         record["message"],
     ]
-
-
-def _kernel_row(kernel: Json) -> list[str]:
-    return [
-        *(kernel[key] or "" for key in ("user", "kernelspec", "id", "pod", "state")),
-        _memory(kernel["limit"]),
-        "busy" if kernel["busy"] else _time(kernel["idle"]),
-        _time(kernel["time_left"]),
-        kernel["reason"] or (f"Not culled: {kernel['kept_by']}." if kernel.get("kept_by") else ""),
-    ]
-
-
-def _memory(size: int | None) -> str:
-    return memory_text(size) if size else ""
-
-
-def _time(seconds: float | None) -> str:
-    return "" if seconds is None else duration_label(max(seconds, 0))

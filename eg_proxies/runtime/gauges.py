@@ -1,4 +1,4 @@
-"""The kernels as operators see them: the rows of `eg-proxies kernels`, and the gauges."""
+"""The Prometheus gauges. `telemetry/metrics.py` has the counters and the histograms."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,46 +6,11 @@ from collections.abc import Iterator
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kernel.states import Phase
 from eg_proxies.launch.admission import Admission
 from eg_proxies.launch.breaker import Breaker
-from eg_proxies.model.types import Json
 from eg_proxies.runtime.registry import KernelRegistry
-from eg_proxies.sessions.record import State
-
-
-def kernel_rows(registry: KernelRegistry, now: float) -> list[Json]:
-    return [_row(kernel, now) for kernel in _shown(registry)]
-
-
-def _shown(registry: KernelRegistry) -> list[Kernel]:
-    """A kernel that has been deleted is listed for as long as it has a pod."""
-    return [kernel for kernel in registry.kernels.values() if kernel.shown_state is not State.ENDED]
-
-
-def _row(kernel: Kernel, now: float) -> Json:
-    record, busy, deadline = kernel.record, kernel.router.busy, kernel.culler.deadline()
-    pods = [*kernel.cleaner.stuck_pods, kernel.current.pod, *(pod for pod in kernel.pods.present() if pod.is_kernel)]
-    pod = next(filter(None, pods), None)
-    asleep_for = record.termination.message if record.termination and record.state is State.SUSPENDED else ""
-    return {
-        "id": kernel.options.kernel_id,
-        "user": record.user,
-        "kernelspec": kernel.options.kernelspec,
-        "state": kernel.shown_state.value,
-        "pod": pod.name if pod else "",
-        "namespace": record.namespace,
-        "node": pod.node if pod else "",
-        "limit": pod.memory_limit if pod else kernel.current.memory.limit,
-        "busy": busy,
-        "connections": kernel.connections,
-        "idle": 0 if busy else round(max(0, now - kernel.culler.last_active), 1),
-        "time_left": round(max(0, deadline.at - now), 1) if deadline else None,
-        "kept_by": kernel.culler.exemption(),
-        "stuck": bool(kernel.cleaner.stuck_pods),
-        "reason": kernel.reason or asleep_for,
-    }
+from eg_proxies.sessions.record import PODLESS, State
 
 
 class Gauges(Collector):
@@ -71,6 +36,7 @@ class Gauges(Collector):
             pending.add_metric(values, count)
         yield pending
         yield from self._pool_gauges()
+        yield from self._sleep_gauges()
 
         stuck = sum(len(kernel.cleaner.stuck_pods) for kernel in registry.kernels.values())
         for name, meaning, value in (
@@ -91,3 +57,15 @@ class Gauges(Collector):
             pods.add_metric([name, "waiting"], len(pool.ready))
             pods.add_metric([name, "starting"], pool.starting)
         yield from (size, pods)
+
+    def _sleep_gauges(self) -> Iterator[GaugeMetricFamily]:
+        kernels = self._registry.kernels.values()
+        asleep = [kernel.current.memory for kernel in kernels if kernel.shown_state is State.SUSPENDED]
+        meaning = "The memory requests, or limits, of the suspended kernels."
+        freed = GaugeMetricFamily("eg_proxies_freed_memory_bytes", meaning, labels=["kind"])
+        freed.add_metric(["request"], sum(memory.request or memory.limit or 0 for memory in asleep))
+        freed.add_metric(["limit"], sum(memory.limit or 0 for memory in asleep))
+        yield freed
+        saves = [kernel.record.save for kernel in kernels if kernel.record.state in PODLESS]
+        meaning = "The size of the saves that kernels with no pod hold."
+        yield GaugeMetricFamily("eg_proxies_saved_bytes", meaning, sum(save.size for save in saves if save))

@@ -1,0 +1,109 @@
+"""The rows of `eg-proxies kernels`: this gateway's kernels, and those that only the session store tells it of."""
+
+import asyncio
+from dataclasses import dataclass
+
+from eg_proxies.config.policy import ResourceLimits
+from eg_proxies.kernel.kernel import Kernel
+from eg_proxies.model.memory import MemorySample, latest_of
+from eg_proxies.model.tasks import within
+from eg_proxies.model.types import Clock, Json
+from eg_proxies.runtime.registry import KernelRegistry
+from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoredSession, StoreError
+from eg_proxies.sessions.store import SessionStore
+
+STORE_WAIT = 5.0
+
+
+@dataclass(frozen=True)
+class Listing:
+    """It loads no kernel and calls no API server."""
+
+    clock: Clock
+    registry: KernelRegistry
+    store: SessionStore | None
+
+    async def rows(self) -> tuple[list[Json], str]:
+        """Also returns why the other replicas' kernels are missing, if they are."""
+        loaded = {name: kernel.session.latest for name, kernel in self.registry.kernels.items()}
+        (stored, trouble), _ = await asyncio.gather(self.stored(), self.registry.sample_memory())
+        rows = {name: _stored_row(name, session, self.clock()) for name, session in stored.items()}
+        for name, kernel in self.registry.kernels.items():
+            session = stored.get(name)
+            if session and kernel.session.latest and session.generation > kernel.session.latest.generation:
+                continue  # another replica has changed it, and this one has yet to follow
+            is_deleted_elsewhere = not (session or trouble) and loaded.get(name) and kernel.record.state in PODLESS
+            if kernel.cleaner.pods_left or not is_deleted_elsewhere:
+                rows[name] = kernel_row(kernel, self.clock(), session)
+        # A kernel that has been deleted is listed for as long as it has a pod.
+        return [row for row in rows.values() if row["state"] != State.ENDED], trouble
+
+    async def stored(self) -> tuple[dict[str, StoredSession], str]:
+        try:
+            return await within(STORE_WAIT, self.store.read_all()) if self.store else {}, ""
+        except (StoreError, asyncio.TimeoutError) as error:
+            return {}, str(error) or "the session store does not answer"
+
+
+def kernel_row(kernel: Kernel, now: float, stored: StoredSession | None = None) -> Json:
+    record, busy, deadline = kernel.record, kernel.router.busy, kernel.culler.deadline()
+    pods = [*kernel.cleaner.stuck_pods, kernel.current.pod, *(pod for pod in kernel.pods.present() if pod.is_kernel)]
+    pod = next(filter(None, pods), None)
+    row = _common(
+        kernel.options.kernel_id,
+        kernel.options.kernelspec,
+        record,
+        kernel.memory.latest,
+        stored.memory if stored else None,
+    )
+    if pod:
+        row |= {"pod": pod.name, "node": pod.node, "request": pod.memory_request, "limit": pod.memory_limit}
+    return row | {
+        "state": kernel.shown_state.value,
+        "saves_variables": kernel.saves_variables,
+        "busy": busy,
+        "connections": kernel.connections,
+        "idle": 0 if busy else _seconds(now - kernel.culler.last_active),
+        "time_left": _seconds(deadline.at - now) if deadline else None,
+        "kept_by": kernel.culler.exemption(),
+        "stuck": bool(kernel.cleaner.stuck_pods),
+        "reason": kernel.reason or row["reason"],
+    }
+
+
+def _stored_row(kernel_id: str, stored: StoredSession, now: float) -> Json:
+    """A running kernel's deadline depends on settings that only a replica which has loaded it knows."""
+    busy = stored.busy and stored.record.state is State.RUNNING
+    return _common(kernel_id, stored.kernelspec, stored.record, stored.memory) | {
+        "state": stored.record.state.value,
+        "busy": busy,
+        "connections": sum(each.count for each in stored.presence.values() if each.until > now),
+        "idle": 0 if busy else _seconds(now - stored.last_active),
+        "time_left": _seconds(stored.forget_at - now) if stored.forget_at else None,
+        "kept_by": "",
+        "stuck": False,
+    }
+
+
+def _common(kernel_id: str, kernelspec: str, record: KernelRecord, *samples: MemorySample | None) -> Json:
+    is_running, memory = record.state is State.RUNNING, record.policy.memory if record.policy else ResourceLimits()
+    sample = latest_of(record.pod_name, *samples) if is_running else None
+    asleep_for = record.termination.message if record.termination and record.state is State.SUSPENDED else ""
+    return {
+        "id": kernel_id,
+        "user": record.user,
+        "kernelspec": kernelspec,
+        "pod": record.pod_name if is_running else "",
+        "namespace": record.namespace,
+        "node": record.node if is_running else "",
+        "request": memory.request or memory.limit,  # as Kubernetes fills it in
+        "limit": memory.limit,
+        "memory_used": sample.used if sample else None,
+        "memory_peak": sample.peak if sample else None,
+        "saves_variables": record.saves_variables,
+        "reason": record.failure or asleep_for,
+    }
+
+
+def _seconds(seconds: float) -> float:
+    return round(max(0, seconds), 1)
