@@ -50,7 +50,9 @@ def test_the_documented_commands_from_install_to_history(make_gateway):
     gateway = make_gateway({"EG_AUTH_TOKEN": "secret"}, [MANAGER], start=False)
     follow(gateway, "install", PREFIX=str(gateway.home), KERNEL_IMAGE=PYTHON_IMAGE)
     [excerpt] = manual.blocks(PAGE, "check", "text")
-    assert set(excerpt.splitlines()) <= set(follow(gateway, "check", PREFIX=str(gateway.home)).splitlines())
+    assert set(excerpt.splitlines()) <= set(
+        follow(gateway, "check", PREFIX=str(gateway.home), EG_PROXIES_MAX_MEMORY_LIMIT="4Gi").splitlines()
+    )
     (gateway.kernels_dir / "python_large").rename(gateway.kernels_dir / "renamed")
     gateway.start()
     shown = gateway.get("/api/kernelspecs").json["kernelspecs"]["renamed"]["spec"]["display_name"]
@@ -60,7 +62,7 @@ def test_the_documented_commands_from_install_to_history(make_gateway):
     old = kube.pod(kernel)
     assert old["spec"]["containers"][0]["resources"]["limits"]["memory"] == "6Gi"
     assert gateway.restart(kernel).status == 200
-    remote = {"URL": gateway.url, "TOKEN": "secret"}
+    remote = {"EG_PORT": str(gateway.port), "EG_AUTH_TOKEN": "secret"}
     _, row = follow(gateway, "kernels", **remote).splitlines()
     assert row.split()[:6] == ["ada", "renamed", kernel, kube.pod(kernel)["metadata"]["name"], "running", "6Gi"]
     assert 1500 < json.loads(beside(gateway, "kernels", "--json").stdout)[0]["time_left"] <= 1800
@@ -68,7 +70,7 @@ def test_the_documented_commands_from_install_to_history(make_gateway):
     _, row = follow(gateway, "history", **remote).splitlines()
     assert {"ada", "renamed", kernel, old["metadata"]["name"], "restarted", "6Gi"} <= set(row.split())
     for other in (["--user", "bo"], ["--cause", "evicted"], ["--since", "1ms"]):
-        assert beside(gateway, "history", *other).stdout == "No records.\n"
+        assert beside(gateway, "history", *other).stdout.startswith("No records. The history goes back to 20")
     assert "refused the token" in beside(gateway, "history", "--token", "wrong").stderr
 
 
@@ -86,7 +88,7 @@ def test_a_gateway_that_cannot_list_says_why(make_gateway):
     gateway = make_gateway({"EG_LIST_KERNELS": "False"})
     assert "ManagedMappingKernelManager" in beside(gateway, "kernels").stderr
     gateway.start_kernel()
-    assert "EG_LIST_KERNELS=True" in beside(gateway, "kernels").stderr
+    assert "The gateway has no admin_token" in beside(gateway, "kernels").stderr
 
 
 def test_an_adopted_kernelspec_runs_without_its_script(gateway):

@@ -13,14 +13,6 @@ MIB = 2**20
 UNSAVEABLE = "rows = (n for n in [7]); x = 1"
 
 
-@pytest.fixture
-def resizing(make_gateway):
-    """A gateway with the optional role."""
-    gateway = make_gateway()
-    gateway.account.grant_optional_role()
-    return gateway
-
-
 def opened(gateway, code=UNSAVEABLE, env=None, **settings):
     kernel = gateway.start_kernel(gateway.spec("steered", **{"memory_limit": "300Mi"} | settings), **env or {})
     notebook = gateway.notebook(kernel)

@@ -1,5 +1,6 @@
 """Nodes that come and go. All tests of the second node are in this file, so that none has to wait for it."""
 
+import os
 import socket
 import subprocess
 import time
@@ -7,7 +8,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from eglab import kube, node
+from eglab import kube, manual, node
 from eglab.scenes import await_state, history, never_two_pods, row
 from eglab.second_node import NAME, SELECTOR, TOLERATION
 from eglab.waiting import until
@@ -188,3 +189,18 @@ def test_a_kernel_on_the_second_node_outlives_a_cut_and_the_node_leaves_nothing(
     )
     assert not [*Path("/sys/fs/cgroup").glob(NAME), *Path("/sys/fs/cgroup").glob(f"*/{NAME}")]
     assert network() == before
+
+
+def test_an_operator_empties_a_node_as_the_manual_says(second_node, make_gateway, pool):
+    gateway = make_gateway({"EG_PROXIES_ADMIN_TOKEN": "an-operators-own-token"})
+    second_node.join({POOL: pool})
+    kernel, elsewhere = gateway.start_kernel(pooled(gateway, pool)), gateway.start_kernel()
+    (notebook := gateway.notebook(kernel)).run("x = 6")
+    shell = {"PATH": f"{gateway.env['PATH']}:{os.environ['PATH']}", "EG_PORT": str(gateway.port), "NODE": NAME}
+    report = manual.follow(
+        "docs/operating.md", "Empty a node", **shell, EG_PROXIES_ADMIN_TOKEN="an-operators-own-token"
+    )
+    assert "1 suspended" in report and report.endswith("No managed kernel matches, of 2.\n")
+    assert (kube.pods(kernel), node_of(elsewhere)) == ([], node.NAME)
+    with node.labelled(POOL, pool):
+        assert (notebook.run("x * 7").text.endswith("42"), node_of(kernel)) == (True, node.NAME)

@@ -149,6 +149,33 @@ def test_kernels_and_history_pass_from_the_release_to_this_code_and_back(make_ve
         assert [each for each in written if [each[field] for field in fields] not in read] == []
 
 
+def test_usage_refusals_and_an_operators_suspend_pass_through_a_rollback(make_version, tmp_path):
+    store, admin = FileStore(tmp_path, "standalone"), {"EG_PROXIES_ADMIN_TOKEN": "an-operators-own-token"}
+    shared = {"EG_PROXIES_HISTORY_PATH": str(tmp_path / "history.sqlite")}
+    release, current = make_version(LAST_RELEASE, store, **shared), make_version(CURRENT, store, **shared, **admin)
+    release.delete(start(release).start_kernel(KERNEL_USERNAME="before"))
+    [before] = records(release)
+    assert release.stop() == 0
+
+    kernel = start(current).start_kernel()
+    assert current.launch(KERNEL_MEMORY_LIMIT="lots").status == 400
+    assert current.cli("suspend", kernel, "--yes", "--message", "Why.", "--url", current.url).returncode == 0
+    assert current.stop() == 0
+
+    cell = start(release).notebook(kernel).run("6 * 7")
+    assert (cell.text.endswith("42"), "An operator suspended this kernel: Why." in cell.stderr) == (True, True)
+    release.delete(kernel)
+    assert history(release, kernel) == [("suspend", "operator"), ("wake", "woken"), ("end", "shutdown")]
+    assert release.stop() == 0
+
+    found = records(start(current))
+    assert (found[0], [each["event"] for each in found[1:]]) == (before, ["refused", "suspend", "wake", "end"])
+    rows = {each["user"]: each for each in current.get("/api/eg-proxies/usage").json["rows"]}
+    assert rows["before"]["pod_hours"] * 3600 == pytest.approx(before["age"], abs=0.01)
+    assert rows["ada"]["pod_hours"] > rows["ada"]["pod_hours_limit_only"] > 0
+    assert rows["ada"]["hours_asleep"] * 3600 == pytest.approx(found[3]["time"] - found[2]["time"], abs=0.5)
+
+
 def test_a_save_that_the_release_has_passed_over_is_never_restored_afterwards(make_version, tmp_path):
     store = FileStore(tmp_path, "standalone")
     release, current = make_version(LAST_RELEASE, store), make_version(CURRENT, store)

@@ -1,11 +1,13 @@
 """The helm commands of docs/install.md, on the stock chart."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
-from eglab import kube
+from eglab import kube, manual
 from eglab.paths import REPO
 from eglab.pools import await_pool, outcomes
 from eglab.release import CHART, built_image
@@ -101,6 +103,39 @@ def test_history_and_kernels_outlive_the_gateway_on_a_volume(kernelspec_image, d
     assert release.notebook(sleeper).run("print(kept)").text == "through a sleep"
 
 
+def test_every_command_works_as_the_manual_writes_it(kernelspec_image, release):
+    def follow(heading, page="docs/commands.md", **more):
+        return release.follow(heading, page, **variables, **more)
+
+    [examples] = manual.blocks("docs/commands.md", "Where it runs")
+    variables = dict(line.split()[0].split("=") for line in examples.splitlines())
+    release.follow("Upgrade the release", IMAGE=kernelspec_image, ADMIN_TOKEN="")
+    kernel = release.start_kernel()
+    release.restart(kernel)
+    (notebook := release.notebook(kernel)).run("kept = 42")
+
+    follow("install")
+    assert "6Gi" in follow("check")
+    assert "ManagedKubernetesProcessProxy" in follow("adopt")
+    assert "admin_token" not in follow("doctor")
+    assert kernel in follow("kernels")
+    assert "restarted" in follow("history") and "No records." in follow("Read it", "docs/history.md")
+    assert "SUGGESTED LIMIT" in follow("usage")
+    assert "1 suspended, 0 skipped, 0 failed." in follow("suspend")
+    assert "No managed kernel matches" in follow("stop")
+    assert notebook.run("kept").text.endswith("42")
+
+    operating = "docs/operating.md"
+    assert kernel in follow("See the kernels", operating)
+    assert '"user","pod_hours"' in follow("Account for usage", operating)
+    assert "1 stopped, 0 skipped, 0 failed." in follow("Suspend or stop kernels", operating)
+    assert not kube.pods(kernel)
+
+    asked = [REPO / "etc/helm/bin/eg-proxies", "stop", kernel := release.start_kernel()]
+    subprocess.run(asked, input=b"y\n", env=os.environ | {"NAMESPACE": release.namespace}, check=True)
+    assert not kube.pods(kernel)
+
+
 def test_derived_gateway_image(release, check_restart):
     stock = offered(release)
     with built_image("Build the gateway image") as image:
@@ -108,7 +143,7 @@ def test_derived_gateway_image(release, check_restart):
         assert "initContainers" not in release.pods()[0]["spec"]
         assert offered(release) == stock | OURS
         assert release.metrics()["eg_proxies_watch_up"] == 1
-        check_restart(release)
+        assert check_restart(release) in release.follow("kernels", "docs/commands.md")
 
 
 def test_the_warm_pool_fills_with_the_gateway_and_goes_with_it(kernelspec_image, release, check_restart):
