@@ -14,6 +14,7 @@ from playwright.sync_api import Browser
 from .gateway import MANAGER, Gateway
 from .jupyterlab import PATIENCE, JupyterLab, Tab, chromium
 from .kernelspecs import SCIENCE_IMAGE, set_display_name
+from .kube import Json
 from .paths import REPO
 from .scenes import await_state
 
@@ -92,7 +93,9 @@ def main(names: list[str]) -> None:
         gateway.account.grant_optional_role()
         for name, scene in by_name.items():
             limit, timeout, shown = SCENES[scene]
-            gateway.spec(name, image_name=SCIENCE_IMAGE, memory_limit=limit, cull_idle_timeout=timeout)
+            # The warning is off because a cell that fills its memory within a second gets it only by chance.
+            settings: Json = {"memory_limit": limit, "cull_idle_timeout": timeout, "memory_warning": "off"}
+            gateway.spec(name, image_name=SCIENCE_IMAGE, **settings)
             set_display_name(gateway.kernels_dir / name, shown)
         with JupyterLab(gateway) as lab, chromium() as browser:
             for name in names or by_name:
