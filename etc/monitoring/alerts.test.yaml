@@ -12,8 +12,12 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {job: enterprise-gateway, severity: critical}
-            exp_annotations:
-              summary: No metrics from the gateway. Check its pod, its auth token and its kernel_manager_class.
+            exp_annotations: &gateway-down
+              summary: Prometheus gets no metrics from the gateway.
+              description: >-
+                Check that the gateway's pod runs, and read the error on Prometheus's Targets page. For a 401, give the
+                scrape job the gateway's auth token. For a 404, set the gateway's kernel_manager_class to
+                eg_proxies.ManagedMappingKernelManager.
 
   - name: a gateway with no pod
     interval: 1m
@@ -25,8 +29,7 @@ tests:
         eval_time: 5m
         exp_alerts:
           - exp_labels: {job: enterprise-gateway, severity: critical}
-            exp_annotations:
-              summary: No metrics from the gateway. Check its pod, its auth token and its kernel_manager_class.
+            exp_annotations: *gateway-down
 
   - name: a watch that drops briefly, then for good
     interval: 1m
@@ -39,7 +42,10 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, instance: a, severity: critical}
             exp_annotations:
-              summary: a cannot watch pods, so deaths go unnoticed. Run eg-proxies doctor there.
+              summary: a cannot watch pods, so it does not notice when a kernel dies.
+              description: >-
+                Run `eg-proxies doctor`, and grant any right that it finds missing. If it cannot reach the API server,
+                restore the gateway's connection to that. The watch then resumes by itself.
 
   - name: a breaker that does not close by itself
     interval: 1m
@@ -52,12 +58,16 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, severity: critical}
             exp_annotations:
-              summary: An image keeps failing and its launches are refused. See eg-proxies history --cause launch_failed.
+              summary: An image keeps failing to start, so further launches of it are refused.
+              description: >-
+                Run `eg-proxies history --cause launch_failed` to see the error. Correct the image, its name or its pull
+                secret. The first launch that works closes the breaker.
 
   - name: a few failed launches, then many
     interval: 1m
     input_series:
       - {series: 'eg_proxies_launch_failures_total{namespace="eg", reason="quota"}', values: 0x9 3x9 12x9}
+      - {series: 'eg_proxies_launch_failures_total{namespace="eg", reason="cancelled"}', values: 0+5x30}
     alert_rule_test:
       - {alertname: KernelLaunchesFailing, eval_time: 19m}
       - alertname: KernelLaunchesFailing
@@ -65,7 +75,10 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, reason: quota, severity: warning}
             exp_annotations:
-              summary: Launches fail with quota. See eg-proxies history --cause launch_failed.
+              summary: Launches keep failing with the reason quota.
+              description: >-
+                Run `eg-proxies history --since 1h` to see whose launches failed. Each record's message names what to
+                correct, such as a quota or an image.
 
   - name: a burst drains, then a queue stays
     interval: 1m
@@ -78,7 +91,10 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, severity: warning}
             exp_annotations:
-              summary: Launches keep waiting in the queue. Add headroom, or raise max_pending_launches.
+              summary: Launches keep waiting in the gateway's queue.
+              description: >-
+                Look at the dashboard's panel "Pending pods". If the pods are unschedulable, add nodes. If the cluster
+                has room for more, raise `max_pending_launches`.
 
   - name: pods wait longer than a node takes to boot
     interval: 1m
@@ -91,13 +107,17 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, kernelspec: python_managed, reason: unschedulable, severity: warning}
             exp_annotations:
-              summary: Pods of python_managed stay pending with unschedulable.
+              summary: Pods of python_managed stay pending with the reason unschedulable.
+              description: >-
+                Find one with `eg-proxies kernels --kernelspec python_managed --state starting`, and read its events
+                with kubectl describe pod. If no node has room, add nodes or lower the kernelspec's requests.
 
   - name: only deaths from memory count as such
     interval: 1m
     input_series:
       - {series: 'eg_proxies_kernel_ends_total{namespace="eg", cause="oom_killed"}', values: 0x9 2x9 9x9}
       - {series: 'eg_proxies_kernel_ends_total{namespace="eg", cause="restarted"}', values: 0+5x30}
+      - {series: 'eg_proxies_kernel_ends_total{namespace="eg", cause="operator"}', values: 0+5x30}
     alert_rule_test:
       - {alertname: KernelsOutOfMemory, eval_time: 19m}
       - alertname: KernelsOutOfMemory
@@ -105,13 +125,17 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, severity: warning}
             exp_annotations:
-              summary: Kernels keep running out of memory. See eg-proxies history --cause oom_killed.
+              summary: Kernels keep running out of memory.
+              description: >-
+                Run `eg-proxies history --cause oom_killed --since 1h` to see whose they are. A user can raise their own
+                limit with %kernel memory. If many users are affected, raise the kernelspec's `memory_limit`.
 
-  - name: lost nodes are a disruption and culls are not
+  - name: lost nodes are a disruption, and culls and an operator's stops are not
     interval: 1m
     input_series:
       - {series: 'eg_proxies_kernel_ends_total{namespace="eg", cause="node_lost"}', values: 0x9 2x9 9x9}
       - {series: 'eg_proxies_kernel_ends_total{namespace="eg", cause="culled"}', values: 0+5x30}
+      - {series: 'eg_proxies_kernel_ends_total{namespace="eg", cause="operator"}', values: 0+5x30}
     alert_rule_test:
       - {alertname: KernelsDisrupted, eval_time: 19m}
       - alertname: KernelsDisrupted
@@ -119,7 +143,11 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, cause: node_lost, severity: warning}
             exp_annotations:
-              summary: The cluster keeps ending kernels. See eg-proxies history --cause node_lost.
+              summary: The cluster keeps ending kernels with the cause node_lost.
+              description: >-
+                Run `eg-proxies history --cause node_lost --since 1h` to see why. Raise `memory_request` if nodes run
+                out of memory, set `priority_class` if other pods preempt kernels, or keep kernels off unreliable nodes
+                with `node_selector`.
 
   - name: a deletion that is confirmed late, then one that never is
     interval: 1m
@@ -134,7 +162,104 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, severity: warning}
             exp_annotations:
-              summary: The deletion of a kernel's pod is not confirmed, so its node may not be answering. See eg-proxies kernels.
+              summary: A kernel's deleted pod is not confirmed gone, so its node may not be answering.
+              description: >-
+                Run `eg-proxies kernels` to see the pod, its node and the reason. Bring that node back or, once you know
+                that its machine is off, remove it with kubectl delete node.
+
+  - name: partial saves and one failure are normal, and several failures are not
+    interval: 1m
+    input_series:
+      - {series: 'eg_proxies_saves_total{namespace="eg", outcome="failed"}', values: 0x9 1x9 4x9}
+      - {series: 'eg_proxies_saves_total{namespace="eg", outcome="partial"}', values: 0+5x30}
+    alert_rule_test:
+      - {alertname: KernelSavesFailing, eval_time: 19m}
+      - alertname: KernelSavesFailing
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {namespace: eg, severity: warning}
+            exp_annotations:
+              summary: Kernels keep losing their variables because saves fail.
+              description: >-
+                Search the gateway's log for "could not be saved". If the store is full, raise `save_store_limit` or
+                free its disk. If saves take too long, raise `save_timeout` or the pod's grace period. If the store
+                fails, run `eg-proxies doctor`.
+
+  - name: partial restores and one failure are normal, and several failures are not
+    interval: 1m
+    input_series:
+      - {series: 'eg_proxies_restores_total{namespace="eg", outcome="failed"}', values: 0x9 1x9 4x9}
+      - {series: 'eg_proxies_restores_total{namespace="eg", outcome="partial"}', values: 0+5x30}
+    alert_rule_test:
+      - {alertname: KernelRestoresFailing, eval_time: 19m}
+      - alertname: KernelRestoresFailing
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {namespace: eg, severity: warning}
+            exp_annotations:
+              summary: Saved variables keep failing to be restored.
+              description: >-
+                Search the gateway's log for "could not be restored". If the store fails, run `eg-proxies doctor`. If
+                saves are missing, set `save_location` to a place that every replica shares and that outlasts the
+                gateway's pod.
+
+  - name: two replicas' saves add up to 7 GiB, then to 9 GiB
+    interval: 1m
+    input_series:
+      - {series: 'eg_proxies_saved_bytes{namespace="eg", instance="a"}', values: 4294967296x50}
+      - {series: 'eg_proxies_saved_bytes{namespace="eg", instance="b"}', values: 3221225472x19 5368709120x30}
+    alert_rule_test:
+      - {alertname: KernelSaveStoreFilling, eval_time: 19m}
+      - {alertname: KernelSaveStoreFilling, eval_time: 34m}
+      - alertname: KernelSaveStoreFilling
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {namespace: eg, severity: warning}
+            exp_annotations:
+              summary: The saves of suspended kernels are near their limit, past which variables are left out.
+              description: >-
+                Raise `save_store_limit` and this alert's threshold, if the store has the room. Otherwise lower
+                `suspend_timeout`, so that saves are kept for less long.
+
+  - name: a pool that refills, then one that stays empty, beside a kernelspec with no pool
+    interval: 1m
+    input_series:
+      - {series: 'eg_proxies_warm_pool_size{namespace="eg", kernelspec="pooled"}', values: 2x40}
+      - {series: 'eg_proxies_warm_pool_pods{namespace="eg", kernelspec="pooled", state="waiting"}', values: 0x9 1x9 0x20}
+      - {series: 'eg_proxies_warm_pool_pods{namespace="eg", kernelspec="pooled", state="starting"}', values: 1x40}
+      - {series: 'eg_proxies_warm_pool_size{namespace="eg", kernelspec="plain"}', values: 0x40}
+      - {series: 'eg_proxies_warm_pool_pods{namespace="eg", kernelspec="plain", state="waiting"}', values: 0x40}
+    alert_rule_test:
+      - {alertname: WarmPoolEmpty, eval_time: 19m}
+      - {alertname: WarmPoolEmpty, eval_time: 34m}
+      - alertname: WarmPoolEmpty
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {namespace: eg, kernelspec: pooled, severity: warning}
+            exp_annotations:
+              summary: The warm pool of pooled has no pod waiting, so every start is a slow one.
+              description: >-
+                Search the gateway's log for "warm pool". If refills find no room, add nodes or raise the quota. If the
+                gateway may not patch pods, apply etc/helm/optional-role.yaml.
+
+  - name: a few misses, then many, beside a busy pool that serves most of its launches
+    interval: 1m
+    input_series:
+      - {series: 'eg_proxies_warm_pool_hits_total{namespace="eg", kernelspec="pooled"}', values: 0x9 2x20}
+      - {series: 'eg_proxies_warm_pool_misses_total{namespace="eg", kernelspec="pooled", reason="limits"}', values: 0x9 5x9 20x9}
+      - {series: 'eg_proxies_warm_pool_hits_total{namespace="eg", kernelspec="busy"}', values: 0+10x30}
+      - {series: 'eg_proxies_warm_pool_misses_total{namespace="eg", kernelspec="busy", reason="empty"}', values: 0+2x30}
+    alert_rule_test:
+      - {alertname: WarmPoolMissed, eval_time: 19m}
+      - alertname: WarmPoolMissed
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {namespace: eg, kernelspec: pooled, reason: limits, severity: warning}
+            exp_annotations:
+              summary: Launches of pooled keep missing its warm pool with the reason limits.
+              description: >-
+                If the reason is empty, raise `warm_pool`. If it is unavailable, run `eg-proxies doctor`. Otherwise
+                search the gateway's log for "starts cold", and make the kernelspec match what those launches ask for.
 
   - name: one lost record
     interval: 1m
@@ -147,4 +272,7 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, instance: a, severity: warning}
             exp_annotations:
-              summary: a cannot write its history. Check the disk under history_path.
+              summary: a cannot write its history.
+              description: >-
+                Search the gateway's log for "its history", which names the file and the error. Free that disk, or set
+                `history_path` to a file that the gateway can write.
