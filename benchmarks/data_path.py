@@ -41,7 +41,7 @@ def publish():
 PUBLISH = "kernel.iopub_thread.schedule(publish)"
 
 
-def run(rounds: int = 3, cells: int = 100, outputs: int = 10_000, megabytes: int = 50) -> Table:
+def run(rounds: int = 5, cells: int = 100, outputs: int = 10_000, megabytes: int = 50) -> Table:
     targets = {ROUND_TRIP: share_of_stock(0.25)}
     for load, share in {FLOOD: 0.1, LARGE: 0.5}.items():
         targets |= {

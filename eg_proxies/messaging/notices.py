@@ -202,7 +202,7 @@ def memory_warning(used: int, memory: ResourceLimits) -> Notice:
     limit = memory.limit or used
     return Notice(
         f"Memory warning: this kernel is using {used // MIB}Mi, {used / limit:.0%} of its {memory_text(limit)} "
-        f"limit. At the limit it is restarted and its variables are lost. {_more_memory(memory)} "
+        f"limit.\nAt the limit it is restarted and its variables are lost. {_more_memory(memory)}\n"
         "(The figure includes memory-mapped files, which are no danger.)"
     )
 

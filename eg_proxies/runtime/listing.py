@@ -26,7 +26,7 @@ class Listing:
     async def rows(self) -> tuple[list[Json], str]:
         """Also returns why the other replicas' kernels are missing, if they are."""
         loaded = {name: kernel.session.latest for name, kernel in self.registry.kernels.items()}
-        (stored, trouble), _ = await asyncio.gather(self.stored(), self.registry.sample_memory())
+        (stored, trouble), _ = await asyncio.gather(self.stored(), self.registry.sample_memory(of_all=True))
         rows = {name: _stored_row(name, session, self.clock()) for name, session in stored.items()}
         for name, kernel in self.registry.kernels.items():
             session = stored.get(name)

@@ -143,8 +143,10 @@ class KernelRegistry:
         self._history.include(kept)
         return Recorder(launcher.clock, self._history, launcher.metrics, kept, kernel_id, user, kernelspec)
 
-    async def sample_memory(self) -> None:
-        if samples := [task async for kernel in self._in_slices() if (task := kernel.memory.sample())]:
+    async def sample_memory(self, *, of_all: bool = False) -> None:
+        """A kernel that has never been sampled has run no cell here, and asking it would cost another socket."""
+        watches = (kernel.memory async for kernel in self._in_slices() if of_all or kernel.memory.latest)
+        if samples := [task async for watch in watches if (task := watch.sample())]:
             await asyncio.wait(samples, timeout=SAMPLE_WAIT)
 
     async def renew_usage(self) -> None:

@@ -128,7 +128,7 @@ def test_the_admin_token_opens_what_the_gateways_own_does_not_and_reaches_no_ker
 
 
 def test_a_start_with_no_variables_inherits_the_gateways_but_not_the_admin_token(make_gateway):
-    gateway = make_gateway(ADMIN | {"MARKER": "inherited"}, [MANAGER])
+    gateway = make_gateway(ADMIN | {"MARKER": "inherited", "KERNEL_USERNAME": "ada"}, [MANAGER])
     kernel = gateway.request("POST", "/api/kernels", {"name": "stock_python"}).json["id"]
     pod = json.dumps(kube.pod(kernel))
     assert "inherited" in pod and ADMIN["EG_PROXIES_ADMIN_TOKEN"] not in pod + gateway.log

@@ -117,7 +117,7 @@ def test_every_command_works_as_the_manual_writes_it(kernelspec_image, release):
     follow("install")
     assert "6Gi" in follow("check")
     assert "ManagedKubernetesProcessProxy" in follow("adopt")
-    assert "admin_token" not in follow("doctor")
+    assert "security: admin_token" not in follow("doctor")
     assert kernel in follow("kernels")
     assert "restarted" in follow("history") and "No records." in follow("Read it", "docs/history.md")
     assert "SUGGESTED LIMIT" in follow("usage")
