@@ -1,5 +1,5 @@
 # A class on Enterprise Gateway's stock chart: three sizes of kernel, a home for each student, and the guardrails on.
-# It takes the place of values.yaml. docs/classroom.md gives the commands, which add the image, the token and the key.
+# It takes the place of values.yaml. docs/classroom.md gives the commands, which add the image, two tokens and a key.
 
 kernelspecs:
   image: eg-proxies-kernelspecs:0.1.0

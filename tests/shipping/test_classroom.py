@@ -4,6 +4,7 @@ import json
 
 import pytest
 from eglab import kube
+from eglab.label_selectors import selects
 from eglab.scenes import CREATE_A_POD, EAT_MEMORY
 from eglab.signing import KEY, signed
 
@@ -17,12 +18,6 @@ def classroom(kernelspec_image, storage, release):
     release.follow("Set up the class", "docs/classroom.md", **variables)
     yield release
     kube.delete("namespaces", "classroom")
-
-
-def selects(selector, item):
-    labels = item["metadata"]["labels"]
-    absent = [each["key"] for each in selector.get("matchExpressions", []) if each["operator"] == "DoesNotExist"]
-    return selector["matchLabels"].items() <= labels.items() and labels.keys().isdisjoint(absent)
 
 
 def test_a_students_day_and_each_way_round_the_limits(classroom):
@@ -85,7 +80,14 @@ def test_a_students_day_and_each_way_round_the_limits(classroom):
     assert [selects(peer["podSelector"], pod) for pod in (*classroom.pods(), kube.pod(his))] == [True, False]
     port = classroom.notebook(large).run("print(get_ipython().kernel.parent.iopub_port)").text
     connect = f"import socket; socket.create_connection(({kube.pod(large)['status']['podIP']!r}, {port}), 10).close()"
-    assert not his_notebook.run(connect).errors, "docs/security.md says that the lab does not enforce the policy"
+    assert not his_notebook.run(connect).errors, "docs/lab.md says that the lab does not enforce the policy"
+
+    # The teacher, who has the admin token
+    listed = classroom.follow("Check it", "docs/classroom.md")
+    for kernel, student in ((large, ADA), (his, BO)):
+        [row] = [line for line in listed.splitlines() if kernel[:8] in line]
+        assert student["KERNEL_USERNAME"] in row
+    assert classroom.admin_token not in classroom.log
 
     doctor = json.loads(classroom.shell("/usr/local/share/jupyter/kernels/_bin/eg-proxies doctor --json"))
     assert [each for each in doctor if each["status"] != "ok"] == []
