@@ -63,7 +63,8 @@ class Table:
             self.add(prefix + name, samples, targets.get(name))
 
     def __str__(self) -> str:
-        grid = markdown([["", *self.sides, "ours ÷ stock", "target"], *self._rows])
+        columns = zip(["", *self.sides, "ours ÷ stock", "target"], *self._rows, strict=True)
+        grid = markdown(list(zip(*(column for column in columns if any(column[1:])), strict=True)))
         return "\n\n".join([f"### {self.title}", grid, *self.notes])
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from eg_proxies.cli.client import AdminToken, Client, GatewayError, Token, Url
-from eg_proxies.cli.kernels import IdleFor, InState, Kernelspec, Node, User, given, idle_cell, none_found
+from eg_proxies.cli.kernels import IdleFor, InState, Kernelspec, Node, User, given, idle_cell, matching, none_found
 from eg_proxies.cli.terminal import print_table, say
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
@@ -77,8 +77,13 @@ def stop(
 
 
 def _run(request: _Request, client: Client, *, dry_run: bool, yes: bool) -> None:
-    if not (found := _select(request, client)):
-        return
+    if found := _select(request, client):
+        _confirm_and_act(request, client, found, dry_run=dry_run, yes=yes)
+    if client.is_incomplete and not request.ids:
+        raise Refusal("Other replicas' kernels may match too. Run this again once the session store works.")
+
+
+def _confirm_and_act(request: _Request, client: Client, found: list[Json], *, dry_run: bool, yes: bool) -> None:
     plans = {kernel["id"]: _plan(request, kernel) for kernel in found}
     columns = "user", "kernelspec", "id", "node", "state"
     print_table(
@@ -106,7 +111,7 @@ def _select(request: _Request, client: Client) -> list[Json]:
     if unknown := sorted(ids - {kernel["id"].lower() for kernel in everything}):
         what = f"There is no managed kernel {', '.join(map(quoted, unknown))}"
         raise Refusal(f"{what}, so nothing was changed. `eg-proxies kernels` lists the ids.")
-    found = [kernel for kernel in everything if wanted.matches(kernel) and (not ids or kernel["id"].lower() in ids)]
+    found = [kernel for kernel in matching(wanted, everything) if not ids or kernel["id"].lower() in ids]
     if not found:
         say(none_found(request.filters, everything))
     return sorted(found, key=lambda kernel: (kernel["user"], kernel["id"]))
@@ -119,7 +124,8 @@ def _plan(request: _Request, kernel: Json) -> str:
         return "skip: it has no pod already"
     if kernel["busy"] and not request.force:
         return "skip: it is busy (see --force)"
-    variables = {True: ", and save its variables", False: ", and LOSE its variables"}.get(kernel["saves_variables"], "")
+    saves = kernel.get("saves_variables")  # which is not known of a kernel that an earlier release started
+    variables = "" if saves is None else f", and {'save' if saves else 'LOSE'} its variables"
     return f"{'interrupt, ' if kernel['busy'] else ''}suspend{variables}"
 
 

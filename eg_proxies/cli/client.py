@@ -51,6 +51,7 @@ class Client:
         self._base, self._is_local = _address(url)
         token, admin_token = _sendable(token, "token"), _sendable(admin_token, "admin token")
         self._headers = {"Authorization": token and f"token {token}", ADMIN_HEADER: admin_token}
+        self.is_incomplete = False  # a listing has lacked other replicas' kernels
 
     def rows(self, route: str, query: Mapping[str, str]) -> list[Json]:
         rows = self._call("GET", route, query, TIMEOUT)
@@ -74,6 +75,7 @@ class Client:
         try:
             with build_opener(ProxyHandler({} if self._is_local else None)).open(request, timeout=timeout) as response:
                 if why := response.headers[INCOMPLETE_HEADER]:
+                    self.is_incomplete = True
                     say(f"Warning: other replicas' kernels are missing, because {unquote(why)}.", err=True)
                 return _parsed(response.read())
         except HTTPError as error:

@@ -34,7 +34,7 @@ def kernels(
     filters = given(user=user, kernelspec=kernelspec, state=state, idle_for=idle_for, node=node)
     wanted = KernelFilter.read(filters)
     everything = Client(url, token, admin_token).rows("kernels", {})
-    found = list(filter(wanted.matches, everything)) if filters else everything
+    found = matching(wanted, everything) if filters else everything
     if as_json:
         print_json(found)
     elif found:
@@ -46,6 +46,15 @@ def kernels(
 
 def given(**filters: str | None) -> dict[str, str]:
     return {name: text for name, text in filters.items() if text is not None}
+
+
+def matching(wanted: KernelFilter, everything: list[Json]) -> list[Json]:
+    if wanted.node and (unplaced := sum(row["state"] == "running" and not row["node"] for row in everything)):
+        why = "An earlier release started them, and this replica has not loaded them"
+        say(
+            f"Warning: the node of {unplaced} of the kernels is not known. {why}. Ask the other replicas too.", err=True
+        )
+    return list(filter(wanted.matches, everything))
 
 
 def none_found(filters: Mapping[str, str], everything: list[Json]) -> str:

@@ -195,7 +195,7 @@ class KernelSettings:
     )
     annotations: dict[str, str] | None = _setting(kinds.ANNOTATIONS, None, "Added to the pod's annotations.")
     seccomp_profile: bool = _setting(
-        SWITCH, True, "Whether our pod names the `RuntimeDefault` seccomp profile, which OpenShift's `anyuid` refuses."
+        SWITCH, True, "Whether the pod names the `RuntimeDefault` seccomp profile, which OpenShift's `anyuid` refuses."
     )
     cluster_assigns_ids: bool = _setting(
         SWITCH,
@@ -226,7 +226,7 @@ class KernelSettings:
     image_pull_secrets: list[str] | None = _setting(
         kinds.SECRET_NAMES,
         None,
-        "The pod's pull secrets. They are copied from the gateway's namespace into the namespaces that we make.",
+        "The pod's pull secrets. They are copied from the gateway's namespace into the namespaces that eg-proxies makes.",
     )
     shm_size: int | None = _setting(SIZE, None, "The size of `/dev/shm`. Its files count against the memory limit.")
     ephemeral_storage_limit: int | None = _setting(

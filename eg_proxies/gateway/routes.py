@@ -18,7 +18,7 @@ from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.messaging.variable_notices import summary
 from eg_proxies.model.errors import RECORDED_CAUSES, Refusal, quoted
 from eg_proxies.model.types import Json
-from eg_proxies.runtime.listing import Listing, kernel_row
+from eg_proxies.runtime.listing import Listing
 from eg_proxies.runtime.selection import FILTERS, INCOMPLETE_HEADER, KernelFilter, near_names, read_message
 from eg_proxies.sessions.record import PODLESS, State, StoreError
 from eg_proxies.telemetry.history import MAX_RECORDS, USUAL_RECORDS
@@ -53,7 +53,7 @@ class _Action(Route):
         message, force = read_message(self.text("message") or ""), bool(self.argument("force", parse_switch))
         wanted, kernel = _filter(self), await self._load(kernel_id)
         await kernel.until_known()
-        if not wanted.matches(kernel_row(kernel, self.runtime.clock())):
+        if wanted != KernelFilter() and not wanted.matches(await _listing(self.runtime).fresh_row(kernel)):
             raise Refusal("It no longer matches the filters.", 409)
         if action == "stop":
             await kernel.stop(message)

@@ -25,6 +25,7 @@ class Container:
     image: str
     running: bool = False
     started: float = 0  # by its node's clock, to the second
+    finished: float = 0  # the same
     waiting: Reason | None = None
     exit_code: int | None = None
     exit_reason: str = ""
@@ -159,6 +160,7 @@ def _container(spec: Json, states: dict[str, Json], *, with_restarts: bool = Fal
         image=spec.get("image", ""),
         running="running" in state,
         started=_time(state.get("running", {}).get("startedAt")),
+        finished=_time(ended.get("finishedAt")),
         waiting=_reason(state["waiting"]) if "waiting" in state else None,
         exit_code=ended.get("exitCode"),
         exit_reason=ended.get("reason", ""),

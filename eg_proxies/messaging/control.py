@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from eg_proxies.config.parsing.quantities import MAX_MEMORY
 from eg_proxies.in_kernel.pre_stop import STOPPING_ID
 from eg_proxies.messaging.connection import SAVING_PREFIX, KernelConnection
 from eg_proxies.messaging.reachability import Reachability
@@ -125,8 +126,9 @@ class KernelControl:
         return self._running["sample"]
 
     async def memory_used(self) -> int | None:
+        """A user's code can make the reply say anything."""
         used = (await self.connection.ask("control", "usage_request")).field("kernel_memory")
-        return used if isinstance(used, int) else None
+        return used if isinstance(used, int) and 0 <= used <= MAX_MEMORY else None
 
     async def interrupt(self, number: int | None) -> None:
         """With no signal's number, it is a message. Raises OSError or asyncio.TimeoutError."""

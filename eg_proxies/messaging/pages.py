@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.notices import Notice
@@ -126,5 +126,6 @@ def _more_telling(earlier: Termination | None, later: Termination) -> Terminatio
     """A page that never heard of a death lost its variables then, whatever a later sleep kept or lost."""
     is_sleep = later.cause in (Cause.CULLED, Cause.OPERATOR)
     if earlier and (earlier.loss > later.loss or (earlier.loss is Loss.ALL and is_sleep)):
-        return earlier
+        is_unread = later.cause is Cause.OPERATOR and later.message not in earlier.message
+        return replace(earlier, message=f"{earlier.message}\n{later.message}") if is_unread else earlier
     return later

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from eg_proxies.config.policy import ResourceLimits
 from eg_proxies.kernel.kernel import Kernel
+from eg_proxies.model.errors import Refusal
 from eg_proxies.model.memory import MemorySample, latest_of
 from eg_proxies.model.tasks import within
 from eg_proxies.model.types import Clock, Json
@@ -29,23 +30,31 @@ class Listing:
         (stored, trouble), _ = await asyncio.gather(self.stored(), self.registry.sample_memory(of_all=True))
         rows = {name: _stored_row(name, session, self.clock()) for name, session in stored.items()}
         for name, kernel in self.registry.kernels.items():
-            session = stored.get(name)
-            if session and kernel.session.latest and session.generation > kernel.session.latest.generation:
-                continue  # another replica has changed it, and this one has yet to follow
-            is_deleted_elsewhere = not (session or trouble) and loaded.get(name) and kernel.record.state in PODLESS
-            if kernel.cleaner.pods_left or not is_deleted_elsewhere:
-                rows[name] = kernel_row(kernel, self.clock(), session)
+            is_deleted_elsewhere = name not in stored and not trouble and loaded.get(name)
+            if kernel.cleaner.pods_left or not (is_deleted_elsewhere and kernel.record.state in PODLESS):
+                rows[name] = kernel_row(kernel, self.clock(), stored.get(name))
         # A kernel that has been deleted is listed for as long as it has a pod.
         return [row for row in rows.values() if row["state"] != State.ENDED], trouble
+
+    async def fresh_row(self, kernel: Kernel) -> Json:
+        """For a decision, since its user may have come back on another replica. Raises a Refusal."""
+        try:
+            stored = await within(STORE_WAIT, self.store.read(kernel.options.kernel_id)) if self.store else None
+        except (StoreError, asyncio.TimeoutError) as error:
+            raise Refusal(f"Whether it still matches the filters is not known: {_why(error)}.", 503) from None
+        return kernel_row(kernel, self.clock(), stored)
 
     async def stored(self) -> tuple[dict[str, StoredSession], str]:
         try:
             return await within(STORE_WAIT, self.store.read_all()) if self.store else {}, ""
         except (StoreError, asyncio.TimeoutError) as error:
-            return {}, str(error) or "the session store does not answer"
+            return {}, _why(error)
 
 
 def kernel_row(kernel: Kernel, now: float, stored: StoredSession | None = None) -> Json:
+    """`stored` is its session as just read, which wins if another replica has changed it since this one followed."""
+    if stored and kernel.session.lags(stored):
+        return _stored_row(kernel.options.kernel_id, stored, now)
     record, busy, deadline = kernel.record, kernel.router.busy, kernel.culler.deadline()
     pods = [*kernel.cleaner.stuck_pods, kernel.current.pod, *(pod for pod in kernel.pods.present() if pod.is_kernel)]
     pod = next(filter(None, pods), None)
@@ -63,7 +72,7 @@ def kernel_row(kernel: Kernel, now: float, stored: StoredSession | None = None) 
         "saves_variables": kernel.saves_variables,
         "busy": busy,
         "connections": kernel.connections,
-        "idle": 0 if busy else _seconds(now - kernel.culler.last_active),
+        "idle": 0 if busy else _seconds(now - max(kernel.culler.last_active, stored.last_active if stored else 0)),
         "time_left": _seconds(deadline.at - now) if deadline else None,
         "kept_by": kernel.culler.exemption(),
         "stuck": bool(kernel.cleaner.stuck_pods),
@@ -103,6 +112,10 @@ def _common(kernel_id: str, kernelspec: str, record: KernelRecord, *samples: Mem
         "saves_variables": record.saves_variables,
         "reason": record.failure or asleep_for,
     }
+
+
+def _why(error: Exception) -> str:
+    return str(error) or "the session store does not answer"
 
 
 def _seconds(seconds: float) -> float:

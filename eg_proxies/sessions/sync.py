@@ -118,7 +118,10 @@ class SessionSync:
 
     @property
     def is_behind(self) -> bool:
-        return self.latest is not None and is_ahead(self.latest, self._followed, self._gateway)
+        return self.latest is not None and self.lags(self.latest)
+
+    def lags(self, stored: StoredSession) -> bool:
+        return is_ahead(stored, self._followed, self._gateway)
 
     @property
     def is_left_in_transition(self) -> bool:

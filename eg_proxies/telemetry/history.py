@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -56,10 +56,10 @@ class Retention:
 
 @dataclass
 class _Backlog:
-    """What waits for one file. A span's latest report takes the place of its earlier ones."""
+    """What waits for one file. A span's renewal takes the place of its earlier ones."""
 
     records: list[HistoryRecord] = field(default_factory=list)
-    spans: dict[tuple[str, str, float], Span] = field(default_factory=dict)
+    spans: dict[tuple[str, str, float, bool], Span] = field(default_factory=dict)
     last_progress: float = field(default_factory=time.monotonic)
     lock_logged: bool = False
 
@@ -109,8 +109,11 @@ class History:
         """Never raises and never waits. A span that is lost is made good by its next report, if it has one."""
         if retention.limit and not self._closed.is_set():
             with self._lock:
-                waiting, key = self._backlog(retention.file).spans, (span.kernel, span.pod, span.began)
-                if key in waiting or len(waiting) < MAX_UNWRITTEN_SPANS:
+                waiting, key = self._backlog(retention.file).spans, (span.kernel, span.pod, span.began, span.is_open)
+                if earlier := waiting.get(key):
+                    peak = max(span.peak or 0, earlier.peak or 0) or None
+                    waiting[key] = replace(span if span.is_open else earlier, peak=peak)
+                elif len(waiting) < MAX_UNWRITTEN_SPANS:
                     waiting[key] = span
 
     async def read(self, since: float, user: str | None, cause: str | None, most: int) -> list[HistoryRecord]:

@@ -6,14 +6,14 @@ from prometheus_client import Counter, Histogram
 
 from eg_proxies.config.precedence import Origin, Settings
 from eg_proxies.kube.pod import Pod
-from eg_proxies.model.causes import WOKEN, Termination
+from eg_proxies.model.causes import WOKEN, Cause, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.types import Clock
 from eg_proxies.model.variables import Variables
 from eg_proxies.telemetry.history import History, HistoryRecord, Retention, history_file
 from eg_proxies.telemetry.metrics import Metrics
 from eg_proxies.telemetry.records import FailureEvent
-from eg_proxies.telemetry.spans import Resources, Span
+from eg_proxies.telemetry.spans import ASLEEP, Resources, Span
 
 LONGEST_NAME, LONGEST_MESSAGE = 256, 2000  # in the record of a failure, whose words no check may have bounded yet
 
@@ -38,6 +38,10 @@ class Recorder:
     def pod_ended(self, termination: Termination, pod: Pod | str, event: str = "end") -> None:
         """`pod` is only a name if the pod itself is not known."""
         self.metrics.ends.labels(termination.cause.value).inc()
+        if isinstance(pod, Pod) and pod.node:
+            # A pod that was killed at its limit had reached that, though no sample may show it.
+            is_at_limit = termination.cause is Cause.OOM_KILLED and termination.remedy is Remedy.RAISE_LIMIT
+            self.held(pod, pod.scheduled, pod.memory_limit if is_at_limit else None, is_over=True)
         self._add(event, termination.cause.value, f"{termination.message} {termination.doubt}".rstrip(), pod)
 
     def woken(self, pod: Pod | str, seconds: float) -> None:
@@ -61,9 +65,18 @@ class Recorder:
             record = HistoryRecord(self.clock(), event.value, kernel, user, spec, "", "", *why, None, None)
             self.history.add(record, self.retention)
 
-    def span(self, pod: str, began: float, ended: float | None, resources: Resources, peak: int | None = None) -> None:
-        who, seen = (self.kernel_id, self.user, self.kernelspec), max(began, ended or self.clock())
-        self.history.add_span(Span(*who, pod, began, seen, ended is None, resources, peak), self.retention)
+    def held(self, pod: Pod, began: float, peak: int | None, *, is_over: bool) -> None:
+        """What a pod has held since `began`. One that died while no gateway watched counts only until then."""
+        self._span(pod.name, began, pod.main.finished if is_over else 0, not is_over, resources_of(pod), peak)
+
+    def slept(self, since: float, *, is_over: bool) -> None:
+        self._span(ASLEEP, since, 0, not is_over, Resources(), None)
+
+    def _span(self, pod: str, began: float, ended: float, is_open: bool, held: Resources, peak: int | None) -> None:
+        now = self.clock()
+        began, seen = min(began, now), min(max(began, ended or now), now)  # a node's clock may be ahead
+        span = Span(self.kernel_id, self.user, self.kernelspec, pod, began, seen, is_open, held, peak)
+        self.history.add_span(span, self.retention)
 
     def _add(self, event: str, cause: str, message: str, pod: Pod | str, limit: int | None = None) -> None:
         now, name, node, age = self.clock(), pod, "", None
@@ -71,6 +84,10 @@ class Recorder:
             name, node, limit, age = pod.name, pod.node, pod.memory_limit, round(max(0, now - pod.created), 1)
         who = self.kernel_id, self.user, self.kernelspec
         self.history.add(HistoryRecord(now, event, *who, str(name), node, cause, message, limit, age), self.retention)
+
+
+def resources_of(pod: Pod) -> Resources:
+    return Resources(pod.memory_request, pod.memory_limit, pod.cpu_request, pod.gpus)
 
 
 def _count(attempts: Counter, durations: Histogram, variables: Variables, seconds: float) -> None:

@@ -94,11 +94,12 @@ def _count_end(db: sqlite3.Connection, record: HistoryRecord) -> None:
     if record.event not in ("end", "suspend"):
         return
     if row := _last(db, record.kernel, "pod = ? AND pod != ?", record.pod, ASLEEP):
-        _extend(db, row, record.time, is_open=False)
+        vanished = record.age is None  # while no gateway watched, so nobody knows when
+        _extend(db, row, row.seen if vanished else record.time, is_open=False)
     elif record.pod and record.node and record.age is not None:
         _insert(db, _span_before(record, record.pod, record.time - record.age, Resources(memory_limit=record.limit)))
     if record.cause == Cause.OOM_KILLED and (row := _last(db, record.kernel, "pod = ?", record.pod)):
-        db.execute("UPDATE spans SET oom_at = ? WHERE id = ?", (record.time, row.id))
+        db.execute("UPDATE spans SET oom_at = seen WHERE id = ?", (row.id,))
 
 
 def _count_sleep_before(db: sqlite3.Connection, record: HistoryRecord) -> None:

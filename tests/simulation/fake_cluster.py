@@ -128,8 +128,7 @@ class FakeCluster:
         self._count_live(pod)
         delay = self.quick_start if self.is_quick else self._random.choice([0.3, 1, 1, 1, 1, 1, 1, 1, 4, 4, 4, 40])
         later(0.01, self._schedule, pod, delay)
-        stamp = datetime.fromtimestamp(now(), timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
-        return self.put(where, body | {"metadata": body["metadata"] | {"creationTimestamp": stamp}})
+        return self.put(where, body | {"metadata": body["metadata"] | {"creationTimestamp": _stamp()}})
 
     def _count_live(self, pod):
         self.live.setdefault(pod.kernel_id, []).append(pod)
@@ -273,7 +272,9 @@ class FakeCluster:
         self.callbacks[env["RESPONSE_ADDRESS"]](pod.kernel_id, report)
 
     def _stop(self, pod, code, reason):
-        ended = [{"name": "kernel", "state": {"terminated": {"exitCode": code, "reason": reason}}}]
+        ended = [
+            {"name": "kernel", "state": {"terminated": {"exitCode": code, "reason": reason, "finishedAt": _stamp()}}}
+        ]
         self._end(pod, containerStatuses=ended)
 
     def _end(self, pod, **status):
@@ -293,3 +294,7 @@ class FakeCluster:
         if item := self.objects.get(pod.where):
             return self.put(pod.where, item | {"status": item.get("status", {}) | status})
         return None
+
+
+def _stamp():
+    return datetime.fromtimestamp(now(), timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -144,3 +144,49 @@ async def test_a_pod_that_is_killed_at_its_limit_has_that_as_its_peak(world):
     world.cluster.run_out_of_memory(pod)
     await sleep(100)
     assert (totals(world).oom_deaths, sorted(totals(world).peaks)) == (1, [MIB, 1024 * MIB])
+
+
+@scenario(persists=True)
+async def test_a_pod_that_dies_with_no_gateway_counts_only_until_then(world):
+    kernel, _, pod = await opened(world)
+    await sleep(HOUR)
+    successor = world.replace(world.gateways[0])  # which loads the kernel only when it is asked for
+    world.cluster.run_out_of_memory(pod)
+    await sleep(10 * HOUR)
+    successor.kernel(kernel.options.kernel_id)
+    await sleep(60)
+    assert (totals(world).pod_hours, totals(world).oom_deaths) == (pytest.approx(1, abs=0.01), 1)
+
+
+@scenario(replicas=2, persists=True)
+async def test_a_replica_that_has_yet_to_follow_a_wake_does_not_call_the_kernel_idle(world):
+    kernel, notebook, _ = await opened(world, **SLEEPY, **SAVING)
+    await sleep(13 * HOUR)
+    first, second = world.gateways
+    lagging = second.kernel(kernel.options.kernel_id)
+    await sleep(1)
+    first.save_store.stalled_until = now() + 60
+    notebook.run()
+    for pause in (3, 30):
+        await sleep(pause)
+        row = await Listing(now, second.registry, second.store).fresh_row(lagging)
+        assert (row["state"], row["idle"] < 60) == ("starting", True)
+
+
+@scenario()
+async def test_an_absurd_reply_is_no_sample(world):
+    _, _, pod = await opened(world)
+    pod.kernel.memory = 2**63
+    [row], _ = await listed(world.gateways[0])
+    assert row["memory_used"] is None
+
+
+@scenario()
+async def test_the_message_is_read_even_if_an_earlier_death_has_yet_to_be_told(world):
+    kernel, notebook, pod = await opened(world, **SAVING)
+    world.cluster.run_out_of_memory(pod)
+    await sleep(30)
+    await kernel.suspend("Why", force=False)
+    cell = notebook.run()
+    await sleep(10)
+    assert ("Out of memory" in cell.notices[0], cell.notices[0].count("suspended this kernel: Why.")) == (True, 1)

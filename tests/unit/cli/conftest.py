@@ -18,6 +18,8 @@ class Canned(BaseHTTPRequestHandler):
 
     def reply(self, status, body):
         self.send_response(status)
+        for name, value in self.server.headers.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
@@ -29,6 +31,7 @@ class Canned(BaseHTTPRequestHandler):
 def server():
     with HTTPServer(("127.0.0.1", 0), Canned) as server:
         server.status, server.body, server.asked, server.posts, server.posted = 200, [], [], {}, []
+        server.headers = {}
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server

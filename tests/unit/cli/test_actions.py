@@ -83,3 +83,15 @@ def test_bad_options_touch_nothing(server, run, options, cause):
     result = run("stop", "--yes", *options)
     assert (result.exit_code, server.posted) == (1, [])
     assert cause in result.stderr
+
+
+def test_a_selection_that_may_have_missed_kernels_says_so(server, run):
+    server.headers = {"X-EG-Proxies-Incomplete": "the store failed"}
+    server.body = [KERNEL | {"id": "idle"}, KERNEL | {"id": "old", "node": "", "saves_variables": None}]
+    result = run("suspend", "--node", "n1", "--yes")
+    assert (result.exit_code, touched(server)) == (1, ["idle"])
+    assert (
+        "missing, because the store failed" in result.stderr
+        and "node of 1 of the kernels is not known" in result.stderr
+    )
+    assert run("suspend", "old", "--yes").exit_code == 0

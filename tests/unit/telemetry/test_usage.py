@@ -156,3 +156,8 @@ async def test_a_locked_file_gives_an_error_and_no_stale_total(gateway, monkeypa
             await gateway.report()
     await gateway.history._written(60)
     assert await gateway.total("pod_hours") == 4
+
+
+async def test_a_pod_that_vanished_unwatched_counts_until_it_was_last_seen(gateway):
+    await gateway.add(replace(POD, is_open=True), replace(END, time=50 * HOUR, cause="deleted", node="", age=None))
+    assert await gateway.total("pod_hours") == 2
