@@ -226,7 +226,7 @@ class KernelSettings:
     image_pull_secrets: list[str] | None = _setting(
         kinds.SECRET_NAMES,
         None,
-        "The pod's pull secrets. They are copied from the gateway's namespace into the namespaces that eg-proxies makes.",
+        "The pod's pull secrets. They are copied from the gateway's namespace into those that eg-proxies makes.",
     )
     shm_size: int | None = _setting(SIZE, None, "The size of `/dev/shm`. Its files count against the memory limit.")
     ephemeral_storage_limit: int | None = _setting(

@@ -147,14 +147,15 @@ async def test_a_pod_that_is_killed_at_its_limit_has_that_as_its_peak(world):
 
 
 @scenario(persists=True)
-async def test_a_pod_that_dies_with_no_gateway_counts_only_until_then(world):
+async def test_a_pod_that_dies_while_no_gateway_watches_counts_only_until_then(world):
     kernel, _, pod = await opened(world)
     await sleep(HOUR)
-    successor = world.replace(world.gateways[0])  # which loads the kernel only when it is asked for
+    successor = world.replace(world.gateways[0])
+    successor.network.cut_until = now() + 10 * HOUR
     world.cluster.run_out_of_memory(pod)
     await sleep(10 * HOUR)
     successor.kernel(kernel.options.kernel_id)
-    await sleep(60)
+    await sleep(300)
     assert (totals(world).pod_hours, totals(world).oom_deaths) == (pytest.approx(1, abs=0.01), 1)
 
 
