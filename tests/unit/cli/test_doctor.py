@@ -90,7 +90,12 @@ def test_each_open_door_is_named_until_its_own_setting_shuts_it(doctor, tmp_path
     assert doctor(security=True, **env) == {}
     assert doctor(security=True, **env, EG_CLIENT_ENVS="*").keys() == {"client_envs"}
     assert doctor(security=True, **env | {"EG_PROXIES_USER_SIGNING_KEY": "short"}).keys() == {"user_signing_key"}
+    assert doctor(security=True, **env, EG_PROXIES_ADMIN_TOKEN="short").keys() == {"admin_token"}
+    env["EG_PROXIES_ADMIN_TOKEN"] = "long-enough-for-an-operator"
+    assert doctor(security=True, **env) == {}
+    assert doctor(security=True, **env | {"EG_AUTH_TOKEN": env["EG_PROXIES_ADMIN_TOKEN"]}).keys() == {"admin_token"}
     del env["JUPYTER_CONFIG_DIR"]
+    assert "a stock kernel can inherit admin_token" in doctor(security=True, **env)["kernel manager"]
     assert "escape managed_only and user_signing_key" in doctor(security=True, **env)["kernel manager"]
 
 

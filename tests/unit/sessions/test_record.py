@@ -125,3 +125,12 @@ def test_the_stock_proxys_session_counts_as_running_and_busy():
     stored = read_session(session({"assigned_host": "jo-k1", "kernel_ns": "team", "delete_ns": False}))
     assert (stored.record.state, stored.busy, stored.record.policy) == (State.RUNNING, True, None)
     assert (stored.record.pod_name, stored.record.namespace, stored.record.owns_namespace) == ("jo-k1", "team", False)
+
+
+@pytest.mark.parametrize("cause", Cause)
+def test_every_cause_is_stored_as_one_that_the_first_release_knows(cause):
+    known = "oom_killed evicted preempted node_lost deleted crashed exited restarted shutdown culled launch_failed"
+    stored = StoredSession(KernelRecord(), untold=Termination(cause, "Why."))
+    session = write_session({"process_info": {}}, stored)
+    assert session["process_info"]["eg_proxies"]["untold"]["cause"] in [*known.split(), "over_ceiling", "orphaned"]
+    assert read_session(session).untold.cause is cause

@@ -4,6 +4,7 @@ import logging
 import sqlite3
 from contextlib import closing
 from dataclasses import astuple, replace
+from pathlib import Path
 
 import pytest
 
@@ -161,3 +162,13 @@ async def test_a_locked_file_gives_an_error_and_no_stale_total(gateway, monkeypa
 async def test_a_pod_that_vanished_unwatched_counts_until_it_was_last_seen(gateway):
     await gateway.add(replace(POD, is_open=True), replace(END, time=50 * HOUR, cause="deleted", node="", age=None))
     assert await gateway.total("pod_hours") == 2
+
+
+async def test_version_2_is_read_whole(gateway):
+    with closing(sqlite3.connect(gateway.retention.file)) as db:
+        db.executescript((Path(__file__).parents[1] / "fixtures/history-v2.sql").read_text("utf-8"))
+    assert [record.cause for record in await gateway.history.read(0, None, None, 9)] == ["oom_killed", "quota"]
+    assert (await gateway.report())["rows"] == [
+        {"user": "Zoë", "pod_hours": 2, "gib_hours_requested": 2, "gib_hours_limit": 8, "cpu_hours": 1, "gpu_hours": 2}
+        | {"hours_asleep": 3, "oom_deaths": 1, "pod_hours_limit_only": 0, "memory_peak": 4 * GIB, "pods_measured": 1}
+    ]
