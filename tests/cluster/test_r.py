@@ -2,6 +2,7 @@
 
 import pytest
 from eglab import images, kube, node
+from eglab.scenes import row
 from eglab.waiting import until
 
 
@@ -17,6 +18,7 @@ def test_interrupt_restart_limit_and_delete(gateway, start):
     kernel = start(memory_limit="400Mi")
     notebook = gateway.notebook(kernel)
     assert notebook.run("x <- 6 * 7; cat(x, R.version$language)").text == "42 R"
+    assert [row(gateway, kernel)[key] for key in ("memory_used", "saves_variables")] == [None, False]
 
     cell = notebook.execute("cat('began\\n'); flush.console(); Sys.sleep(600)")
     notebook.wait_for("stream", cell)

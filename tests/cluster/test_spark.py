@@ -3,10 +3,12 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 from eglab import kube, node
 from eglab.kernelspecs import MANAGED
+from eglab.scenes import row
 from eglab.waiting import until
 
 SLOW = 240  # three JVMs start, one after another
@@ -47,6 +49,11 @@ def test_a_restart_waits_for_every_pod_and_the_ceiling_covers_them(gateway, tmp_
     assert seen.text == "stats $(HOME) a: b"
     for pod in (driver, executor):
         assert pod["spec"]["containers"][0]["resources"]["limits"]["memory"] == "1Gi"
+    until(lambda: row(gateway, kernel)["memory_used"], what="the driver to be measured")
+    since = time.time()
+    until(lambda: time.time() > since + 0.36)
+    window = gateway.get(f"/api/eg-proxies/usage?since={since:f}&until={since + 0.36:f}").json["rows"]
+    assert [each["gib_hours_limit"] for each in window if each["user"].startswith("Jo.Smith")] == [2 * 0.0001]
 
     for pid in node.live_pids(executor):  # so that it outlives its driver, until the kubelet kills it
         os.kill(pid, signal.SIGSTOP)

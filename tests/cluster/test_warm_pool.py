@@ -125,6 +125,8 @@ def test_a_claimed_kernels_age_counts_from_the_claim(pooled):
     await_state(gateway, kernel, "suspended")
     [record] = [each for each in gateway.get("/api/eg-proxies/history").json if each["kernel"] == kernel]
     assert 4 <= record["age"] <= time.time() - began + 1.1
+    [counted] = gateway.get("/api/eg-proxies/usage").json["rows"]
+    assert counted["pod_hours"] * 3600 == pytest.approx(record["age"], abs=0.1)
 
 
 def test_a_start_over_its_users_memory_is_refused_and_costs_no_waiting_pod(pooled, namespace):

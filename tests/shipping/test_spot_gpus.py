@@ -58,3 +58,5 @@ def test_a_gpu_kernel_waits_for_its_node_and_keeps_its_variables_when_that_is_ta
     assert (cell.text, cell.errors) == ("42", [])
     assert "was evicted" in cell.stderr and "Restored 1 variable " in cell.stderr
     assert kube.pod(kernel)["metadata"]["uid"] != first["metadata"]["uid"]
+    total = release.get("/api/eg-proxies/usage").json["total"]
+    assert total["gpu_hours"] == total["pod_hours"] > 0
