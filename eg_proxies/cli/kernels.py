@@ -61,7 +61,7 @@ def none_found(filters: Mapping[str, str], everything: list[Json]) -> str:
     if not everything:
         return "No managed kernels."
     hints = ""
-    for name in ("user", "kernelspec", "node"):
+    for name in ("user", "kernelspec"):  # and not the node, which may be empty beside others with names like its own
         if name in filters and filters[name] not in (names := {row[name] for row in everything}):
             hints += did_you_mean(f"--{name}", near_names(filters[name], names))
     return f"No managed kernel matches, of {len(everything)}.{hints}"

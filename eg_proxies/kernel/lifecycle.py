@@ -307,6 +307,8 @@ class Lifecycle:
         if not had_turn or self.cleaner.footprint.create_unconfirmed:
             await asyncio.sleep(LATE_CREATE)
             await delete_all(again=True)
+        if self.record.termination and self.record.termination.cause is Cause.OPERATOR:
+            await self.session.until_read_elsewhere()  # for the notebooks there, which are to get the message
         await self.session.delete()
 
     async def _end(self, termination: Termination | None) -> bool:

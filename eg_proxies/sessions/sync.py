@@ -6,6 +6,7 @@ another replica stored and this one has not followed yet.
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from logging import Logger
 
@@ -168,6 +169,13 @@ class SessionSync:
         found = await self._store.read(self._kernel_id) if self._store else None
         self._note(found)
         return found is not None
+
+    async def until_read_elsewhere(self) -> None:
+        """For a session that has ended. A replica that has notebooks open deletes it once it has read that."""
+        ends = self._clock() + READ_EVERY + SAVE_DELAY
+        with suppress(StoreError):
+            while self.connections_elsewhere and self._clock() < ends and await self.read():  # noqa: ASYNC110
+                await asyncio.sleep(SAVE_DELAY / 4)
 
     def store_again(self) -> None:
         """For a session that has been lost."""

@@ -229,5 +229,5 @@ def test_a_launch_replaces_only_one_pod_for_its_ports(gateway):
     with never_two_pods(kernel):
         assert gateway.restart(kernel).status == 500
     assert gateway.model(kernel)["reason"].startswith("Kernel exited with code 0 at start")
-    causes = [cause for _, cause in history(gateway, kernel)]
-    assert causes == ["restarted", "port_clash", "launch_failed"]
+    ends = [("end", cause) for cause in ("restarted", "port_clash", "launch_failed")]
+    assert history(gateway, kernel) == [*ends, ("restart_failed", "exit")]

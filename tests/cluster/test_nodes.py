@@ -126,7 +126,9 @@ def test_kernels_recover_when_their_killed_node_is_given_up(second_node, make_ga
             until(lambda kernel=kernel: row(gateway, kernel)["state"] == "running", 90, "the kernel to recover")
     assert list(map(node_of, kernels)) == [node.NAME, node.NAME]
     assert [notebook.run("6 * 7").text for notebook in notebooks] == ["42", "42"]
-    assert (history(gateway, busy), history(gateway, restarted)) == ([("end", "node_lost")], [("end", "restarted")])
+    assert history(gateway, restarted) == [("end", "restarted"), ("restart_failed", "stuck")]
+    # Its recovery has timed out too, if Kubernetes took longer than deletion_timeout to give the pod up.
+    assert history(gateway, busy) in ([("end", "node_lost")], [("end", "node_lost"), ("wake_failed", "stuck")])
 
 
 @pytest.mark.alone

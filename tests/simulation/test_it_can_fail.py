@@ -49,7 +49,7 @@ BUGS = {
     ),
     "replicas go unlocked without the right to create ConfigMaps": (
         (KernelLock, "_take_in_session", _no_lock),
-        "two live pods|deleted from under its gateway",
+        "two live pods|deleted from under its gateway|does not recover.*Another replica",
     ),
 }
 

@@ -76,6 +76,15 @@ async def test_a_notebook_on_another_replica_reads_the_message(world, is_stop):
     assert [record.cause for record in world.history] == ["operator"]
 
 
+@scenario(replicas=2, persists=True)
+async def test_so_does_that_of_a_sleeping_kernel_which_has_no_pod_to_give_the_news(world):
+    kernel, notebook, _ = await opened(world, **SLEEPY)
+    await sleep(2 * HOUR)
+    await world.delete(world.gateways[1].kernel(kernel.options.kernel_id), by_operator=True)
+    await sleep(20)
+    assert (banners(notebook)[-1], world.sessions) == ("An operator shut this kernel down.", {})
+
+
 @scenario()
 async def test_a_notebook_that_was_closed_reads_the_message_at_its_next_cell(world):
     kernel, notebook, _ = await opened(world, **SAVING)
