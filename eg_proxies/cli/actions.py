@@ -143,9 +143,8 @@ def _act(request: _Request, client: Client, chosen: list[Json]) -> Counter[str]:
 
     def act_on(kernel: Json) -> tuple[str, str]:
         try:
-            return request.done, client.object(f"kernels/{kernel['id']}/{request.action}", query, "detail", "POST")[
-                "detail"
-            ]
+            reply = client.object(f"kernels/{kernel['id']}/{request.action}", query, "detail", "POST")
+            return request.done, reply["detail"]
         except GatewayError as error:
             return SKIPPED if error.status in (409, 410) else FAILED, error.complaint
         except Refusal as refusal:

@@ -7,7 +7,7 @@ from eg_proxies.config.settings import KernelSettings
 from eg_proxies.kernel.idleness import Deadline, Usage, exemption, next_deadline
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.router import MessageRouter
-from eg_proxies.model.causes import Cause
+from eg_proxies.model.causes import SLEEPS, Cause
 from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import PODLESS, KernelRecord, State
 from eg_proxies.sessions.sync import SessionSync
@@ -108,8 +108,7 @@ class Culler:
         if record.state is State.ENDED and record.termination:
             return record.termination.message
         # Until a cell takes the notice. Tab wakes a kernel too, and its completions would otherwise be a riddle.
-        has_slept = untold and untold.cause in (Cause.CULLED, Cause.OPERATOR)
-        return notices.pod_lost(untold, record.kept_home) if untold and has_slept else ""
+        return notices.pod_lost(untold, record.kept_home) if untold and untold.cause in SLEEPS else ""
 
     @property
     def _operator_message(self) -> str:

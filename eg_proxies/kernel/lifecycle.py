@@ -44,6 +44,7 @@ from eg_proxies.model.tasks import log_unexpected, poll_until, within
 from eg_proxies.model.types import Clock
 from eg_proxies.model.variables import Save
 from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoreError
+from eg_proxies.sessions.store import answered_within
 from eg_proxies.sessions.sync import SessionSync
 from eg_proxies.sessions.turns import NoTurn, Turns
 from eg_proxies.telemetry.recorder import Recorder
@@ -157,10 +158,9 @@ class Lifecycle:
         """A sleeping kernel that this gateway has not loaded has only its session to show for it."""
         what = f"KERNEL_ID={self.options.kernel_id}"
         try:
-            taken = await within(self.turns.patience, self.session.is_taken())
-        except (StoreError, asyncio.TimeoutError) as error:
-            why = str(error) or "the session store does not answer"
-            raise Refusal(f"{what} may be in use: {why}.", 503, Failure.SESSION) from None
+            taken = await answered_within(self.turns.patience, self.session.is_taken())
+        except StoreError as error:
+            raise Refusal(f"{what} may be in use: {error}.", 503, Failure.SESSION) from None
         if taken:
             raise Refusal(f"{what} is in use by a stored kernel. Connect to that, or delete it first.", 409)
 

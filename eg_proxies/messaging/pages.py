@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
-from eg_proxies.model.causes import Cause, Loss, Termination
+from eg_proxies.model.causes import SLEEPS, Cause, Loss, Termination
 from eg_proxies.model.types import Json
 
 MAX_PAGES = 32
@@ -124,8 +124,7 @@ class Pages:
 
 def _more_telling(earlier: Termination | None, later: Termination) -> Termination:
     """A page that never heard of a death lost its variables then, whatever a later sleep kept or lost."""
-    is_sleep = later.cause in (Cause.CULLED, Cause.OPERATOR)
-    if earlier and (earlier.loss > later.loss or (earlier.loss is Loss.ALL and is_sleep)):
+    if earlier and (earlier.loss > later.loss or (earlier.loss is Loss.ALL and later.cause in SLEEPS)):
         is_unread = later.cause is Cause.OPERATOR and later.message not in earlier.message
         return replace(earlier, message=f"{earlier.message}\n{later.message}") if is_unread else earlier
     return later

@@ -26,7 +26,8 @@ class Cause(str, Enum):
 
 
 TAKEN_AWAY = (Cause.EVICTED, Cause.PREEMPTED, Cause.NODE_LOST, Cause.DELETED)  # as against ending by itself
-PLANNED = (Cause.CULLED, Cause.OPERATOR, Cause.RESIZED)  # the gateway chose to give up a pod that was well
+SLEEPS = (Cause.CULLED, Cause.OPERATOR)  # for which a kernel is put to sleep
+PLANNED = (*SLEEPS, Cause.RESIZED)  # the gateway chose to give up a pod that was well
 WOKEN = "woken"  # in the history only, where a wake has a row too
 
 

@@ -33,9 +33,8 @@ class Failure(str, Enum):
 
 
 # A failed start's cause in the history is its Failure.
-RECORDED_CAUSES = tuple(
-    dict.fromkeys([*(each.value for each in Cause), WOKEN, *(each.value for each in Failure if each != "cancelled")])
-)
+_RECORDED_FAILURES = [each.value for each in Failure if each is not Failure.CANCELLED]
+RECORDED_CAUSES = tuple(dict.fromkeys([*(each.value for each in Cause), WOKEN, *_RECORDED_FAILURES]))
 
 
 class Refusal(ExpectedError):

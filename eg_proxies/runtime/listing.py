@@ -7,11 +7,10 @@ from eg_proxies.config.policy import ResourceLimits
 from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.memory import MemorySample, latest_of
-from eg_proxies.model.tasks import within
 from eg_proxies.model.types import Clock, Json
 from eg_proxies.runtime.registry import KernelRegistry
 from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoredSession, StoreError
-from eg_proxies.sessions.store import SessionStore
+from eg_proxies.sessions.store import SessionStore, answered_within
 
 STORE_WAIT = 5.0
 
@@ -39,16 +38,18 @@ class Listing:
     async def fresh_row(self, kernel: Kernel) -> Json:
         """For a decision, since its user may have come back on another replica. Raises a Refusal."""
         try:
-            stored = await within(STORE_WAIT, self.store.read(kernel.options.kernel_id)) if self.store else None
-        except (StoreError, asyncio.TimeoutError) as error:
-            raise Refusal(f"Whether it still matches the filters is not known: {_why(error)}.", 503) from None
+            stored = (
+                await answered_within(STORE_WAIT, self.store.read(kernel.options.kernel_id)) if self.store else None
+            )
+        except StoreError as error:
+            raise Refusal(f"Whether it still matches the filters is not known: {error}.", 503) from None
         return kernel_row(kernel, self.clock(), stored)
 
     async def stored(self) -> tuple[dict[str, StoredSession], str]:
         try:
-            return await within(STORE_WAIT, self.store.read_all()) if self.store else {}, ""
-        except (StoreError, asyncio.TimeoutError) as error:
-            return {}, _why(error)
+            return await answered_within(STORE_WAIT, self.store.read_all()) if self.store else {}, ""
+        except StoreError as error:
+            return {}, str(error)
 
 
 def kernel_row(kernel: Kernel, now: float, stored: StoredSession | None = None) -> Json:
@@ -112,10 +113,6 @@ def _common(kernel_id: str, kernelspec: str, record: KernelRecord, *samples: Mem
         "saves_variables": record.saves_variables,
         "reason": record.failure or asleep_for,
     }
-
-
-def _why(error: Exception) -> str:
-    return str(error) or "the session store does not answer"
 
 
 def _seconds(seconds: float) -> float:

@@ -13,7 +13,6 @@ from eg_proxies.model.types import Json
 from eg_proxies.sessions.record import State
 
 STATES = tuple(each.value for each in (*State, *Phase) if each is not State.ENDED)
-FILTERS = ("user", "kernelspec", "state", "idle_for", "node")
 LONGEST_MESSAGE = 500
 INCOMPLETE_HEADER = "X-EG-Proxies-Incomplete"  # on a listing, it says why other replicas' kernels are missing
 
@@ -96,3 +95,4 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "idle_for": _parse_idle,
     "node": _parse_name,
 }
+FILTERS = tuple(_PARSERS)
