@@ -121,7 +121,7 @@ class Resizer:
     async def _move(self, limit: int, why_not_in_place: str) -> Notice:
         def keeps_pod(variables: Variables) -> bool:
             """Nobody asks for more memory in order to lose their largest values, or to fail their job."""
-            return bool(variables.failure or variables.lacked_room or (self.steps.fails_on_loss and variables.left_out))
+            return not variables.is_whole or bool(self.steps.fails_on_loss and variables.left_out)
 
         before, termination = self.record, command_notices.moving(limit)
         self.steps.host.check_launch(self.steps.placement)

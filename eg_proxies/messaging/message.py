@@ -11,6 +11,7 @@ from typing import Any
 
 from jupyter_client.session import msg_header
 
+from eg_proxies.model.notice import Notice
 from eg_proxies.model.types import Json
 
 Frame = bytes | memoryview
@@ -76,6 +77,18 @@ class Message:
         header["date"] = header["date"].isoformat().replace("+00:00", "Z")
         parts: tuple[Json, ...] = (header, parent or {}, {}, content)
         return cls(channel, [json.dumps(part).encode() for part in parts], header, parent or {}, content)
+
+    @classmethod
+    def of_notice(cls, notice: Notice, kind: str, content: Json, cell: Json, session: str) -> "Message":
+        """An output that shows that notice, with its code in the metadata."""
+        message = cls.make("iopub", kind, content, cell, session)
+        metadata = json.dumps({"eg_proxies": {"notice": notice.code.value}}).encode()
+        return cls("iopub", [*message.frames[:2], metadata, message.frames[3]], message.header, cell, content)
+
+    @classmethod
+    def line(cls, notice: Notice, cell: Json, session: str) -> "Message":
+        """That notice as a line on stderr, under that cell."""
+        return cls.of_notice(notice, "stream", {"name": "stderr", "text": notice.text + "\n"}, cell, session)
 
     @property
     def page(self) -> str:

@@ -1,11 +1,14 @@
 """The messages that the gateway writes to notebooks in a kernel's name."""
 
+from dataclasses import replace
+
 from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging.clients import Clients
 from eg_proxies.messaging.message import GATEWAY_USERNAME, Message
 from eg_proxies.messaging.notices import Notice, with_help
 from eg_proxies.messaging.podless_replies import reply_kind
 from eg_proxies.messaging.requests import Request
+from eg_proxies.model.notice import Notice as CodedNotice
 from eg_proxies.model.types import Clock, Json
 
 
@@ -69,7 +72,9 @@ class SyntheticReplies:
             content = {"status": "ok", "execution_count": None}
             self.clients.broadcast(Message.make("shell", "execute_reply", content, request, self.session))
 
-    def _as_output(self, notice: Notice, cell: Json) -> Message:
+    def _as_output(self, notice: Notice | CodedNotice, cell: Json) -> Message:
+        if isinstance(notice, CodedNotice):
+            return Message.line(replace(notice, text=with_help(notice.text, self._help)), cell, self.session)
         if notice.error:
             return Message.make("iopub", "error", self._error(notice), cell, self.session)
         text = with_help(notice.text, self._help) + "\n"

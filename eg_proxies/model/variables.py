@@ -1,6 +1,18 @@
 """What became of a kernel's variables when it gave up a pod."""
 
 from dataclasses import dataclass
+from enum import Enum
+
+
+class Shortfall(str, Enum):
+    """What a save or a restore lacked. Unlike a socket, what it left out for that reason could be kept another time."""
+
+    STORE = "store"  # the store of saves failed, or did not answer
+    ROOM = "room"
+    TIME = "time"
+    MEMORY = "memory"
+    KERNEL = "kernel"  # it did not answer, or its cell did not stop
+    SESSION = "session"  # the session store did not take the save's name
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,10 +23,15 @@ class Variables:
     size: int = 0
     left_out: tuple[tuple[str, str], ...] = ()  # each name, and why
     unnamed: int = 0  # how many more were left out
-    lacked_room: bool = False  # one was left out for lack of storage, memory or time
+    shortfall: Shortfall | None = None
     cell_was_interrupted: bool = False
     is_restored: bool = False
     failure: str = ""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it holds all that any save could."""
+        return not (self.failure or self.shortfall)
 
 
 @dataclass(frozen=True, slots=True)

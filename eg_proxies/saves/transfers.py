@@ -9,7 +9,7 @@ from eg_proxies.in_kernel import frames
 from eg_proxies.messaging.connection import KernelConnection, Stream
 from eg_proxies.messaging.kernel_code import printable
 from eg_proxies.model.types import Json
-from eg_proxies.model.variables import Save, Variables
+from eg_proxies.model.variables import Save, Shortfall, Variables
 from eg_proxies.saves.file_format import BLOCK_SIZE, Header, sealed, verified
 from eg_proxies.saves.kernel_calls import NO_ANSWER, converse, read_head, read_json
 from eg_proxies.saves.store import Bytes, SaveError, SaveStore
@@ -120,7 +120,7 @@ async def _read_report(stream: Stream) -> Variables:
         ):
             pairs = (pair for pair in named[:MOST_NAMED] if isinstance(pair, list) and len(pair) == 2)
             left_out = tuple((_words(name), _words(why)) for name, why in pairs)
-            return Variables(count, size, left_out, more, lacked_room=bool(rest.get("lacked_room")))
+            return Variables(count, size, left_out, more, Shortfall.ROOM if rest.get("lacked_room") else None)
     raise SaveError(NO_ANSWER, "its report has the wrong shape")
 
 

@@ -15,7 +15,7 @@ from eg_proxies.model.causes import Cause, Remedy, Termination
 from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.memory import MemorySample
 from eg_proxies.model.types import Json
-from eg_proxies.model.variables import Save, Variables
+from eg_proxies.model.variables import Save, Shortfall, Variables
 
 KEY = "eg_proxies"
 VERSION = 1
@@ -84,6 +84,11 @@ class KernelRecord:
         return self.termination.variables if self.termination else None
 
     @property
+    def saves(self) -> tuple[Save, ...]:
+        """Every save that it names. No other save of this kernel's is kept."""
+        return (self.save,) if self.save else ()
+
+    @property
     def kept_home(self) -> str:
         """The home that this pod has from the one before it, if any."""
         return "" if self.is_new_home else self.home
@@ -139,7 +144,7 @@ _ADJUSTMENTS = {"memory_limit": (int, type(None)), "idle_timeout": (int, float, 
 _MEMORY = {"pod": str, "used": int, "peak": int, "at": (int, float)}
 _VARIABLES = {
     **dict.fromkeys(("count", "size", "unnamed"), int),
-    **dict.fromkeys(("lacked_room", "cell_was_interrupted", "is_restored"), bool),
+    **dict.fromkeys(("cell_was_interrupted", "is_restored"), bool),
     "failure": str,
 }
 _PLAIN_SESSION = {
@@ -261,7 +266,8 @@ def _variables(termination: Json) -> Variables | None:
     if not (stored := termination.get("variables")):
         return None
     left_out = tuple((str(name), str(why)) for name, why in stored["left_out"])
-    return Variables(left_out=left_out, **_plain(stored, _VARIABLES))
+    shortfall = Shortfall(stored["shortfall"]) if stored.get("shortfall") else None
+    return Variables(left_out=left_out, shortfall=shortfall, **_plain(stored, _VARIABLES))
 
 
 def _termination_json(termination: Termination | None) -> Json | None:

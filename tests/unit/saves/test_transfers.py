@@ -71,7 +71,7 @@ async def test_over_the_size_the_largest_go_and_what_is_shared_counts_once(tmp_p
     code = "huge = b'x' * 9 * 2**20; large = bytearray(3 * 2**20); holder = [large]; alias = large; small = 1"
     async with woken(tmp_path, code, room=4 * MIB) as (kernel, told):
         await kernel.run("assert holder[0] is large is alias and small == 1")
-    assert (told.left_out, told.lacked_room, told.count) == ((("huge", "too large"),), True, 4)
+    assert (told.left_out, not told.is_whole, told.count) == ((("huge", "too large"),), True, 4)
     assert 3 * MIB < told.size < 4 * MIB
 
 
@@ -89,7 +89,7 @@ async def test_a_value_whose_saving_would_pass_the_memory_limit_is_left_out(tmp_
     code = "class Copies:\n def __reduce__(self): return bytes, (b'x' * 2**30,)\ncopies = Copies(); fine = b'y' * 2**26"
     async with woken(tmp_path, code, memory_limit=256 * MIB) as (kernel, told):
         await kernel.run("assert len(fine) == 2**26")
-    assert (told.left_out, told.lacked_room) == ((("copies", "saving it needs more memory"),), True)
+    assert (told.left_out, not told.is_whole) == ((("copies", "saving it needs more memory"),), True)
 
 
 async def test_many_names_are_counted_past_the_first_twenty(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from eg_proxies.config.policy import Adjustments, Policy, ResourceLimits
 from eg_proxies.kube.lock import Holder
 from eg_proxies.model.causes import Cause, Remedy, Termination
-from eg_proxies.model.variables import Save, Variables
+from eg_proxies.model.variables import Save, Shortfall, Variables
 from eg_proxies.sessions.record import (
     KEY,
     KernelRecord,
@@ -82,7 +82,7 @@ def test_what_is_stored_comes_back_beside_the_stock_keys_and_a_sites_own():
 
 
 def test_a_save_and_what_the_user_has_adjusted_come_back():
-    variables = Variables(3, 9, (("conn", "a socket"),), 1, lacked_room=True, cell_was_interrupted=True)
+    variables = Variables(3, 9, (("conn", "a socket"),), 1, shortfall=Shortfall.ROOM, cell_was_interrupted=True)
     record = replace(
         RECORD,
         policy=replace(RECORD.policy, fails_on_loss=True),
