@@ -131,7 +131,10 @@ class Commands:
     async def _sleep(self) -> Notice:
         if self.record.state is not State.RUNNING:
             return words.ALREADY_ASLEEP
-        async with self.saver.saving(words.ASKED_TO_SLEEP.message, self._is_called_off) as saved:
+        why = words.ASKED_TO_SLEEP.message
+        async with self.saver.saving(why, self._is_called_off, keeps_pod=lambda each: not each.is_whole) as saved:
+            if self.saver.is_on and saved.variables and not saved.variables.is_whole:
+                raise Refusal(f"This kernel keeps its pod. {words.are_saved(saved.variables)}")
             self.steps.stop_pod(termination := saved.of(words.ASKED_TO_SLEEP), None, "suspend", saved.save)
         self.steps.suspend()
         return words.fell_asleep(termination, self.record.home)

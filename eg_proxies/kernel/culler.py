@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.kernel.idleness import Deadline, Usage, exemption, next_deadline
@@ -37,6 +38,7 @@ class Culler:
         self._on_timer = on_timer
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at: float | None = None
+        self._retry_at = 0.0
         self._warning: tuple[Deadline, str] | None = None
 
     @property
@@ -59,9 +61,14 @@ class Culler:
         record, keep = self._record(), self._settings().suspend_timeout
         if record.state in PODLESS:
             return Deadline(record.since + keep, None, keep, False) if keep and not self._router.wants_pod else None
-        return (
-            next_deadline(self._usage(), self.idle_timeout, self._settings()) if record.state is State.RUNNING else None
-        )
+        if record.state is not State.RUNNING:
+            return None
+        deadline = next_deadline(self._usage(), self.idle_timeout, self._settings())
+        return replace(deadline, at=max(deadline.at, self._retry_at)) if deadline and not deadline.by_age else deadline
+
+    def put_off(self) -> None:
+        """The kernel could not be saved, so it keeps its pod for now."""
+        self._retry_at = self._clock() + 30
 
     def due(self) -> Deadline | None:
         deadline = self.deadline()

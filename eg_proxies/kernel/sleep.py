@@ -13,6 +13,7 @@ from eg_proxies.messaging import notices
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.causes import Termination
 from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.variables import Variables
 from eg_proxies.sessions.record import PODLESS, State
 
 
@@ -35,7 +36,14 @@ class Sleep:
             return self.events.takes_pod or bool(is_back and not deadline.by_age)
 
         why = notices.about_to_sleep(deadline.limit, by_age=deadline.by_age)
-        async with self.saver.saving(why, is_called_off) as saved:
+
+        def keeps_pod(variables: Variables | None) -> bool:
+            return bool(self.saver.is_on and variables and not variables.is_whole and not deadline.by_age)
+
+        async with self.saver.saving(why, is_called_off, keeps_pod=keeps_pod) as saved:
+            if keeps_pod(saved.variables):
+                self.culler.put_off()
+                return
             self._stop_pod(notices.culled(deadline.limit, by_age=deadline.by_age, suspend=True), saved)
         self.steps.suspend()
 

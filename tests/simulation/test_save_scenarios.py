@@ -18,16 +18,17 @@ def running_pod(world, kernel):
 
 
 @scenario()
-async def test_a_store_that_never_answers_still_frees_the_pod_and_the_user_is_told(world):
+async def test_a_kernel_keeps_its_pod_while_the_store_fails_and_sleeps_afterwards(world):
     [gateway], (kernel, notebook, pod) = world.gateways, await opened(world, **SAVING)
-    gateway.save_store.stalled_until = now() + 10 * HOUR
-    await sleep(HOUR + 60)
-    assert [row["state"] for row in rows(gateway)] == ["saving"]
-    await sleep(70)
+    gateway.save_store.failing_until = now() + 2 * HOUR
+    asked = notebook.run("%kernel sleep")
+    await sleep(2 * HOUR)
+    assert (asked.replies, pod.live) == (["error"], True)
+    await sleep(HOUR)
     assert (kernel.shown_state, pod.live) == (State.SUSPENDED, False)
-    cell = notebook.run()
+    notebook.run()
     await sleep(10)
-    assert "are gone" in cell.notices[0] and "longer than 2 min (save_timeout)" in cell.notices[0]
+    assert running_pod(world, kernel).kernel.variables[:-1] == pod.kernel.variables
 
 
 @scenario()
