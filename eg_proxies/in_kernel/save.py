@@ -24,27 +24,43 @@ PART_OVERHEAD = 512  # bytes for a part's frames, and for the names of its class
 
 
 class FrameWriter:
-    """The pickler's file. It never sends more than `room`, in which it leaves enough to end the save."""
+    """The pickler's file. It asks the gateway for room as the bytes come, since `expected` is only an estimate."""
 
-    def __init__(self, channel: Channel, watchdog: Watchdog, room: int, why_full: str) -> None:
+    def __init__(self, channel: Channel, watchdog: Watchdog, expected: int) -> None:
         self._channel = channel
         self._watchdog = watchdog
-        self._room = room - PART_OVERHEAD
-        self._why_full = why_full
+        self._expected = expected
         self.size = 0
+        self._ask()
 
-    def mark(self, kind: bytes, content: object = None) -> None:
-        self._send(encode(kind, content))
+    def begin(self, header: dict[str, Any]) -> None:
+        frame = encode(frames.BEGIN, header)
+        self._make_room(len(frame), len(frame))
+        self._send(frame)
+
+    def mark(self, kind: bytes) -> None:
+        self._send(encode(kind, None))
 
     def write(self, data: Any) -> None:
         whole = memoryview(data).cast("B")
-        if self.size + len(whole) > self._room:
-            raise NoRoom(self._why_full)
         for start in range(0, len(whole), frames.LARGEST):
             piece = whole[start : start + frames.LARGEST]
+            self._make_room(frames.HEAD.size + len(piece), frames.HEAD.size + len(whole) - start)
             with self._watchdog.moving_bytes():
                 self._send(frames.HEAD.pack(frames.DATA, len(piece)))
                 self._send(piece)
+
+    def _make_room(self, now: int, in_all: int) -> None:
+        if self.size + now > self._granted or self.size + in_all > self.room:
+            with self._watchdog.moving_bytes():
+                self._expected = max(self._expected, self.size + in_all)
+                self._ask()
+            if self.size + in_all > self.room:
+                raise NoRoom(self.why_full)
+
+    def _ask(self) -> None:
+        self._channel.send(encode(frames.ROOM, self._expected))
+        self.room, self._granted, self.why_full = self._channel.read_json()[1]
 
     def _send(self, data: bytes | memoryview) -> None:
         self._channel.send(data)
@@ -66,18 +82,12 @@ def _save(shell: Any, channel: Channel, watchdog: Watchdog, is_trial: bool) -> N
     left_out: dict[str, str] = {}
     before, after = (_pickled(shell, items, watchdog, left_out) for items in (BEFORE_VARIABLES, AFTER_VARIABLES))
     survey = Survey(shell, watchdog)
-    values = sum(each.size for each in survey.kept)
-    # Frames take a little, and so do references between parts.
-    overhead = (
-        sum(map(len, before.values())) + PART_OVERHEAD * (len(survey.parts) + len(before) + len(after)) + values // 1000
-    )
-    channel.send(encode(frames.ROOM, values + overhead + sum(map(len, after.values()))))
-    room, why_full = channel.read_json()[1]
-    survey.fit(room - overhead, why_full)
+    overhead = sum(map(len, before.values())) + PART_OVERHEAD * (len(survey.parts) + len(before) + len(after))
+    writer = FrameWriter(channel, watchdog, sum(each.size for each in survey.kept) + overhead)
+    survey.fit(writer.room - overhead, writer.why_full)
 
-    size = min(room, sum(each.size for each in survey.kept))
+    size = min(writer.room, sum(each.size for each in survey.kept))
     if not is_trial:
-        writer = FrameWriter(channel, watchdog, room, why_full)
         _write_items(writer, before, left_out)
         for part in survey.parts:
             _write_part(writer, survey, part)
@@ -103,15 +113,21 @@ def _pickled(shell: Any, items: dict[str, Item], watchdog: Watchdog, left_out: d
 
 def _write_items(writer: FrameWriter, pickles: dict[str, bytes], left_out: dict[str, str]) -> None:
     for name, data in pickles.items():
-        writer.mark(frames.BEGIN, {"item": name})
+        began = writer.size
         try:
+            writer.begin({"item": name})
             writer.write(data)
         except NoRoom as error:
             left_out[name] = str(error)
-        writer.mark(frames.ABORT if name in left_out else frames.DONE)
+        if writer.size > began:
+            writer.mark(frames.ABORT if name in left_out else frames.DONE)
 
 
 def _write_part(writer: FrameWriter, survey: Survey, part: Part) -> None:
     if part.users & survey.kept_bits:
-        writer.mark(frames.BEGIN, part.header)
-        writer.mark(frames.DONE if survey.dump(part, writer) else frames.ABORT)
+        try:
+            writer.begin(part.header)
+        except NoRoom as error:
+            survey.leave_out(part.users, str(error), for_lack_of_room=True)
+        else:
+            writer.mark(frames.DONE if survey.dump(part, writer) else frames.ABORT)

@@ -35,7 +35,7 @@ class Transfer:
 
     async def trial(self, grant: Grant) -> Variables:
         async def talk(stream: Stream) -> Variables:
-            await self._agree_on_room(stream, grant)
+            await self._answer(stream, grant, await _read(stream, frames.ROOM))
             return await _read_report(stream)
 
         return await converse(self.connection, "save", self._arguments(is_trial=True), talk)
@@ -46,8 +46,8 @@ class Transfer:
         """Unless `keeps` says that the pod is to be kept after all, the kernel runs nothing more."""
 
         async def talk(stream: Stream) -> Variables:
-            room = await self._agree_on_room(stream, grant)
-            await store.put(header.name, sealed(header, self._blocks(stream, room)))
+            granted = await self._answer(stream, grant, await _read(stream, frames.ROOM))
+            await store.put(header.name, sealed(header, self._blocks(stream, grant, granted)))
             variables = replace(await _read_report(stream), size=self.done)
             if not keeps(variables):
                 await stream.send(frames.encode(frames.KEEP_WAITING, None))
@@ -73,22 +73,27 @@ class Transfer:
     def _arguments(self, **more: object) -> Json:
         return {"seconds": self.seconds * KERNEL_SHARE, "memory_limit": self.memory_limit or 0, **more}
 
-    async def _agree_on_room(self, stream: Stream, grant: Grant) -> int:
-        if not isinstance(wanted := await _read(stream, frames.ROOM), int) or wanted <= 0:
+    async def _answer(self, stream: Stream, grant: Grant, expected: object) -> int:
+        """Answer the kernel's request for room. Returns how far it may go before it has to ask again."""
+        if not isinstance(expected, int) or not 0 < expected < 2**63:
             raise SaveError(NO_ANSWER, "it asked for no number of bytes")
-        room, why_full = await grant(wanted)
-        await stream.send(frames.encode(frames.ROOM, [room, why_full]))
-        self.total = room
-        return room
+        room, why_full = await grant(expected + BLOCK_SIZE)
+        granted = room
+        await stream.send(frames.encode(frames.ROOM, [room, granted, why_full]))
+        self.total = min(expected, room)
+        return granted
 
-    async def _blocks(self, stream: Stream, room: int) -> AsyncIterator[Bytes]:
+    async def _blocks(self, stream: Stream, grant: Grant, granted: int) -> AsyncIterator[Bytes]:
         """The kernel's frames, up to the one that ends the save. Each is read straight into its block."""
-        block, filled, kind = memoryview(bytearray(min(room, BLOCK_SIZE))), 0, b""
+        block, filled, kind = memoryview(bytearray(BLOCK_SIZE)), 0, b""
         try:
             while kind != frames.END:
                 kind, size = await read_head(stream)
+                if kind == frames.ROOM:
+                    granted = await self._answer(stream, grant, await read_json(stream, size))
+                    continue
                 head, left = frames.HEAD.pack(kind, size), frames.HEAD.size + size
-                if kind not in frames.SAVED_KINDS or self.done + left > room:
+                if kind not in frames.SAVED_KINDS or self.done + left > granted + frames.CLOSING_ROOM:
                     raise SaveError("they outgrew their room as they were saved")
                 while left:
                     if filled == len(block):

@@ -75,6 +75,21 @@ async def test_over_the_size_the_largest_go_and_what_is_shared_counts_once(tmp_p
     assert 3 * MIB < told.size < 4 * MIB
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "class R:\n def __init__(self, i): self.i = i\nx = [R(i) for i in range(20_000)]",
+        "cfg = {'a': 1}; x = [(i, cfg) for i in range(20_000)]",
+        "class Grows:\n size = 0\n def __reduce__(self):\n  Grows.size += 2**23\n"
+        "  return bytes, (bytes(Grows.size),)\nx = [Grows()] * 20_000",
+    ],
+)
+async def test_a_save_that_outgrows_its_estimate_is_whole(tmp_path, code):
+    async with woken(tmp_path, code) as (kernel, told):
+        await kernel.run("assert len(x) == 20_000")
+    assert (told.left_out, told.shortfall) == ((), None)
+
+
 async def test_a_value_that_changes_after_its_trial_is_named_and_garbles_no_other(tmp_path):
     code = (
         "import os\nos.calls = 0\nclass Fickle:\n def __reduce__(self):\n  os.calls += 1\n"
