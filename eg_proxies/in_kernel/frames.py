@@ -15,8 +15,8 @@ CLOSING_ROOM = 2**15  # what the frames that end a part and the save may take be
 # A save is a sequence of parts, and then END. A part is BEGIN, the DATA of one pickle, and DONE or ABORT.
 BEGIN, DATA, DONE, ABORT, END = b"b", b"d", b"o", b"a", b"z"
 SAVED_KINDS = (BEGIN, DATA, DONE, ABORT, END)
-# The kernel gives the size that it expects. The gateway answers with how large the save could be now, how far the kernel
-# may go before it asks again, and the reason for leaving out more.
+# The kernel gives the size that it expects. The gateway answers with how large the save could be now, how far the
+# kernel may go before it asks again, and the reason for leaving out more.
 ROOM = b"Q"
 REPORT = b"R"  # the kernel says what it has saved or restored
 KEEP_WAITING = b"K"  # the save is stored, so the kernel must run nothing more

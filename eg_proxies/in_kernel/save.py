@@ -83,10 +83,10 @@ def _save(shell: Any, channel: Channel, watchdog: Watchdog, is_trial: bool) -> N
     before, after = (_pickled(shell, items, watchdog, left_out) for items in (BEFORE_VARIABLES, AFTER_VARIABLES))
     survey = Survey(shell, watchdog)
     overhead = sum(map(len, before.values())) + PART_OVERHEAD * (len(survey.parts) + len(before) + len(after))
-    writer = FrameWriter(channel, watchdog, sum(each.size for each in survey.kept) + overhead)
+    writer = FrameWriter(channel, watchdog, survey.size + overhead)
     survey.fit(writer.room - overhead, writer.why_full)
 
-    size = min(writer.room, sum(each.size for each in survey.kept))
+    size = survey.size
     if not is_trial:
         _write_items(writer, before, left_out)
         for part in survey.parts:

@@ -46,6 +46,7 @@ class Part:
     header: dict[str, Any]
     content: Any
     users: int  # the variables that need it
+    size: int = 0  # an estimate
 
 
 class Counter:
@@ -70,6 +71,11 @@ class Survey:
         self._live = live_names(shell)
         self._shared: dict[int, tuple[int, int]] = {}  # each such object's number and users, by `id`
         self.parts = self._divide(*self._try_out())
+
+    @property
+    def size(self) -> int:
+        """An estimate for all that is kept, in which a shared object counts once."""
+        return sum(part.size for part in self.parts if part.users & self.kept_bits)
 
     @property
     def kept(self) -> list[Variable]:
@@ -97,14 +103,8 @@ class Survey:
 
     def fit(self, room: int, why: str) -> None:
         """Leave out the largest variables until the rest take no more than that."""
-        if sum(each.size for each in self.kept) <= room:
-            return
-        sizes = {}
-        for part in self.parts:
-            self.dump(part, counter := Counter(self._watchdog))
-            sizes[part] = counter.size
         for largest in sorted(self.kept, key=lambda each: -each.size):
-            if sum(size for part, size in sizes.items() if part.users & self.kept_bits) <= room:
+            if self.size <= room:
                 return
             self.leave_out(largest.bit, why, for_lack_of_room=True)
 
@@ -142,12 +142,17 @@ class Survey:
             first = len(self._shared)
             self._shared.update((id(value), (number, bits)) for number, value in enumerate(groups[bits], first))
             shared.append(Part({"shared": [first, len(self._shared)]}, groups[bits], bits))
-        parts = []
+        for part in shared:
+            self.dump(part, counter := Counter(self._watchdog))
+            part.size = counter.size
+        parts: dict[Part, None] = {}  # in order, and each once
         for variable in sorted(self.kept, key=lambda each: (not each.is_import, each.size)):
-            parts += [part for part in shared if part.users & variable.bit]
-            shared = [part for part in shared if not part.users & variable.bit]
-            parts.append(Part({"names": variable.names}, variable.value, variable.bit))
-        return parts
+            needed = [part for part in shared if part.users & variable.bit]
+            own_size = max(0, variable.size - sum(part.size for part in needed))
+            parts.update(
+                dict.fromkeys([*needed, Part({"names": variable.names}, variable.value, variable.bit, own_size)])
+            )
+        return list(parts)
 
     def _pickle(self, content: Any, users: int, file: Any, reference: Callable[[Any], object], share: float) -> bool:
         pickler = ValuePickler(file, self._namespace, reference)

@@ -106,14 +106,14 @@ class Saver:
             yield Saved(None if self.options.is_python else Variables(failure=variable_notices.ONLY_PYTHON))
             return
         place = self.stores.new_place(self.settings(), self.installation)
-        self.stores.writing[place] = 0
+        self.stores.writing.add(place)
         try:
             with self._in_phase(Phase.SAVING):
                 yield await self.work.run(
                     self._try_save(place, why, min(seconds, self.timeout), keeps_pod), cancel_when
                 )
         finally:
-            del self.stores.writing[place]
+            self.stores.writing.remove(place)
             if (kept := self.record().save) is None or kept.name != place.name:
                 self.stores.discard(place.location, place.name)
 

@@ -54,7 +54,7 @@ class SaveStores:
         self._opener = opener
         self._stores: dict[str, SaveStore] = {}
         self._deletions: set[asyncio.Task[None]] = set()
-        self.writing: dict[Place, int] = {}  # the bytes that each save in progress has been promised
+        self.writing: set[Place] = set()
 
     def location(self, settings: Settings) -> str:
         return settings.gateway.save_location or self._default
@@ -67,25 +67,17 @@ class SaveStores:
     def new_place(self, settings: Settings, installation: str) -> Place:
         return Place(self.location(settings), f"{installation}/{uuid.uuid4().hex}.save")
 
-    async def grant(self, place: Place, settings: Settings, wanted: int) -> tuple[int, str]:
-        """How many of those bytes the save may have, and why no more. If it is in `writing`, they are kept for it."""
-        store, earlier = self.at(place.location), dict(self.writing)
+    async def grant(self, place: Place, settings: Settings, written: int) -> tuple[int, str]:
+        """How large that save could be now, and why no larger. Only bytes that have come take room."""
+        store = self.at(place.location)
         free, sizes = await store.free(), await store.sizes(place.folder)
-        promised = {
-            other.name: size
-            for other, size in (earlier | self.writing).items()
-            if other.location == place.location and other != place
-        }
-        stored = sum(size for name, size in sizes.items() if not name.startswith(tuple(promised)))
-        free = min(free, (settings.gateway.save_store_limit or math.inf) - stored) - sum(promised.values())
-        free -= stored_size(wanted) - wanted
-        if free < min(wanted, LEAST_ROOM):
+        stored = sum(sizes.values())
+        free = min(free, (settings.gateway.save_store_limit or math.inf) - stored) - stored_size(0)
+        if free < LEAST_ROOM and not written:
             raise StoreFailure(STORE_FULL, f"{place.location} holds {stored} bytes. See save_store_limit, and its disk")
-        most = settings.kernel.max_save_size or math.inf
-        room = int(min(wanted, most, free))
-        if place in self.writing:
-            self.writing[place] = stored_size(room)
-        return room, "the store has no room for it" if free < most else f"too large: a save holds {memory_text(room)}"
+        most = settings.kernel.max_save_size or 2**62
+        room = int(min(most, written + max(0, free)))
+        return room, "the store has no room for it" if room < most else f"too large: a save holds {memory_text(room)}"
 
     def discard(self, location: str, name: str) -> None:
         """In the background. If it fails, the sweep finds the save."""

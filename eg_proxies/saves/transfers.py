@@ -18,7 +18,10 @@ KERNEL_SHARE = 0.8  # of the time. The kernel then leaves out the rest, so that 
 MOST_NAMED = 20
 LONGEST_WORDS = 200
 
-# Takes the bytes that a kernel asks for. Returns how many it may send, and the reason for leaving out more.
+# A kernel may send this part of the room before it asks again, so that saves at the same moment see each other grow.
+STEPS, MIN_STEP, MAX_STEP = 16, 2 * 2**20, 64 * 2**20
+
+# Takes the bytes that have come. Returns how large the save could be now, and the reason for leaving out more.
 Grant = Callable[[int], Awaitable[tuple[int, str]]]
 
 
@@ -77,8 +80,8 @@ class Transfer:
         """Answer the kernel's request for room. Returns how far it may go before it has to ask again."""
         if not isinstance(expected, int) or not 0 < expected < 2**63:
             raise SaveError(NO_ANSWER, "it asked for no number of bytes")
-        room, why_full = await grant(expected + BLOCK_SIZE)
-        granted = room
+        room, why_full = await grant(self.done)
+        granted = min(room, self.done + max(MIN_STEP, min(MAX_STEP, (room - self.done) // STEPS)))
         await stream.send(frames.encode(frames.ROOM, [room, granted, why_full]))
         self.total = min(expected, room)
         return granted

@@ -116,7 +116,7 @@ async def run_in_kernel(kernel, expressions):
 
 async def _save(kernel, stream, is_trial):
     data = frames.encode(frames.DATA, kernel.variables) + frames.encode(frames.END, None)
-    await stream.send(frames.encode(frames.ROOM, len(data)))
+    await stream.send(frames.encode(frames.ROOM, getattr(kernel, "expected_size", len(data))))
     await stream.read_frame()
     await stream.send((b"" if is_trial else data) + _report(kernel))
     if not is_trial:

@@ -51,12 +51,18 @@ class Shell:
         assert reply.field("status") == "ok", f"{reply.field('error')} in:\n{code}"
 
     async def save(self, folder, room=2**40, seconds=60, memory_limit=None):
-        async def grant(wanted):
-            return min(wanted, room), "too large"
+        async def grant(written):
+            return room, "too large"
 
         store = FolderStore(str(folder))
         await store.free()
         return await Transfer(self.connection, seconds, memory_limit).save(store, HEADER, grant, lambda _: True)
+
+    async def trial(self):
+        async def grant(written):
+            return 2**40, ""
+
+        return await Transfer(self.connection, 60, None).trial(grant)
 
     async def restore(self, folder, size, seconds=60, memory_limit=None):
         save = Save(str(folder), HEADER.name, size)

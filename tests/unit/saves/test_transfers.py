@@ -90,6 +90,12 @@ async def test_a_save_that_outgrows_its_estimate_is_whole(tmp_path, code):
     assert (told.left_out, told.shortfall) == ((), None)
 
 
+async def test_what_variables_share_counts_once_in_the_estimate(tmp_path):
+    async with shell(tmp_path) as kernel:
+        await kernel.run("X = bytearray(2**22); globals().update({f'col{n}': [X, n] for n in range(20)})")
+        assert 4 * MIB < (await kernel.trial()).size < 4.1 * MIB
+
+
 async def test_a_value_that_changes_after_its_trial_is_named_and_garbles_no_other(tmp_path):
     code = (
         "import os\nos.calls = 0\nclass Fickle:\n def __reduce__(self):\n  os.calls += 1\n"
