@@ -49,6 +49,7 @@ class Pod:
     deleting: bool
     forced: bool  # deleted with no grace
     grace: int  # the seconds that its deletion gives it
+    deadline: float  # when those are over, in seconds since the epoch, or 0 if it is not being deleted
     has_pre_stop: bool  # without that hook, its kernel dies as soon as it is told to stop
     has_finalizers: bool
     disruption: Reason | None
@@ -115,6 +116,7 @@ def read_pod(pod: Json) -> Pod:
         deleting="deletionTimestamp" in meta,
         forced=meta.get("deletionGracePeriodSeconds") == 0,
         grace=meta.get("deletionGracePeriodSeconds") or 0,
+        deadline=_time(meta.get("deletionTimestamp")),
         has_pre_stop="preStop" in main.get("lifecycle", ()),
         has_finalizers=bool(meta.get("finalizers")),
         disruption=conditions.get(("DisruptionTarget", "True")),

@@ -195,7 +195,12 @@ class FakeCluster:
             later(0.5, self._empty, where)
         else:
             return self.remove(where)
-        deleting = {"deletionTimestamp": "soon", "deletionGracePeriodSeconds": grace}
+        requested, before = now(), item["metadata"].get("deletionGracePeriodSeconds")
+        if before is not None:  # a second request can only shorten the grace, which still counts from the first
+            deadline = datetime.strptime(item["metadata"]["deletionTimestamp"], "%Y-%m-%dT%H:%M:%S%z")
+            requested = deadline.timestamp() - before
+            grace = min(grace, before)
+        deleting = {"deletionTimestamp": _stamp(requested + (grace or 0)), "deletionGracePeriodSeconds": grace}
         return self.put(where, item | {"metadata": item["metadata"] | deleting})
 
     def _empty(self, namespace):
@@ -296,5 +301,5 @@ class FakeCluster:
         return None
 
 
-def _stamp():
-    return datetime.fromtimestamp(now(), timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+def _stamp(when=None):
+    return datetime.fromtimestamp(when or now(), timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

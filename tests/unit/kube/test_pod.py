@@ -37,6 +37,13 @@ def test_neither_the_environment_nor_the_log_is_kept():
     assert "hunter2" not in repr(read_pod(raw))
 
 
+def test_the_deadline_is_the_end_of_the_grace_period():
+    raw = raw_pod()
+    assert read_pod(raw).deadline == 0
+    raw["metadata"] |= {"deletionTimestamp": "2025-01-02T03:04:35Z", "deletionGracePeriodSeconds": 30}
+    assert read_pod(raw).deadline == 1735787075
+
+
 def test_only_required_volume_sources_are_needs():
     raw = raw_pod()
     raw["spec"]["volumes"] = [
