@@ -2,12 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod import Pod, read_pod
+from eg_proxies.model.tasks import within
 from eg_proxies.model.types import Json
+
+T = TypeVar("T")
 
 GONE_KEPT = 4  # so that a late reply cannot bring a deleted pod back
 
@@ -58,19 +63,17 @@ class PodCache:
         for uid in expected - {self.observe(item).uid for item in items}:
             self.mark_gone(uid)
 
+    async def first(self, find: Callable[[], T | None]) -> T:
+        """Call `find` now and at each change of a pod, until it finds something."""
+        while not (found := find()):
+            self._changed.clear()
+            await self._changed.wait()
+        return found
+
     async def until(self, condition: Callable[[], object], timeout: float) -> None:
-        """Returns after `timeout` all the same."""
-
-        async def wait() -> None:
-            while not condition():
-                self._changed.clear()
-                await self._changed.wait()
-
-        waiting = asyncio.ensure_future(wait())
-        try:
-            await asyncio.wait([waiting], timeout=timeout)
-        finally:
-            waiting.cancel()
+        """Wait for a condition of the pods. It returns after `timeout` all the same."""
+        with suppress(asyncio.TimeoutError):
+            await within(timeout, self.first(condition))
 
     def _keep(self, pod: Pod) -> Pod:
         self._pods.pop(pod.uid, None)

@@ -43,29 +43,20 @@ class StartupMonitor:
             pods = [pod for pod in pods if pod.name == self._footprint.pod_name]
         return pods[-1] if pods else None
 
-    async def created(self) -> None:
-        while not self.pod:
-            await self._pods.until(lambda: self.pod, 60)
+    async def created(self) -> Pod:
+        return await self._pods.first(lambda: self.pod)
 
     async def running(self) -> Pod:
-        while not (pod := self.pod) or not pod.running:
-            await self._pods.until(lambda: self.pod and self.pod.running, 60)
-        return pod
+        return await self._pods.first(lambda: pod if (pod := self.pod) and pod.running else None)
 
     async def shortage(self) -> Shortage:
-        """Returns once no node has room for one of the launch's pods."""
-
-        def found() -> Shortage | None:
-            return next((pod.shortage for pod in self._new() if pod.shortage and not pod.deleting), None)
-
-        while not (shortage := found()):
-            await self._pods.until(found, 60)
-        return shortage
+        """Return what is lacking, once no node has room for one of the launch's pods."""
+        return await self._pods.first(
+            lambda: next((pod.shortage for pod in self._new() if pod.shortage and not pod.deleting), None)
+        )
 
     async def watch(self) -> NoReturn:
-        while not (error := self._verdict()):
-            await self._pods.until(self._verdict, 60)
-        raise error
+        raise await self._pods.first(self._verdict)
 
     async def ask(self) -> NoReturn:
         """Some obstacles show only in events, which the stock chart may not read."""

@@ -11,6 +11,7 @@ from subprocess import DEVNULL, PIPE, STDOUT
 from eg_proxies.config.variables import quotable
 from eg_proxies.launch.failures import rejected
 from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.tasks import is_set_within
 
 OUTPUT_KEPT = 16_384
 # How the Python and the Java clients of Kubernetes print the API server's refusal.
@@ -52,8 +53,7 @@ class Script(asyncio.SubprocessProtocol):
             ) from None
         await self._exited.wait()
         if code := self._transport.get_returncode():
-            with suppress(asyncio.TimeoutError):  # a child may hold its output open
-                await asyncio.wait_for(self._silent.wait(), 0.5)
+            await is_set_within(self._silent, 0.5)  # a child may hold its output open
             raise self._failure(code)
 
     async def kill(self) -> None:

@@ -1,9 +1,24 @@
-"""Background tasks whose failures are logged, and the one log line for an exception that nobody expected."""
+"""Background tasks, timeouts and races, which never lose a cancellation or a failure.
+
+`within` and `unless` run their work in tasks of its own. They cancel it once, let it clean up, and return only when it
+has ended, even if their caller is inside a cancelled anyio scope.
+
+They are not anyio's `fail_after` and task group, because this package stops work with `Task.cancel`, and anyio 3.7,
+which Jupyter Server pins, does not mix with that:
+
+- On Python 3.10 a scope swallows a `Task.cancel` that comes just as its deadline passes.
+- A task group swallows one that comes while it waits for its children.
+- A scope cancels every later `await` too, which cuts short the `finally` blocks that free locks and abort uploads.
+- A group cancels its tasks in the order of their addresses, so a seeded simulation would not repeat.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from logging import Logger
 from typing import Any, TypeVar
+
+import anyio
 
 from eg_proxies.model.errors import ExpectedError
 
@@ -13,12 +28,12 @@ UNEXPECTED = "eg-proxies met an unexpected error"  # any test whose log has thes
 
 
 def log_unexpected(log: Logger, doing: str, error: BaseException) -> None:
-    """Every handler that catches all exceptions and carries on must call this."""
+    """Log an exception that stands for a bug. Every handler that catches all and carries on must call this."""
     log.error("%s while %s.", UNEXPECTED, doing, exc_info=error)
 
 
 class Tasks:
-    """The event loop holds a task only weakly, and says nothing of its failure while something refers to it."""
+    """Keeps background tasks alive, which the event loop does not, and logs their unexpected failures."""
 
     def __init__(self, log: Logger) -> None:
         self._log = log
@@ -41,39 +56,35 @@ class Tasks:
             log_unexpected(self._log, "running a background task", error)
 
 
-async def is_set_within(event: asyncio.Event, timeout: float | None) -> bool:
-    if not event.is_set():
-        waiting = asyncio.ensure_future(event.wait())
-        try:
-            await asyncio.wait([waiting], timeout=timeout)
-        finally:
-            waiting.cancel()
-    return event.is_set()
-
-
 async def within(timeout: float | None, work: Coroutine[Any, Any, T], slack: Callable[[], float] = lambda: 0) -> T:
-    """Like `asyncio.wait_for`, which before Python 3.12 loses a cancellation that comes just as the work ends.
+    """Return the work's result, or raise `asyncio.TimeoutError`, which on Python 3.10 is not the built-in one.
 
-    When the timeout has passed, `slack` says how much longer to wait.
+    When the timeout has passed, `slack` says how much longer to wait. Unlike `asyncio.wait_for` before Python 3.12,
+    it keeps a cancellation that comes just as the work ends.
     """
     task = asyncio.ensure_future(work)
     try:
         await asyncio.wait([task], timeout=timeout)
         if not task.done() and (longer := slack()):
             await asyncio.wait([task], timeout=longer)
+        timed_out = not task.done()
     finally:
-        if timed_out := task.cancel():
-            await asyncio.wait([task])
-        failure = None if task.cancelled() else task.exception()
+        await _end(task)
     if timed_out and task.cancelled():
         raise asyncio.TimeoutError
-    if failure:
-        raise failure
     return task.result()
 
 
+async def is_set_within(event: asyncio.Event, timeout: float | None) -> bool:
+    """Wait for the event, and return whether it is set."""
+    if not event.is_set():
+        with suppress(asyncio.TimeoutError):
+            await within(timeout, event.wait())
+    return event.is_set()
+
+
 async def unless(goal: Coroutine[Any, Any, T], *others: Coroutine[Any, Any, None]) -> T:
-    """The goal's result, unless one of the others raises first. All of them have ended by the time that it returns."""
+    """Return the goal's result, unless one of the others raises first. Of several errors it raises the first alone."""
     main = asyncio.ensure_future(goal)
     tasks: list[asyncio.Future[Any]] = [main, *map(asyncio.ensure_future, others)]
     try:
@@ -84,13 +95,18 @@ async def unless(goal: Coroutine[Any, Any, T], *others: Coroutine[Any, Any, None
                 raise errors[0]
         return main.result()
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await _end(*tasks)
+
+
+async def _end(*tasks: "asyncio.Future[Any]") -> None:
+    """Cancel the tasks in order, and wait until they have cleaned up. A further cancellation is passed on to them."""
+    if running := [task for task in tasks if task.cancel()]:
+        with anyio.CancelScope(shield=True):
+            await asyncio.gather(*running, return_exceptions=True)
 
 
 async def poll_until(condition: Callable[[], object], timeout: float) -> None:
-    """For what sends no event when it changes. It returns after `timeout` all the same."""
+    """Wait for a condition that sends no event when it changes. It returns after `timeout` all the same."""
     loop = asyncio.get_running_loop()
     ends = loop.time() + timeout
     while not condition() and loop.time() < ends:  # noqa: ASYNC110

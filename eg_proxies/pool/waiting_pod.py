@@ -152,7 +152,7 @@ class WaitingPod:
     async def _watch_pod(self) -> NoReturn:
         while True:
             self._check_pod()
-            await self._pods.until(lambda: diagnose(self._pod), 60)
+            await self._pods.first(lambda: diagnose(self._pod))
 
     async def _watch_scheduling(self, launch: Launch) -> NoReturn:
         """A refill does not wait for a node, or it would take the room that is freed for a user's pod."""
@@ -161,8 +161,7 @@ class WaitingPod:
             return launch.pod.unschedulable if launch.pod else None
 
         while True:
-            await self._pods.until(unscheduled, 60)
-            if unscheduled():
-                await asyncio.sleep(UNSCHEDULED_WAIT)
-                if why := unscheduled():
-                    raise Refusal(f"No node has room: {scheduler_words(why)}")
+            await self._pods.first(unscheduled)
+            await asyncio.sleep(UNSCHEDULED_WAIT)
+            if why := unscheduled():
+                raise Refusal(f"No node has room: {scheduler_words(why)}")
