@@ -53,3 +53,8 @@ class Clients:
     def send(self, key: str, message: Message) -> None:
         if outbox := self._outboxes.get(key):
             outbox.put(message)
+
+    async def flushed(self) -> None:
+        """Return once every open websocket has been given all that is queued for it. The caller bounds the wait."""
+        for outbox in list(self._outboxes.values()):
+            await outbox.flushed()

@@ -52,10 +52,17 @@ class Outbox:
         self._size = 0
         self._first_size = 0  # of the last message to find the queue empty, which is taken however large it is
         self._writing = False
+        self._waiters: list[asyncio.Future[None]] = []
 
     def connect(self, client: Client | None) -> None:
         self.client, self._writing = client, False
         self._write_soon()
+
+    async def flushed(self) -> None:
+        """Return once the websocket has taken all that is queued, or has closed."""
+        if self._writing:
+            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+            await waiter
 
     def put(self, message: Message) -> None:
         limits = self._limits
@@ -98,6 +105,9 @@ class Outbox:
         if self.client and self._queue and not self._writing:
             self._writing = True
             asyncio.get_running_loop().call_soon(self._write, self.client)
+        while self._waiters and not self._writing:
+            if not (waiter := self._waiters.pop()).cancelled():
+                waiter.set_result(None)
 
     def _write(self, client: Client) -> None:
         if client is not self.client or not client.is_open:
