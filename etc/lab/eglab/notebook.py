@@ -4,7 +4,7 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,6 +12,11 @@ import websocket
 
 from .kernel_socket import KernelSocket
 from .kube import Json
+
+
+def notices_in(messages: Iterable[Json]) -> list[str]:
+    """The code of each notice that the gateway wrote among these messages, in order."""
+    return [code for each in messages if (code := each["metadata"].get("eg_proxies", {}).get("notice"))]
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,11 @@ class Cell:
     def errors(self) -> list[Json]:
         """Each has `ename`, `evalue` and `traceback`."""
         return self._contents("error")
+
+    @property
+    def notices(self) -> list[str]:
+        """The codes of the gateway's notices, one for each message that carries one."""
+        return notices_in(self.messages)
 
     @property
     def reply(self) -> Json | None:
@@ -97,6 +107,11 @@ class Notebook:
             elif msg_type == "status" and message["content"]["execution_state"] == "idle":
                 self._idle.add(request)
             self._arrived.notify_all()
+
+    @property
+    def notices(self) -> list[str]:
+        """The codes of the gateway's notices so far, under any cell or none."""
+        return notices_in(list(self.messages))
 
     def close(self) -> None:
         self._socket.hang_up()
@@ -171,6 +186,10 @@ class Notebook:
 
         self._wait(found, timeout, f"a message of type {msg_type}")
         return self.messages[position]
+
+    def wait_for_notice(self, code: str, parent: str | None = None, timeout: float = 60) -> None:
+        """Wait for a notice with that code, under the request `parent` if one is given."""
+        self._wait(lambda: code in (self.cell(parent) if parent else self).notices, timeout, f"the notice {code}")
 
     def _wait(self, condition: Callable[[], object], timeout: float, what: str) -> None:
         with self._arrived:
