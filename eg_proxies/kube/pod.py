@@ -74,6 +74,11 @@ class Pod:
         return self.main.running and bool(self.ip)
 
     @property
+    def holds_its_address(self) -> bool:
+        """Whether a signal to its address would reach it. That of a pod which vanished unwatched may be another's."""
+        return not self.stopped and (self.deleting or not self.gone)
+
+    @property
     def stopped(self) -> bool:
         """Whether the kubelet has reported that none of its processes runs, or ever will."""
         if any(container.running for container in (self.main, *self.sidecars, *self.inits)):

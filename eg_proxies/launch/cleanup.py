@@ -7,7 +7,7 @@ from logging import Logger
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.kube.api import ApiError
-from eg_proxies.kube.deletion import PodDeletion
+from eg_proxies.kube.deletion import GRACE, PodDeletion
 from eg_proxies.kube.objects import remove_application, remove_companions
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
@@ -19,6 +19,7 @@ from eg_proxies.model.types import Json
 from eg_proxies.telemetry.metrics import Metrics
 
 STUCK_WITHOUT_TIMEOUT = 300.0  # when a pod counts as stuck if `deletion_timeout` is off
+KUBELET_LAG = 5.0  # after a grace period, to kill the pod and report that
 
 
 class Cleanup:
@@ -40,7 +41,7 @@ class Cleanup:
         self._settings = settings
         self._footprint = footprint
         self._is_exclusive = is_exclusive
-        self._doomed: set[str] = set()
+        self._doomed: dict[str, tuple[int, float]] = {}  # by UID: the grace that it had already, and when it was seen
         self._deletion = PodDeletion(pods, self._is_doomed)
         self._trouble = ""
         self.requested = asyncio.Event()  # the API server has taken the first deletions
@@ -52,7 +53,7 @@ class Cleanup:
     def describe(self) -> str:
         stuck = self.remaining()
         name = stuck[0].name if stuck else self._footprint.pod_name
-        why = self._trouble or (f"node {stuck[0].node} has not reported it stopped" if stuck else "no answer")
+        why = self._trouble or (self._why_left(stuck[0]) if stuck else "no answer")
         return f"Pod {name} is not confirmed gone after {duration_label(self._patience)} ({why})"
 
     async def run(self, metrics: Metrics) -> None:
@@ -113,8 +114,18 @@ class Cleanup:
 
     def _is_doomed(self, pod: Pod) -> bool:
         if self._footprint.may_have_pods and (self._is_exclusive() or pod.name == self._footprint.pod_name):
-            self._doomed.add(pod.uid)
+            self._doomed.setdefault(pod.uid, (pod.grace, asyncio.get_running_loop().time()))
         return pod.uid in self._doomed
+
+    def _is_in_grace(self, pod: Pod) -> bool:
+        """Whether it may still use the grace of an earlier deletion. Ours shortens that on paper, but ends no hook."""
+        grace, since = self._doomed[pod.uid]
+        return grace > GRACE and asyncio.get_running_loop().time() < since + grace + KUBELET_LAG
+
+    def _why_left(self, pod: Pod) -> str:
+        if self._is_in_grace(pod):
+            return f"it was given {duration_label(self._doomed[pod.uid][0])} to stop, and may need all of that"
+        return f"node {pod.node} has not reported it stopped"
 
     def _is_companion(self, item: Json) -> bool:
         made_for = item["metadata"].get("annotations", {}).get(LAUNCH_ANNOTATION)

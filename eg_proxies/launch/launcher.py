@@ -143,8 +143,12 @@ class Launch:
             self._reservation.release()
 
     def abandon(self) -> None:
-        if self._connection:
-            self._connection.close()
+        """Kill the kernel if it has answered, or its preStop hook would hold the pod, and close the connection."""
+        connection, self._connection = self._connection, None
+        if connection and self.pod and self.pod.holds_its_address:
+            self._launcher.tasks.spawn(connection.kill()).add_done_callback(lambda _: connection.close())
+        elif connection:
+            connection.close()
 
     async def _steps(self, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
         launcher, plan, kernel_id = self._launcher, self._plan, self._pods.kernel_id

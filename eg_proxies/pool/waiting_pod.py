@@ -116,8 +116,6 @@ class WaitingPod:
         """It returns once the kubelet has confirmed that."""
         cluster, settings = self._cluster, self._plan.settings.kernel
         tasks, metrics = cluster.launcher.tasks, cluster.launcher.metrics
-        if self.launched and not (self._pod.gone or self._pod.stopped):  # or its address may be another's by now
-            tasks.spawn(self.launched.connection.kill())
         if self._launch:
             self._launch.abandon()
             cleaner = PodCleaner(cluster.log, tasks, metrics, self._pods, lambda: settings, lambda: True, lambda: None)

@@ -15,7 +15,7 @@ from eg_proxies.manifests.names import INSTALLATION_LABEL, LAUNCH_ANNOTATION
 from eg_proxies.model.tasks import Tasks
 from eg_proxies.telemetry.metrics import Metrics
 
-from ..builders import terminated
+from ..builders import raw_pod, terminated
 from ..fake_api import DOWN
 
 pytestmark = pytest.mark.looptime
@@ -52,6 +52,16 @@ async def test_an_unexpected_error_confirms_nothing_and_the_deletion_goes_on(api
     await kernel.cleaner.delete_all(**EVERYTHING)
     assert (api.objects, kernel.cleaner.stuck_pods) == ({}, [])
     assert caplog.text.count("unexpected error") == 1
+
+
+async def test_a_node_is_named_only_once_the_grace_period_of_an_eviction_is_over(api, kernel):
+    evicted = raw_pod(deleting=True, node="the-node")
+    evicted["metadata"]["deletionGracePeriodSeconds"] = 60
+    kernel.pods.observe(api.put(path("pods", "team", "jo-1"), evicted))
+    assert not await kernel.cleaner.wait(31)
+    assert "the-node" not in f"{kernel.cleaner.not_confirmed()} {kernel.cleaner.stuck_reason}"
+    assert not await kernel.cleaner.wait(40)
+    assert "the-node" in kernel.cleaner.stuck_reason
 
 
 @pytest.mark.logs_unexpected_error("background task")
