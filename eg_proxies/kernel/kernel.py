@@ -340,7 +340,7 @@ class Kernel:
         if state in PODLESS and self.router.wants_pod and not self.record.lost_state:
             return Wake()
         if state is State.RUNNING:
-            differs = bool(self.current.termination() or self.current.strays())
+            differs = bool(self.current.termination()) or not all(map(self.cleaner.deletes, self.current.strays()))
         else:
             unblocked = self.record.awaits_deletion and not (self.cleaner.busy or self.cleaner.pods_left)
             differs = (state in IN_TRANSITION and self.session.is_open) or self.cleaner.overlooks_pod() or unblocked

@@ -40,7 +40,7 @@ from eg_proxies.messaging.notices import Outlook
 from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import log_unexpected, poll_until, within
+from eg_proxies.model.tasks import log_unexpected, poll_until
 from eg_proxies.model.types import Clock
 from eg_proxies.model.variables import Save
 from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoreError
@@ -50,7 +50,6 @@ from eg_proxies.sessions.turns import NoTurn, Turns
 from eg_proxies.telemetry.recorder import Recorder
 from eg_proxies.telemetry.records import FailureEvent
 
-STRAY_WAIT = 30.0
 DELETE_PATIENCE = 5.0  # for the lock
 LATE_CREATE = 5.0  # how long after the API server answers again a create that got no reply may still land
 LAST_OUTPUT = 5.0  # a cell's reply may overtake its output
@@ -206,8 +205,7 @@ class Lifecycle:
         elif self.record.state is not State.RUNNING:
             self.cleaner.delete_pods(again=self.cleaner.overlooks_pod())
         elif (termination := self.current.termination()) is None:
-            with suppress(asyncio.TimeoutError):
-                await within(STRAY_WAIT, self.cleaner.delete_strays(self.current.strays()))
+            self.cleaner.delete_strays(self.current.strays())
         elif termination.cause is Cause.OVER_CEILING:
             self.steps.stop_pod(termination, notices.stopped(termination, self.record.home))
             self.steps.give_up(termination.message)

@@ -13,8 +13,7 @@ from eg_proxies.kube.namespaces import remove_namespace
 from eg_proxies.kube.objects import remove_claims
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.kube.retries import any_error, persistently
-from eg_proxies.launch.cleanup import Cleanup
+from eg_proxies.launch.cleanup import Cleanup, Effort
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, within
@@ -46,6 +45,7 @@ class PodCleaner:
         self.footprint = Footprint("")
         self._cleanup: Cleanup | None = None  # of that footprint, once it has begun
         self._task: asyncio.Future[None] | None = None
+        self._strays: dict[str, Effort] = {}  # by UID
 
     @property
     def pods_left(self) -> list[Pod]:
@@ -58,7 +58,9 @@ class PodCleaner:
 
     @property
     def stuck_reason(self) -> str:
-        return f"{self._cleanup.describe()}." if self._cleanup and self.stuck_pods else ""
+        if self._cleanup and self.stuck_pods:
+            return f"{self._cleanup.describe()}."
+        return next(filter(None, map(self._stray_trouble, self._pods.present())), "")
 
     @property
     def busy(self) -> bool:
@@ -93,9 +95,17 @@ class PodCleaner:
             self._cleanup.remaining()  # which takes note of the pods while no other replica can add one
         return task
 
-    async def delete_strays(self, strays: list[Pod]) -> None:
-        uids = {pod.uid for pod in strays}
-        await persistently(when=any_error)(PodDeletion(self._pods, lambda pod: pod.uid in uids).request)
+    def delete_strays(self, strays: list[Pod]) -> None:
+        """Delete a running kernel's other pods in the background, and pass over those that it `deletes` already.
+
+        The caller must hold the kernel's lock when it first names a pod, or that may be another replica's new one.
+        """
+        self._strays = {uid: effort for uid, effort in self._strays.items() if self._pods.get(uid)}
+        self._strays |= {pod.uid: self._delete_stray(pod) for pod in strays if not self.deletes(pod)}
+
+    def deletes(self, pod: Pod) -> bool:
+        """Whether that stray is being dealt with, so that nobody need ask again."""
+        return pod.uid in self._strays
 
     async def wait(self, timeout: float | None) -> bool:
         """Delete the pods, and return whether that was confirmed in time. If not, the deletion goes on."""
@@ -137,11 +147,26 @@ class PodCleaner:
         assert cleanup
         await cleanup.requested.wait()
         if owns_namespace:
-            await cleanup.keep_trying(namespace_too)
+            await cleanup.effort.keep_trying(namespace_too)
         await deleted
         await self.wait(None)
         if self.footprint.claims:
-            await cleanup.keep_trying(claims_too)
+            await cleanup.effort.keep_trying(claims_too)
+
+    def _delete_stray(self, pod: Pod) -> Effort:
+        def report() -> None:
+            self._log.warning("eg-proxies: kernel %s: %s", self._pods.kernel_id, self._stray_trouble(pod))
+            self._on_change()
+
+        deletion = PodDeletion(self._pods, lambda each: each.uid == pod.uid)
+        effort = Effort(self._log, self._pods.kernel_id, deletion, report)
+        self._tasks.spawn(effort.keep_trying(deletion.request))
+        return effort
+
+    def _stray_trouble(self, pod: Pod) -> str:
+        if not ((effort := self._strays.get(pod.uid)) and effort.trouble):
+            return ""
+        return f"Stray pod {pod.name} cannot be deleted ({effort.trouble}). The gateway keeps trying."
 
     @property
     def _forces(self) -> bool:

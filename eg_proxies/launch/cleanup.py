@@ -22,6 +22,51 @@ STUCK_WITHOUT_TIMEOUT = 300.0  # when a pod counts as stuck if `deletion_timeout
 KUBELET_LAG = 5.0  # after a grace period, to kill the pod and report that
 
 
+class Effort:
+    """Repeats calls that delete something, with back-off, and keeps what stands in their way as `trouble`."""
+
+    def __init__(
+        self, log: Logger, kernel_id: str, deletion: PodDeletion, on_trouble: Callable[[], None] = lambda: None
+    ) -> None:
+        self._log = log
+        self._kernel_id = kernel_id
+        self._deletion = deletion
+        self._on_trouble = on_trouble  # called when `trouble` begins
+        self._has_logged_bug = False
+        self.trouble = ""
+
+    async def keep_trying(self, call: Callable[[], Awaitable[object]]) -> None:
+        """Repeat the call until it works, or is refused with no pod left, as where the gateway never had rights."""
+        doubted = 0  # how many more refusals may be an outage's last effects
+
+        async def attempt() -> None:
+            try:
+                await call()
+            except ApiError:
+                raise
+            except Exception as error:  # such as a reply that cannot be read, which is as good as none
+                if not self._has_logged_bug:
+                    self._has_logged_bug = True
+                    log_unexpected(self._log, "deleting, and tries again", error)
+                raise ApiError(0, f"unexpected {type(error).__name__}") from None
+
+        def worth_repeating(error: ApiError) -> bool:
+            nonlocal doubted
+            doubted = MAX_REFUSALS if error.retryable else doubted - 1
+            return doubted > 0 or bool(self._deletion.remaining())
+
+        def note(error: ApiError) -> None:
+            is_new, self.trouble = not self.trouble, str(error)
+            if is_new:
+                self._on_trouble()
+
+        try:
+            await persistently(note, worth_repeating)(attempt)
+        except ApiError as error:
+            self._log.warning("eg-proxies could not clean up after kernel %s: %s", self._kernel_id, error)
+        self.trouble = ""
+
+
 class Cleanup:
     """While `is_exclusive()` holds, no other replica can start a pod, so this deletes every pod of the kernel.
 
@@ -43,7 +88,7 @@ class Cleanup:
         self._is_exclusive = is_exclusive
         self._doomed: dict[str, tuple[int, float]] = {}  # by UID: the grace that it had already, and when it was seen
         self._deletion = PodDeletion(pods, self._is_doomed)
-        self._trouble = ""
+        self.effort = Effort(log, pods.kernel_id, self._deletion)
         self.requested = asyncio.Event()  # the API server has taken the first deletions
         self.overdue = self._was_stuck = False
 
@@ -53,7 +98,7 @@ class Cleanup:
     def describe(self) -> str:
         stuck = self.remaining()
         name = stuck[0].name if stuck else self._footprint.pod_name
-        why = self._trouble or (self._why_left(stuck[0]) if stuck else "no answer")
+        why = self.effort.trouble or (self._why_left(stuck[0]) if stuck else "no answer")
         return f"Pod {name} is not confirmed gone after {duration_label(self._patience)} ({why})"
 
     async def run(self, metrics: Metrics) -> None:
@@ -77,36 +122,7 @@ class Cleanup:
             self._log.info("eg-proxies: the stuck pod of kernel %s has gone.", self._pods.kernel_id)
         if footprint.has_companions:
             api, namespace, kernel_id = self._pods.api, self._pods.namespace, self._pods.kernel_id
-            await self.keep_trying(lambda: remove_companions(api, namespace, kernel_id, self._is_companion))
-
-    async def keep_trying(self, call: Callable[[], Awaitable[object]]) -> None:
-        """It gives up only if the API server refuses and no pod is left, as where the gateway never had rights."""
-        doubted = 0  # how many more refusals may be an outage's last effects
-
-        async def attempt() -> None:
-            try:
-                await call()
-            except ApiError:
-                raise
-            except Exception as error:  # such as a reply that cannot be read, which is as good as none
-                words = f"unexpected {type(error).__name__}"
-                if words != self._trouble:
-                    log_unexpected(self._log, "deleting, and tries again", error)
-                raise ApiError(0, words) from None
-
-        def worth_repeating(error: ApiError) -> bool:
-            nonlocal doubted
-            doubted = MAX_REFUSALS if error.retryable else doubted - 1
-            return doubted > 0 or bool(self.remaining())
-
-        def note(error: ApiError) -> None:
-            self._trouble = str(error)
-
-        try:
-            await persistently(note, worth_repeating)(attempt)
-        except ApiError as error:
-            self._log.warning("eg-proxies could not clean up after kernel %s: %s", self._pods.kernel_id, error)
-        self._trouble = ""
+            await self.effort.keep_trying(lambda: remove_companions(api, namespace, kernel_id, self._is_companion))
 
     @property
     def _patience(self) -> float:
@@ -143,7 +159,7 @@ class Cleanup:
             self._log.warning("eg-proxies: %s. It is stuck, and belongs to %s.", self.describe(), where)
 
     async def _remove_pods(self) -> None:
-        await self.keep_trying(self._deletion.request)
+        await self.effort.keep_trying(self._deletion.request)
         self.requested.set()
         force = self._settings.on_deletion_timeout == "force" and self._settings.deletion_timeout
         try:
@@ -151,9 +167,9 @@ class Cleanup:
         except asyncio.TimeoutError:
             for pod in self.remaining():
                 self._log.warning("eg-proxies forces pod %s away. Its processes may still run.", pod.name)
-            await self.keep_trying(self._deletion.force)
+            await self.effort.keep_trying(self._deletion.force)
 
     async def _confirm(self) -> None:
         if name := self._footprint.application:  # first, or its operator could make more pods
-            await self.keep_trying(lambda: remove_application(self._pods.api, self._pods.namespace, name))
-        await self.keep_trying(self._deletion.confirm)
+            await self.effort.keep_trying(lambda: remove_application(self._pods.api, self._pods.namespace, name))
+        await self.effort.keep_trying(self._deletion.confirm)
