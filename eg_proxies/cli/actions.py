@@ -124,7 +124,7 @@ def _plan(request: _Request, kernel: Json) -> str:
         return "skip: it has no pod already"
     if kernel["busy"] and not request.force:
         return "skip: it is busy (see --force)"
-    saves = kernel.get("saves_variables")  # which is not known of a kernel that an earlier release started
+    saves = kernel.get("saves_variables")  # which not every session says
     variables = "" if saves is None else f", and {'save' if saves else 'LOSE'} its variables"
     return f"{'interrupt, ' if kernel['busy'] else ''}suspend{variables}"
 

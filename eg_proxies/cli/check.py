@@ -78,6 +78,8 @@ def judge(name: str, folder: Path | None, gateway: GatewayConfig) -> tuple[Verdi
     verdict, found, flavour = Verdict(str(folder or name)), None, gateway.flavours.entries.get(name)
     flavoured = flavour.config if flavour else {}
     try:
+        if gateway.flavours.unreadable and folder and not folder.exists():
+            raise Refusal(f"It is no folder, and no flavour can be read: {gateway.flavours.unreadable}")
         spec = sources.offered(name, folder, gateway)
         verdict.display_name = spec.document.get("display_name")
         verdict.warnings += surprises.in_file(spec.folder, spec.document)

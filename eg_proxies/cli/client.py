@@ -34,7 +34,7 @@ AdminToken = Annotated[
 _REMEDIES = {
     401: "refused the token. Give its EG_AUTH_TOKEN with --token, or its admin_token with --admin-token.",
     404: "lacks this eg-proxies route. The routes appear at the first launch of a managed kernel, or at start-up with "
-    "ManagedMappingKernelManager. If it has a base URL, add that to --url. If it runs an earlier release, upgrade it.",
+    "ManagedMappingKernelManager. If it has a base URL, add that to --url.",
 }
 
 

@@ -1,6 +1,5 @@
 """`eg-proxies history`."""
 
-from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -44,14 +43,12 @@ def history(
 
 
 def _why_none(client: Client, user: str | None) -> str:
-    with suppress(Refusal):  # an earlier release has no such route
-        extent = client.object("history/extent", {"user": user} if user else {}, "oldest")
-        if extent["oldest"] is None:
-            started = moment_label(extent["gateway_started"])
-            return f" The history is empty, and this gateway has kept it since {started} UTC. {WHY_SHORT}"
-        hint = did_you_mean("--user", extent["near_users"])
-        return f" The history goes back to {moment_label(extent['oldest'])} UTC.{hint}"
-    return ""
+    extent = client.object("history/extent", {"user": user} if user else {}, "oldest")
+    if extent["oldest"] is None:
+        started = moment_label(extent["gateway_started"])
+        return f" The history is empty, and this gateway has kept it since {started} UTC. {WHY_SHORT}"
+    hint = did_you_mean("--user", extent["near_users"])
+    return f" The history goes back to {moment_label(extent['oldest'])} UTC.{hint}"
 
 
 def _seconds(since: str) -> str:

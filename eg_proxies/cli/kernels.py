@@ -50,10 +50,8 @@ def given(**filters: str | None) -> dict[str, str]:
 
 def matching(wanted: KernelFilter, everything: list[Json]) -> list[Json]:
     if wanted.node and (unplaced := sum(row["state"] == "running" and not row["node"] for row in everything)):
-        why = "An earlier release started them, and this replica has not loaded them"
-        say(
-            f"Warning: the node of {unplaced} of the kernels is not known. {why}. Ask the other replicas too.", err=True
-        )
+        why = "Their sessions name none, and this replica has not loaded them. Ask the other replicas too"
+        say(f"Warning: the node of {unplaced} of the kernels is not known. {why}.", err=True)
     return list(filter(wanted.matches, everything))
 
 
@@ -72,16 +70,15 @@ def idle_cell(kernel: Json) -> str:
 
 
 def _row(kernel: Json) -> list[str]:
-    """A gateway with an earlier release sends fewer keys."""
-    used, limit = kernel.get("memory_used"), kernel["limit"]
+    used, limit = kernel["memory_used"], kernel["limit"]
     return [
         *(kernel[key] or "" for key in ("user", "kernelspec", "id", "pod", "state")),
         memory_cell(limit),
-        memory_cell(kernel.get("request")),
+        memory_cell(kernel["request"]),
         memory_cell(used) + (f" ({used / limit:.0%})" if used and limit else ""),
-        memory_cell(kernel.get("memory_peak")),
-        kernel.get("node") or "",
+        memory_cell(kernel["memory_peak"]),
+        kernel["node"] or "",
         idle_cell(kernel),
         time_cell(kernel["time_left"]),
-        kernel["reason"] or (f"Not culled: {kernel['kept_by']}." if kernel.get("kept_by") else ""),
+        kernel["reason"] or (f"Not culled: {kernel['kept_by']}." if kernel["kept_by"] else ""),
     ]

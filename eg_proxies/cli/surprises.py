@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from eg_proxies.cli import kernel_json
-from eg_proxies.config.precedence import FLAVOURS, GATEWAY_KEYS, Origin, variable
-from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS, GatewaySettings
+from eg_proxies.config.precedence import FLAVOURS, GATEWAY_KEYS
+from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS
 from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.manifests.pod import DO_NOT_DISRUPT, OwnerMetadata, standard_pod
 from eg_proxies.model.errors import quoted
@@ -34,9 +34,6 @@ def in_policy(document: Json, found: DryRun, chosen: Json) -> Iterator[str]:
         if name not in chosen:
             ours, theirs = (SETTINGS[name].describe(value) for value in (plan.settings.value(name), theirs))
             yield f"The kernelspec's {name}, {ours}, overrides the operator's {theirs}. Change it in {FLAVOURS}."
-    for name, origin in plan.settings.origins.items():
-        if origin is Origin.KERNELSPEC and SETTINGS[name].group is GatewaySettings:
-            yield f"{name} is a setting of the whole gateway. It works here too, but belongs in {variable(name)}."
     for name in found.unchecked:
         yield f"{name} depends on a variable that the client sends, so it is checked only at a start."
     yield from _in_pod(plan)

@@ -12,6 +12,8 @@ from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import memory_text
 from eg_proxies.model.errors import quoted
 
+MAX_COLUMN_WIDTH = 64  # which holds any Kubernetes name
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ConfigFile = Annotated[
     Path | None,
@@ -35,9 +37,11 @@ def print_json(value: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], indent: str = "") -> None:
-    """One line a row and nothing cut off, so that grep works."""
+    """Print one line a row and cut nothing off, so that grep works. A very long cell widens only its own row."""
     lines = [[plain(cell) or "-" for cell in row] for row in (header, *rows)]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    widths = [
+        max(each for each in map(_width, column) if each <= MAX_COLUMN_WIDTH) for column in zip(*lines, strict=True)
+    ]
     for line in lines:
         cells = (cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True))
         say(indent + "  ".join(cells).rstrip())

@@ -132,8 +132,6 @@ class Trials:
 
 
 def _changed(plan: Plan, variables: Mapping[str, str], values: Mapping[str, bool]) -> Plan:
-    settings = plan.settings
-    for name, value in values.items():
-        settings = settings.with_value(name, value)
+    settings = plan.settings.overridden(values, "the trial")
     start = replace(plan.start, env={**plan.start.env, **variables})
     return plan_launch(replace(plan.kernelspec, settings=settings), start, plan.rules, None)

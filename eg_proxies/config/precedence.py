@@ -1,4 +1,11 @@
-"""Where each setting's value comes from: the kernelspec, traitlets config, the environment, the default."""
+"""Where each setting's value comes from: a subclass, the kernelspec, traitlets config, the environment, the default.
+
+Only `Settings.kernel` differs between kernels. The other parts are read from the operator's config and environment
+alone, so that they are the same throughout one gateway.
+
+Reading never fails. A mistake becomes the `problem`, which refuses every launch, while the values that could be read
+still apply to the kernels that exist. So a mistake costs no running kernel.
+"""
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,19 +33,18 @@ FLAVOURS = "EG_PROXIES_KERNELSPECS"
 GATEWAY_KEYS = ("image_name", "executor_image_name", "authorized_users", "unauthorized_users", "port_range")
 KUBERNETES = "ManagedKubernetesProcessProxy"
 SPARK_OPERATOR = "ManagedSparkOperatorProcessProxy"
-
-# A value that cannot be read may have been meant for any setting. These defaults then cost no running kernel.
-_CAUTIOUS_DEFAULTS = {"idle_action": "suspend", "keep_kernels_on_exit": True}
+_IN_CONFIG = "the gateway's traitlets config"
 
 
 class Origin(IntEnum):
     """Strongest first."""
 
     REQUEST = 0
-    KERNELSPEC = 1
-    CONFIG = 2
-    ENVIRONMENT = 3
-    DEFAULT = 4
+    SUBCLASS = 1
+    KERNELSPEC = 2
+    CONFIG = 3
+    ENVIRONMENT = 4
+    DEFAULT = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +71,24 @@ class Settings:
     def value(self, name: str) -> Any:
         return getattr(getattr(self, _PARTS[SETTINGS[name].group]), name)
 
-    def with_value(self, name: str, typed: object) -> "Settings":
-        value = None if typed is None else _parsed(name, typed, "the process proxy's code")
-        part = _PARTS[SETTINGS[name].group]
-        return replace(self, **{part: replace(getattr(self, part), **{name: value})})
+    def overridden(self, overrides: Mapping[str, object], where: str) -> "Settings":
+        """A copy with other values for some of the kernel's settings. None is the default. Raises a Refusal."""
+        values: Json = {}
+        for name, typed in overrides.items():
+            if problem := _key_problem(str(name), list(KERNELSPEC_SETTINGS), where):
+                raise Refusal(problem)
+            values[name] = SETTINGS[name].default if is_blank(typed) else _parsed(name, typed, where)
+        origins = {**self.origins, **dict.fromkeys(values, Origin.SUBCLASS)}
+        return replace(self, kernel=replace(self.kernel, **values), origins=origins)
+
+    def cautious(self) -> "Settings":
+        """A copy that keeps kernels, for when some values are not known. Mending those takes the gateway's restart."""
+        is_given = self.origin("idle_action") is not Origin.DEFAULT
+        kernel = self.kernel if is_given else replace(self.kernel, idle_action="suspend")
+        return replace(self, kernel=kernel, gateway=replace(self.gateway, keep_kernels_on_exit=True))
+
+    def with_problem(self, problem: str) -> "Settings":
+        return replace(self.cautious(), problem=self.problem or problem) if problem else self
 
 
 _PARTS: dict[type, str] = {
@@ -84,9 +104,16 @@ def variable(name: str) -> str:
 
 
 def traitlets_values(config: Mapping[str, Any], subclasses: Iterable[str] = ()) -> Json:
-    """Our part of a gateway's traitlets config. As in traitlets, a subclass's section beats those of its bases."""
-    sections = ("Settings", KUBERNETES, *subclasses)
-    return {name: value for section in sections for name, value in config.get(section, {}).items()}
+    """Our part of a gateway's traitlets config. As in traitlets, a subclass's section beats those of its bases.
+
+    A setting in a section that cannot hold it keeps that section in its key, for `resolve` to refuse.
+    """
+    values = {f"Settings.{name}": value for name, value in config.get("Settings", {}).items() if name in SETTINGS}
+    for section in (KUBERNETES, *subclasses):
+        for name, value in config.get(section, {}).items():
+            is_misplaced = section != KUBERNETES and name in SETTINGS and name not in KERNELSPEC_SETTINGS
+            values[f"{section}.{name}" if is_misplaced else name] = value
+    return values
 
 
 def resolve(kernelspec: Mapping[str, Any], config: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
@@ -98,7 +125,7 @@ def resolve(kernelspec: Mapping[str, Any], config: Mapping[str, Any], environ: M
         given = {}
         for origin, typed, where in (
             (Origin.KERNELSPEC, kernelspec.get(name) if name in KERNELSPEC_SETTINGS else None, "the kernelspec"),
-            (Origin.CONFIG, config.get(name), "the gateway's traitlets config"),
+            (Origin.CONFIG, config.get(name), _IN_CONFIG),
             (Origin.ENVIRONMENT, environ.get(variable(name)), variable(name)),
         ):
             try:
@@ -114,22 +141,19 @@ def resolve(kernelspec: Mapping[str, Any], config: Mapping[str, Any], environ: M
         values[name], origins[name] = given[winner], winner
         if winner is Origin.KERNELSPEC and (others := [value for value in given.values() if value != given[winner]]):
             shadowed[name] = others[0]
-    if problems:
-        values = _CAUTIOUS_DEFAULTS | values
 
     def filled(group: type[Group]) -> Group:
         return group(**{item.name: values[item.name] for item in fields(group) if item.name in values})
 
     groups = filled(KernelSettings), filled(GatewaySettings), filled(AccessSettings), filled(MessageLimits)
-    return Settings(*groups, origins, shadowed, next(iter(problems), ""))
+    return Settings(*groups, origins, shadowed, "").with_problem(next(iter(problems), ""))
 
 
 def resolve_access(config: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     """Only `access` is filled in. It holds for other proxies' kernels too, which a mistake elsewhere must not stop."""
     names = [item.name for item in fields(AccessSettings)]
-    return resolve(
-        {}, {name: config.get(name) for name in names}, {name: environ.get(name, "") for name in map(variable, names)}
-    )
+    given = {key: value for key, value in config.items() if key.rpartition(".")[2] in names}
+    return resolve({}, given, {name: environ.get(name, "") for name in map(variable, names)})
 
 
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
@@ -173,15 +197,19 @@ def check_kernelspec_key(key: str, also: Iterable[str] = ()) -> None:
 def _key_problem(key: str, known: list[str], where: str = "") -> str:
     if key in known:
         return ""
+    source = where and f" It is set in {where}."
     if key in SETTINGS:
-        return f"{key} holds for the whole gateway, so a kernelspec cannot set it. Set {variable(key)} there."
-    return f"Unknown setting {quoted(key)}.{_suggestion(key, known)}" + (where and f" It is set in {where}.")
+        return f"{key} holds for the whole gateway, and not for some kernels. Set {variable(key)} there.{source}"
+    section, _, name = key.rpartition(".")
+    if section and name in SETTINGS and where == _IN_CONFIG:
+        return f"c.{key} is not read. Write c.{KUBERNETES}.{name} in its place.{source}"
+    return f"Unknown setting {quoted(key)}.{_suggestion(key, known)}{source}"
 
 
 def _key_problems(kernelspec: Mapping[str, Any], config: Mapping[str, Any]) -> Iterator[str]:
     for given, known, where in (
         (kernelspec, [*KERNELSPEC_SETTINGS, *GATEWAY_KEYS], "the kernelspec's process_proxy.config"),
-        (config, list(SETTINGS), "the gateway's traitlets config"),
+        (config, list(SETTINGS), _IN_CONFIG),
     ):
         yield from filter(None, (_key_problem(key, known, where) for key in given))
     for key in GATEWAY_KEYS:

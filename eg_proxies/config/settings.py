@@ -63,7 +63,7 @@ class MessageLimits:
 
 @dataclass(frozen=True, slots=True)
 class GatewaySettings:
-    """What concerns the whole gateway. A kernelspec may still set one of these, for its own kernels."""
+    """What concerns the whole gateway. Only the operator sets these."""
 
     max_pending_launches: int = _setting(
         COUNT,
@@ -249,7 +249,7 @@ class KernelSettings:
 @dataclass(frozen=True, slots=True)
 class Setting:
     name: str
-    group: type  # which of the three classes above declares it
+    group: type  # which of the classes above declares it
     kind: Kind
     default: object
     meaning: str
@@ -263,4 +263,4 @@ SETTINGS = {
     for group in (KernelSettings, GatewaySettings, AccessSettings, MessageLimits)
     for item in fields(group)
 }
-KERNELSPEC_SETTINGS = {name: each for name, each in SETTINGS.items() if each.group in (KernelSettings, GatewaySettings)}
+KERNELSPEC_SETTINGS = {name: each for name, each in SETTINGS.items() if each.group is KernelSettings}

@@ -12,7 +12,8 @@ from eg_proxies.model.errors import Refusal, quoted
 T = TypeVar("T")
 
 MAX_VARIABLES = 512
-LONGEST_VARIABLE = 130_000  # bytes; Linux runs no program that has one over 128 KiB
+MAX_USERNAME = 256  # characters, which holds any email address
+MAX_VARIABLE_SIZE = 130_000  # bytes; Linux runs no program that has one over 128 KiB
 # A pod is one etcd value, which may have 1.5 MiB by default. The rest is left for the pod's other fields.
 MAX_VARIABLES_SIZE = 1_400_000  # bytes
 VOLUME_LISTS = ("KERNEL_VOLUMES", "KERNEL_VOLUME_MOUNTS")
@@ -63,8 +64,10 @@ def checked(env: Mapping[str, object]) -> dict[str, str]:
             raise Refusal(f"{quoted(name)} is not a variable name. Use letters, digits and underscores.")
         if re.search("[\0\ud800-\udfff]", value):
             raise Refusal(f"{name} holds a NUL or half a surrogate pair, which no process can be given.")
-        if len(value.encode()) > LONGEST_VARIABLE:
-            raise Refusal(f"{name} is longer than {LONGEST_VARIABLE} bytes, which no process can be given.")
+        if len(value.encode()) > MAX_VARIABLE_SIZE:
+            raise Refusal(f"{name} is longer than {MAX_VARIABLE_SIZE} bytes, which no process can be given.")
+    if (length := len(texts.get("KERNEL_USERNAME", ""))) > MAX_USERNAME:
+        raise Refusal(f"KERNEL_USERNAME has {length} characters, and the most is {MAX_USERNAME}.")
     kept = {
         name: value.strip() if name in LAUNCH_VARIABLES else value
         for name, value in texts.items()

@@ -1,13 +1,24 @@
-"""Applies `user_signing_key` and `managed_only` to every start on the gateway, whatever its process proxy."""
+"""Stands before every start on the gateway, whatever its process proxy.
+
+It applies `user_signing_key` and `managed_only`, and keeps a start from running with another request's variables.
+EG passes a request's `env` by binding it onto the shared kernel manager for as long as the start lasts, and for good
+if starts overlap. A request with no `env` then inherits it, and runs as that other user.
+
+With `class_name` alone we are loaded inside a start. It, and any that began before it, meet `check_if_missed`.
+"""
 
 import asyncio
+import gc
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from logging import Logger
 from typing import Any
+from weakref import WeakSet
 
-from enterprise_gateway.services.kernels.remotemanager import import_item
+from enterprise_gateway.services.kernels.handlers import MainKernelHandler
+from enterprise_gateway.services.kernels.remotemanager import RemoteKernelManager, import_item
 from jupyter_client.kernelspec import NATIVE_KERNEL_NAME, NoSuchKernel
 
 from eg_proxies.config.precedence import KUBERNETES, resolve_access, traitlets_values
@@ -22,14 +33,38 @@ from eg_proxies.telemetry.metrics import Metrics
 _CHECKED = ContextVar("eg_proxies_start_checked", default=False)
 
 
+class _RequestsOwn:
+    """The shared kernel manager as one request sees it. What EG binds on this stays with that request."""
+
+    def __init__(self, shared: Any) -> None:
+        self._shared = shared
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._shared, name)
+
+
+def _kernel_manager(handler: Any) -> Any:
+    return vars(handler).setdefault("_eg_proxies_manager", _RequestsOwn(handler.settings["kernel_manager"]))
+
+
+class _MissingKernelspec(Refused, NoSuchKernel):
+    """The route for kernels sends it as it is, and the route for sessions still knows it as Jupyter's own error."""
+
+
 class AccessGuard:
     def __init__(self, app: Any) -> None:
         self._app = app
         self._settings = resolve_access(traitlets_values(app.config), os.environ)
+        self._missed: WeakSet[Any] = WeakSet()  # the kernel managers of the starts that began before we were loaded
 
     def install(self, log: Logger, metrics: Metrics, on_refused: Callable[[str, object, Refusal], None]) -> None:
         """`on_refused` gets the kernelspec's name and the start's variables."""
         shared, cache = self._app.kernel_manager, self._app.kernel_spec_cache
+        MainKernelHandler.kernel_manager = property(_kernel_manager)
+        if isinstance(shared.start_kernel, partial):
+            shared.start_kernel = shared.start_kernel.func
+            # EG keeps no list of the managers that are starting.
+            self._missed.update(each for each in gc.get_objects() if issubclass(type(each), RemoteKernelManager))
         stock_start, stock_get, stock_list = shared.start_kernel, cache.get_kernel_spec, cache.get_all_specs
 
         async def start_kernel(*arguments: Any, **options: Any) -> Any:
@@ -47,6 +82,8 @@ class AccessGuard:
             _CHECKED.set(True)
             try:
                 return await stock_start(*arguments, **options)
+            except NoSuchKernel:
+                raise _MissingKernelspec(_not_installed(name, name == shared.default_kernel_name)) from None
             finally:
                 _CHECKED.set(False)
 
@@ -65,11 +102,18 @@ class AccessGuard:
             cache.get_kernel_spec, cache.get_all_specs = get_kernel_spec, get_all_specs
 
     def check_if_missed(self, manager: Any, env: object) -> None:
-        """With `class_name` alone we are loaded inside a start, which is then past the point where we check."""
-        if not _CHECKED.get():
-            self._check_user(env)
-            if self._settings.access.managed_only and not is_allowed(self._app, manager.kernel_name):
-                raise _not_offered(manager.kernel_name)
+        """Check a start that was past `start_kernel` when we were loaded. Raises a Refusal."""
+        if _CHECKED.get():
+            return
+        # Variables that were lent are the very object that the lender was launched with.
+        if env and any((each._launch_args or {}).get("env") is env for each in self._missed if each is not manager):
+            raise Refusal(
+                "The start has no env, and overlapped another user's start, whose variables it would have got. "
+                'Send it again, with "env" in its body.'
+            )
+        self._check_user(env)
+        if self._settings.access.managed_only and not is_allowed(self._app, manager.kernel_name):
+            raise _not_offered(manager.kernel_name)
 
     def _check_user(self, env: object) -> None:
         """The credentials are taken out of `env` itself, which Enterprise Gateway goes on to log, store and pass on."""
@@ -102,9 +146,18 @@ class AccessGuard:
 def _extends_ours(class_name: str) -> bool:
     try:
         bases = import_item(class_name).__mro__
+    except Refused:  # it names a path of ours that does not exist, as its start will say
+        return True
     except Exception:  # a site's module may raise anything as it loads
         return False
     return any(base.__name__ == KUBERNETES and base.__module__.startswith("eg_proxies.") for base in bases)
+
+
+def _not_installed(name: str, is_default: bool) -> Refusal:
+    message = f"Kernelspec {quoted(name)} is not installed. Pick one from the list of kernels."
+    if is_default:
+        message += " It is the default for a start that names none, which an operator sets in EG_DEFAULT_KERNEL_NAME."
+    return Refusal(message, 404, Failure.REFUSED)
 
 
 def _not_offered(name: str) -> Refusal:

@@ -5,19 +5,21 @@ Such a program runs its event loop only during its own calls, and may use a new 
 
 import asyncio
 import os
-from logging import Logger
+from typing import Any
 
+from eg_proxies.config.precedence import resolve, traitlets_values
 from eg_proxies.gateway.runtime import Runtime
 
 _runtimes: dict[asyncio.AbstractEventLoop, Runtime] = {}
 
 
-def library_runtime(log: Logger) -> Runtime:
+def library_runtime(manager: Any) -> Runtime:
     loop = asyncio.get_event_loop()
     for closed in [each for each in _runtimes if each.is_closed()]:
         del _runtimes[closed]
     if loop not in _runtimes:
-        _runtimes[loop] = Runtime(log, lambda: f"process:{os.getpid()}", None, None)
+        operator = resolve({}, traitlets_values(manager.config), os.environ)
+        _runtimes[loop] = Runtime(manager.log, operator, lambda: f"process:{os.getpid()}", None, None)
     return _runtimes[loop]
 
 

@@ -39,7 +39,7 @@ class KernelManagerAdapter:
     def __init__(self, manager: Any, runtime: Runtime) -> None:
         self._manager = manager
         self.runtime = runtime
-        self._in_gateway = runtime.guards is not None
+        self._in_gateway = runtime.guard is not None
         self._culling = False
         self.relaunch: Relaunch | None = None
         spec = manager.kernel_spec
@@ -65,8 +65,6 @@ class KernelManagerAdapter:
             plan = plan_for(proxy, command, env, None)
             record = KernelRecord(user=plan.user, namespace=plan.placement.namespace, first_name=plan.name)
             self._take_over(registry.add(self._options, plan.settings, record, self))
-            if self._in_gateway:
-                registry.sweep_for(plan.settings)
             if self.runtime.store:
                 self.runtime.store.keep(kernel_id, self._first_session(proxy, plan.user))
             await self.kernel.start(plan)
@@ -83,7 +81,6 @@ class KernelManagerAdapter:
         arguments = self._manager._launch_args
         self._manager._launch_args = {name: arguments[name] for name in ("env", "kernel_headers") if name in arguments}
         self._take_over(self.runtime.registry.revive(self._options, proxy.settings, stored, self))
-        self.runtime.registry.sweep_for(proxy.settings)
 
     async def restart(self, *_: object, **__: object) -> None:
         if not self._in_gateway and self.kernel.ending:  # a program may restart a kernel that has died
@@ -132,7 +129,7 @@ class KernelManagerAdapter:
 
     def check_launch(self, placement: Placement) -> None:
         proxy = self._manager.process_proxy
-        proxy.settings.checked()
+        proxy.configured_settings().checked()
         if not proxy.is_extended:  # a site's `launch_process` may supply what the kernelspec lacks
             with self._as_at_launch():
                 command, options = relaunch_arguments(self._manager)
@@ -220,7 +217,7 @@ class KernelManagerAdapter:
     def _kernel_on_this_loop(self) -> Kernel:
         """A program's earlier event loop has taken the kernel's tasks with it, so the kernel is taken up afresh."""
         if not self._in_gateway and self.runtime.loop is not asyncio.get_running_loop() and not self.kernel.ending:
-            earlier, self.runtime = self.kernel, library_runtime(self._manager.log)
+            earlier, self.runtime = self.kernel, library_runtime(self._manager)
             earlier.current.detach(None, None)
             self.kernel = self.runtime.registry.revive(self._options, earlier.settings, earlier.snapshot(), self)
         return self.kernel

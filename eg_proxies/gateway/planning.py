@@ -31,7 +31,7 @@ def plan_for(proxy: Any, command: list[str], env: dict[str, str], placement: Pla
         command=command,
         template=find_template(Path(spec.resource_dir)),
         uses_operator=isinstance(proxy, CustomResourceProcessProxy),
-        settings=proxy.settings,
+        settings=proxy.apply_overrides(env),
     )
     rules = GatewayRules(
         apply=partial(_apply_stock_rules, proxy),

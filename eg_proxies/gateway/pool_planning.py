@@ -41,11 +41,13 @@ async def plan_waiting_pod(app: Any, name: str) -> Plan | None:
         except Exception as error:  # reading a kernelspec and importing its class may raise anything
             raise Refusal(f"It cannot be loaded ({type(error).__name__}: {error}).") from None
         proxy = manager.process_proxy
-        if not (hasattr(proxy, "start_refusal") and proxy.settings.checked().kernel.warm_pool):
+        if not hasattr(proxy, "start_refusal"):
             return None
         proxy.authorized_users, proxy.unauthorized_users = set(), set()  # each claim's own start is checked
         manager.user_overrides = inherited_variables(manager) | {"KERNEL_USERNAME": POOL_USER}
         command, options = launch_arguments(manager, {"env": manager.user_overrides})
+        if not proxy.apply_overrides(options["env"]).checked().kernel.warm_pool:
+            return None
         return plan_for(proxy, command, options["env"], None)
     finally:
         unlink(manager)

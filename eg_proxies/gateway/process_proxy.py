@@ -3,16 +3,16 @@
 import asyncio
 import os
 import signal
-from abc import ABCMeta
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from enterprise_gateway.services.processproxies.crd import CustomResourceProcessProxy
 from enterprise_gateway.services.processproxies.k8s import KubernetesProcessProxy
-from traitlets import HasTraits, MetaHasTraits
 
 from eg_proxies.config.policy import Policy, ResourceLimits, decide
-from eg_proxies.config.precedence import Settings, resolve, traitlets_values
+from eg_proxies.config.precedence import Settings, resolve, traitlets_values, variable
+from eg_proxies.config.settings import KERNELSPEC_SETTINGS
 from eg_proxies.gateway.errors import as_refusal, as_reply
 from eg_proxies.gateway.manager_adapter import KernelManagerAdapter, adapter_of
 from eg_proxies.gateway.planning import plan_for
@@ -20,13 +20,14 @@ from eg_proxies.gateway.setup import runtime_for
 from eg_proxies.gateway.start_repairs import before_capturing_overrides, unlink
 from eg_proxies.kube.pod import Pod
 from eg_proxies.messaging.notices import refusal_with_help
-from eg_proxies.model.errors import Refusal
+from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import is_set_within
 from eg_proxies.model.types import Json
 from eg_proxies.sessions.record import KEY, KernelRecord, State, StoredSession, StoreError, our_part, read_session
 
-# The settings that are attributes of the proxy. Add none: a site's subclass may already use that name for itself.
-_ATTRIBUTES = {
+# A subclass that has one of these attributes means to change a setting, and must learn that it does not.
+# Add none: a subclass may use the name of any other setting for itself.
+_REFUSED_ATTRIBUTES = (
     *("deletion_timeout", "on_deletion_timeout", "wake_timeout", "breaker_threshold", "breaker_cooldown"),
     *("memory_request", "memory_limit", "max_memory_limit", "memory_warning", "cpu_request", "cpu_limit"),
     *("max_cpu_limit", "cull_idle_timeout", "max_cull_idle_timeout", "cull_connected", "cull_busy", "cull_warning"),
@@ -35,17 +36,13 @@ _ATTRIBUTES = {
     *("max_queued_launches", "history_path", "history_limit", "keep_kernels_on_exit", "orphan_grace", "installation"),
     *("max_output_size", "max_output_backlog", "max_offline_output", "max_message_size", "max_waiting_messages"),
     *("max_waiting_size", "max_connections"),
-}
+)
 
 
-class _Meta(MetaHasTraits, ABCMeta):
-    """A site's subclass may have traits of its own."""
-
-
-class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass=_Meta):
+class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
     """A fresh pod for each launch, confirmed deletion, limits, idle suspension and explained deaths.
 
-    The settings above are attributes, which a subclass may read, or set before the launch.
+    A subclass reads a setting with `setting`, and changes a kernel's settings in `override_settings`.
     """
 
     def __init__(self, kernel_manager: Any, proxy_config: Json) -> None:
@@ -54,27 +51,35 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass
         self.start_refusal: Refusal | None = None  # from a guard, raised later, where a failed start is cleaned up
         self._has_pod = False  # one whose deletion has not begun
         self.pod_gone = asyncio.Event()
-        self.settings = self._resolve(kernel_manager, proxy_config or {})
+        self.settings = self._configured = self._resolve(kernel_manager, proxy_config or {})
         self.response_socket = None  # EG needs it to refuse a bad port_range, before it has set it
         try:
             with as_refusal():
                 super().__init__(kernel_manager, {} if self.settings.problem else proxy_config or {})
         except Refusal as refusal:  # its launches are refused, but a kernel that runs must still be revived
-            self.settings = replace(self.settings, problem=str(refusal))
+            self.settings = self._configured = self.settings.with_problem(str(refusal))
             with as_reply(), as_refusal():
                 super().__init__(kernel_manager, {})
         self._runtime.responses.forget(self.kernel_id)  # until a pod is asked for
         before_capturing_overrides(kernel_manager, self._check_env)
 
-    def __getattribute__(self, name: str) -> Any:
-        if name in _ATTRIBUTES and "settings" in vars(self):
-            return self.settings.value(name)
-        return super().__getattribute__(name)
+    def __getattr__(self, name: str) -> Any:
+        advice = f' Read it with self.setting("{name}").' if name in _REFUSED_ATTRIBUTES else ""
+        raise AttributeError(f"{type(self).__name__} has no attribute {name}.{advice}")
 
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in _ATTRIBUTES and "settings" in vars(self):
-            name, value = "settings", self.settings.with_value(name, value)
-        super().__setattr__(name, value)
+    # For a site's subclass
+
+    def setting(self, name: str) -> Any:
+        """A setting's value, in bytes, cores or seconds. It includes the overrides once the launch has been planned."""
+        return self.settings.value(name)
+
+    def override_settings(self, env: Mapping[str, str]) -> Mapping[str, object]:
+        """Return the settings that this kernel gets in place of its kernelspec's, written as they would be there.
+
+        `env` has the start's variables over the kernelspec's. This runs on the event loop whenever a pod is planned,
+        and when a gateway takes a kernel over. So it must be quick, and must act on nothing.
+        """
+        return {}
 
     # What EG calls, and a site may extend
 
@@ -93,7 +98,7 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass
                 self.log.warning("eg-proxies could not launch kernel %s: %r", self.kernel_id, str(refusal))
                 if not adapter:  # the kernel records its own failed wakes and restarts
                     who = self.kernel_id, self.kernel_manager.kernel_name, kwargs["env"]
-                    self._runtime.start_refused(self.settings, *who, refusal)
+                    self._runtime.start_refused(*who, refusal)
                 if adapter or not (help_message := self.settings.kernel.help_message):
                     raise  # a notebook's notice gets the help as it is shown
                 raise Refusal(refusal_with_help(refusal, help_message), refusal.status, refusal.reason) from None
@@ -143,6 +148,7 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass
             stored = read_session({"process_info": process_info, "connection_info": connection_info})
             super().load_process_info(process_info)
             if self.kernel_id not in self._runtime.registry.kernels:  # or else it is still being deleted
+                self._override_for_revival()
                 stored = stored if KEY in process_info else self._completed(stored)
                 KernelManagerAdapter(manager, self._runtime).revive(self, stored)
                 store.revived(self.kernel_id, counts=stored.record.state is not State.ENDED)
@@ -151,17 +157,35 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass
         if (adapter := adapter_of(manager)) is None or adapter.kernel.ending:
             self.pod_gone.set()
             unlink(manager)
-        elif self.settings.problem:
-            self._runtime.warn_once(
-                f"the revived kernels of kernelspec {manager.kernel_name} get no new pods "
-                f"until it is mended and the gateway is restarted. {self.settings.problem}"
-            )
 
     # What the adapter calls
 
     @property
     def is_extended(self) -> bool:
         return type(self).launch_process is not ManagedKubernetesProcessProxy.launch_process
+
+    def configured_settings(self) -> Settings:
+        """The settings before any override. An attribute that is named after one is their `problem`."""
+        for name in (name for name in _REFUSED_ATTRIBUTES if hasattr(self, name)):
+            remedy = "Return it from override_settings" if name in KERNELSPEC_SETTINGS else f"Set {variable(name)}"
+            problem = f"{type(self).__name__} has the attribute {name}, which sets nothing. {remedy} in its place."
+            return self._configured.with_problem(problem)
+        return self._configured
+
+    def apply_overrides(self, env: Mapping[str, str]) -> Settings:
+        """Work out the settings of a kernel with these variables. Raises a Refusal."""
+        self.settings, where = self.configured_settings(), f"{type(self).__name__}.override_settings"
+        try:
+            with as_refusal():
+                overrides = {**self.override_settings(dict(env))}
+        except Refusal:
+            raise
+        except Exception as error:  # a site's code may raise anything, and its text may hold credentials
+            self.log.exception("eg-proxies got no settings from %s.", where)
+            why = f"{where} failed with {type(error).__name__}, which the gateway's log shows. Tell an operator."
+            raise Refusal(why, 500, Failure.REFUSED) from None
+        self.settings = self.settings.overridden(overrides, where)
+        return self.settings
 
     def pod_attached(self, record: KernelRecord, pod: Pod | None) -> None:
         """Fill the stock proxy's attributes, which subclasses use."""
@@ -186,11 +210,8 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass
     def _wait_off_the_loop(self) -> bool | None:
         async def stop() -> bool | None:
             self._ask_to_stop()
-            return (
-                None
-                if not self.kernel_pod_name or await is_set_within(self.pod_gone, self.deletion_timeout or None)
-                else False
-            )
+            timeout = self.settings.kernel.deletion_timeout or None
+            return None if not self.kernel_pod_name or await is_set_within(self.pod_gone, timeout) else False
 
         loop = self._runtime.loop
         if loop.is_running():
@@ -202,18 +223,24 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy, HasTraits, metaclass
         settings = resolve(kernelspec, traitlets_values(manager.config, [each.__name__ for each in ours]), os.environ)
         for name in settings.shadowed:
             self._runtime.warn_once(f"kernelspec {manager.kernel_name} shadows the operator's {name}.")
-        for name in _ATTRIBUTES:  # a subclass's own value, from its body or its constructor, is a default
-            default = getattr(self, name, None)
-            if default is not None and name not in settings.origins:
-                settings = settings.with_value(name, default)
         return settings
 
+    def _override_for_revival(self) -> None:
+        """Apply the overrides to a kernel that exists, which no mistake in them may cost."""
+        manager, warn = self.kernel_manager, self._runtime.warn_once
+        kernels = f"the revived kernels of kernelspec {manager.kernel_name}"
+        try:
+            self.apply_overrides(manager.kernel_spec.env | manager._launch_args.get("env", {}))
+        except Refusal as refusal:
+            self.settings = self.settings.cautious()
+            warn(f"{kernels} lack their overrides until their next pods. {refusal}")
+        if problem := self.settings.problem:
+            warn(f"{kernels} get no new pods until it is mended and the gateway is restarted. {problem}")
+
     def _check_env(self, env: object) -> None:
-        if self._runtime.guards and adapter_of(self.kernel_manager) is None:
-            leaks, access = self._runtime.guards
+        if self._runtime.guard and adapter_of(self.kernel_manager) is None:
             try:
-                leaks.check(self.kernel_manager, env)
-                access.check_if_missed(self.kernel_manager, env)
+                self._runtime.guard.check_if_missed(self.kernel_manager, env)
             except Refusal as refusal:
                 self.start_refusal = refusal
 

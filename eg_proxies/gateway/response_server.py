@@ -14,7 +14,6 @@ from enterprise_gateway.services.processproxies.processproxy import ResponseMana
 from tornado.iostream import IOStream
 from tornado.tcpserver import TCPServer
 
-from eg_proxies.gateway.compatibility import require
 from eg_proxies.launch.launcher import Report
 from eg_proxies.model.types import Json
 
@@ -26,7 +25,6 @@ class ResponseServer(TCPServer):
     def __init__(self) -> None:
         super().__init__(max_buffer_size=LARGEST_RESPONSE, read_chunk_size=4096)
         self._manager = ResponseManager.instance()
-        require(self._manager, "_connection_processor", "_response_socket", "_response_registry")
         self._ours: dict[str, Any] = {}
         self.address: str = self._manager.response_address
         self._manager._connection_processor.stop()

@@ -14,7 +14,6 @@ from enterprise_gateway.services.processproxies import k8s
 
 from eg_proxies.config.precedence import Settings
 from eg_proxies.gateway.access_guard import AccessGuard
-from eg_proxies.gateway.env_leak_guard import EnvLeakGuard
 from eg_proxies.gateway.response_server import response_server
 from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.kube.api import Api
@@ -31,7 +30,7 @@ from eg_proxies.pool.pool import Planner
 from eg_proxies.runtime.gauges import Gauges
 from eg_proxies.runtime.registry import KernelRegistry
 from eg_proxies.saves.stores import SaveStores, default_location
-from eg_proxies.telemetry.history import History
+from eg_proxies.telemetry.history import History, history_file
 from eg_proxies.telemetry.metrics import Metrics
 from eg_proxies.telemetry.records import FailureEvent
 
@@ -39,14 +38,15 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Runtime:
-    """`endpoint` tells this process from others on its host. A program that is no gateway has no guards and no pool."""
+    """`endpoint` tells this process from others on its host. A program that is no gateway has no guard and no pool."""
 
     def __init__(
         self,
         log: Logger,
+        operator: Settings,
         endpoint: Callable[[], str],
         store: GatewaySessionStore | None,
-        guards: tuple[EnvLeakGuard, AccessGuard] | None,
+        guard: AccessGuard | None,
         planner: Planner | None = None,
     ) -> None:
         epoch, host = time.time() - time.monotonic(), socket.gethostname()
@@ -54,10 +54,11 @@ class Runtime:
         self.started = self.clock()
         self.loop = asyncio.get_event_loop()
         self.store = store
-        self.guards = guards
+        self.guard = guard
         self.responses = response_server(self.loop)
         self.metrics = Metrics()
-        self.history = History(log, self.metrics.history_failures.inc)
+        file, limit = history_file(operator.gateway.history_path), operator.gateway.history_limit
+        self.history = History(log, file, limit, self.metrics.history_failures.inc)
         self.warn_once = warning_once(log)
 
         api, ip = Api(), self.responses.address.rpartition(":")[0]
@@ -79,13 +80,13 @@ class Runtime:
         namespace = k8s.enterprise_gateway_namespace
         saves = SaveStores(log, launcher.tasks, default_location(store.root if store else None))
         self.registry = KernelRegistry(
-            log, api, launcher, self.history, store, saves, namespace, self._finished, planner
+            log, operator, api, launcher, self.history, store, saves, namespace, self._finished, planner
         )
         self.metrics.registry.register(Gauges(self.registry, launcher.admission, launcher.breaker))
 
-    def start_refused(self, settings: Settings, kernel_id: str, kernelspec: str, env: object, why: Refusal) -> None:
+    def start_refused(self, kernel_id: str, kernelspec: str, env: object, why: Refusal) -> None:
         user = env.get("KERNEL_USERNAME", "") if isinstance(env, dict) else ""
-        self.registry.recorder(settings, kernel_id, user, kernelspec).failed(FailureEvent.REFUSED, why)
+        self.registry.recorder(kernel_id, user, kernelspec).failed(FailureEvent.REFUSED, why)
 
     def _finished(self, kernel_id: str) -> None:
         if self.store:

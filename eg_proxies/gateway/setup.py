@@ -10,7 +10,6 @@ from jupyter_client.localinterfaces import local_ips
 from eg_proxies.config.precedence import needing_our_manager, resolve, traitlets_values, unknown_variables
 from eg_proxies.config.signatures import ADMIN_TOKEN
 from eg_proxies.gateway.access_guard import AccessGuard
-from eg_proxies.gateway.env_leak_guard import EnvLeakGuard
 from eg_proxies.gateway.hooks import before_exit, hook_kernel_manager, hook_restart_route, hook_revival
 from eg_proxies.gateway.kernelspecs import OfferedKernelspecs
 from eg_proxies.gateway.library import library_runtime
@@ -20,26 +19,23 @@ from eg_proxies.gateway.runtime import Runtime
 from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.gateway.sigterm import handle_sigterm_on_loop
 from eg_proxies.gateway.websocket import take_over_channels
-from eg_proxies.telemetry.recorder import retention
 
 
 def runtime_for(manager: Any) -> Runtime:
     """A kernel manager with no gateway above it is one that a program such as nbclient uses as a library."""
     app = getattr(manager.parent, "parent", None)
-    return join_gateway(app) if hasattr(app, "kernel_session_manager") else library_runtime(manager.log)
+    return join_gateway(app) if hasattr(app, "kernel_session_manager") else library_runtime(manager)
 
 
 @cache
 def join_gateway(app: Any) -> Runtime:
     store = GatewaySessionStore(app) if app.kernel_session_manager.enable_persistence else None
     access = AccessGuard(app)
-    guards = EnvLeakGuard(app.kernel_manager), access
-    runtime = Runtime(app.log, lambda: f"{app.ip}:{app.port}", store, guards, partial(plan_waiting_pod, app))
     operator = resolve({}, traitlets_values(app.config), os.environ)
+    runtime = Runtime(app.log, operator, lambda: f"{app.ip}:{app.port}", store, access, partial(plan_waiting_pod, app))
     for warning in filter(None, [*unknown_variables(os.environ), operator.problem]):
         runtime.warn_once(warning)
-    runtime.history.include(retention(operator))
-    runtime.registry.sweep_for(operator)
+    runtime.registry.start_sweep()
 
     if getattr(app.kernel_manager, "joins_at_start_up", False):
         OfferedKernelspecs(app, runtime.warn_once).install()
@@ -48,7 +44,7 @@ def join_gateway(app: Any) -> Runtime:
         runtime.warn_once(f"{early} Set kernel_manager_class to eg_proxies.ManagedMappingKernelManager.")
     # EG hands its whole environment to a stock kernel whose start sends no variables.
     os.environ.pop(ADMIN_TOKEN, None)
-    access.install(app.log, runtime.metrics, partial(runtime.start_refused, operator, ""))
+    access.install(app.log, runtime.metrics, partial(runtime.start_refused, ""))
     hook_kernel_manager(app.kernel_manager, store)
     if store:
         hook_revival(app.kernel_manager, store)

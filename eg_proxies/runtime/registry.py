@@ -26,7 +26,7 @@ from eg_proxies.sessions.lock import KernelLock
 from eg_proxies.sessions.record import KernelRecord, StoredSession
 from eg_proxies.sessions.store import SessionStore
 from eg_proxies.telemetry.history import History
-from eg_proxies.telemetry.recorder import Recorder, retention
+from eg_proxies.telemetry.recorder import Recorder
 from eg_proxies.telemetry.spans import RENEW_EVERY
 
 SAMPLE_WAIT = 1.0  # a kernel that answers later is shown with its last sample
@@ -35,11 +35,12 @@ EXIT_WAIT = 18.0  # which stays inside the chart's 30 s of grace
 
 
 class KernelRegistry:
-    """`namespace` is the gateway's own. `store` is None without session persistence."""
+    """`operator` and `namespace` are the gateway's own. `store` is None without session persistence."""
 
     def __init__(
         self,
         log: Logger,
+        operator: Settings,
         api: Api,
         launcher: Launcher,
         history: History,
@@ -56,7 +57,9 @@ class KernelRegistry:
         self._saves = saves
         self._namespace = namespace
         self._on_finished = on_finished
-        self._sweepers: dict[str, Sweeper] = {}
+        self._operator = operator
+        self._installation = installation_label(operator.gateway.installation, namespace)
+        self._sweeper: Sweeper | None = None
         self._closing = False
         self.reflector = PodReflector(api, log)
         self.pools = WarmPools(
@@ -67,7 +70,7 @@ class KernelRegistry:
         launcher.tasks.spawn(self._keep_metering())
 
     def add(self, options: KernelOptions, settings: Settings, record: KernelRecord, host: Host) -> Kernel:
-        kernel_id, launcher, installation = options.kernel_id, self._launcher, self._installation(settings)
+        kernel_id, launcher, installation = options.kernel_id, self._launcher, self._installation
         if self._closing:
             raise Refusal("The gateway is stopping. Try again in a moment.", 503, Failure.CANCELLED)
         if kernel_id in self.kernels:
@@ -85,7 +88,7 @@ class KernelRegistry:
             api=self._api,
             launcher=launcher,
             installation=installation,
-            recorder=self.recorder(settings, kernel_id, record.user, options.kernelspec),
+            recorder=self.recorder(kernel_id, record.user, options.kernelspec),
             store=store,
             lock=KernelLock(clock, self._api, store, launcher.gateway, kernel_id, config_map) if store else None,
             saves=self._saves,
@@ -100,31 +103,17 @@ class KernelRegistry:
         kernel.revive(stored)
         return kernel
 
-    def sweep_for(self, settings: Settings) -> None:
-        """A kernelspec may name an installation or a grace of its own. The latest launch's grace holds."""
-        if settings.problem:  # what could not be read may have been either
+    def start_sweep(self) -> None:
+        """Begin to look for orphans and stray saves, unless a setting that cannot be read may have bounded that."""
+        if self._operator.problem:
             return
-        name, grace = self._installation(settings), settings.gateway.orphan_grace
-        if name not in self._sweepers:
-            launcher = self._launcher
-            saves = StraySaves(
-                self._log, launcher.clock, self._api, launcher.gateway, self._store, self._saves, name, self.kernels
-            )
-            self._sweepers[name] = Sweeper(
-                self._log,
-                launcher.clock,
-                self._api,
-                launcher.gateway,
-                self._store,
-                name,
-                self._namespace,
-                self.kernels,
-                lambda *who: self.recorder(settings, *who),
-                saves,
-            )
-            launcher.tasks.spawn(self._sweepers[name].run())
-        self._sweepers[name].saves.locations.add(self._saves.location(settings))
-        self._sweepers[name].set_grace(grace)
+        launcher, name = self._launcher, self._installation
+        shared = self._log, launcher.clock, self._api, launcher.gateway, self._store
+        saves = StraySaves(*shared, self._saves, name, self.kernels)
+        saves.locations.add(self._saves.location(self._operator))
+        self._sweeper = Sweeper(*shared, name, self._namespace, self.kernels, self.recorder, saves)
+        self._sweeper.set_grace(self._operator.gateway.orphan_grace)
+        launcher.tasks.spawn(self._sweeper.run())
 
     async def close(self) -> None:
         """Start every deletion at once, those of launches in flight too."""
@@ -138,10 +127,8 @@ class KernelRegistry:
         self.reflector.close()
         self._api.close()
 
-    def recorder(self, settings: Settings, kernel_id: str, user: str, kernelspec: str) -> Recorder:
-        kept, launcher = retention(settings, kernelspec), self._launcher
-        self._history.include(kept)
-        return Recorder(launcher.clock, self._history, launcher.metrics, kept, kernel_id, user, kernelspec)
+    def recorder(self, kernel_id: str, user: str, kernelspec: str) -> Recorder:
+        return Recorder(self._launcher.clock, self._history, self._launcher.metrics, kernel_id, user, kernelspec)
 
     async def sample_memory(self, *, of_all: bool = False) -> None:
         """A kernel that has never been sampled has run no cell here, and asking it would cost another socket."""
@@ -167,15 +154,10 @@ class KernelRegistry:
 
     async def _plan_pool(self, planner: Planner, kernelspec: str) -> Plan | None:
         """The sweep must look where a killed gateway had this pool, even before a kernel runs there."""
-        if (plan := await planner(kernelspec)) and not plan.placement.owns_namespace:
-            if (name := self._installation(plan.settings)) not in self._sweepers:
-                self.sweep_for(plan.settings)
-            self._sweepers[name].pool_namespaces.add(plan.placement.namespace)
+        if (plan := await planner(kernelspec)) and self._sweeper and not plan.placement.owns_namespace:
+            self._sweeper.pool_namespaces.add(plan.placement.namespace)
         return plan
 
     def _remove(self, kernel_id: str) -> None:
         self.reflector.remove(self.kernels.pop(kernel_id).pods)
         self._on_finished(kernel_id)
-
-    def _installation(self, settings: Settings) -> str:
-        return installation_label(settings.gateway.installation, self._namespace)

@@ -20,11 +20,7 @@ from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 from eg_proxies.specs.gateway_config import GatewayConfig
 
-OUR_CLASSES = {
-    f"{module}.{proxy}": proxy
-    for proxy, home in ((KUBERNETES, "kubernetes"), (SPARK_OPERATOR, "spark_operator"))
-    for module in ("eg_proxies", f"eg_proxies.proxies.{home}")
-}
+OUR_CLASSES = {f"eg_proxies.{proxy}": proxy for proxy in (KUBERNETES, SPARK_OPERATOR)}
 LANGUAGES = ("python", "r", "scala")  # those that Enterprise Gateway's images start
 _REQUEST = {"KERNEL_USERNAME": "user"}
 _KERNEL_ID = "00000000-0000-4000-8000-000000000000"
@@ -137,9 +133,9 @@ def _checkable_part(name: str, text: str) -> str:
 def _our_class(name: str, argv: list[str]) -> str | None:
     if name in OUR_CLASSES:
         return OUR_CLASSES[name]
-    close = [] if is_stock(name) else difflib.get_close_matches(name[:200], OUR_CLASSES, n=1, cutoff=0.8)
     if re.match(r"\s*(eg.?prox\w*\.|Managed\w+\s*$)", name, re.IGNORECASE):
-        raise Refusal(f"No class {quoted(name)} exists. Did you mean {close[0] if close else next(iter(OUR_CLASSES))}?")
+        close = difflib.get_close_matches(name.rpartition(".")[2][:200], OUR_CLASSES.values(), n=1) or [KUBERNETES]
+        raise Refusal(f"No class {quoted(name)} exists. Did you mean eg_proxies.{close[0]}?")
     if not argv and is_stock(name):
         raise Refusal(f"argv is empty, which needs metadata.process_proxy.class_name to be {next(iter(OUR_CLASSES))}.")
     return None

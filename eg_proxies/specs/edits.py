@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from eg_proxies.config.parsing.durations import parse_duration
 from eg_proxies.config.parsing.scalars import is_blank
-from eg_proxies.config.settings import KERNELSPEC_SETTINGS
+from eg_proxies.config.settings import SETTINGS
 from eg_proxies.model.types import Json
 
 _ASCENDING = (("memory_request", "memory_limit", "max_memory_limit"), ("cpu_request", "cpu_limit", "max_cpu_limit"))
@@ -23,7 +23,7 @@ def stored_form(setting: str, typed: str) -> object:
     """What kernel.json is to hold: JSON's own form where it has one, or else the text as typed. Raises ValueError."""
     if is_blank(typed):
         return None
-    value = KERNELSPEC_SETTINGS[setting].kind.parse(typed)
+    value = SETTINGS[setting].kind.parse(typed)
     return value if isinstance(value, bool | dict | list) else typed.strip()
 
 
@@ -31,7 +31,7 @@ def edited(config: Json, changes: Json) -> Json:
     """None removes a setting. Request, limit and ceiling must ascend, so the old ones make room for those changed."""
     config = dict(config)
     for names in _ASCENDING:
-        kind = KERNELSPEC_SETTINGS[names[0]].kind
+        kind = SETTINGS[names[0]].kind
         for position, name in enumerate(names):
             below = [kind.parse(changes[other]) for other in names[:position] if changes.get(other)]
             above = [kind.parse(changes[other]) for other in names[position:] if changes.get(other)]

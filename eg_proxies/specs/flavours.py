@@ -8,13 +8,15 @@ from eg_proxies.config.parsing.scalars import is_blank, unpadded
 from eg_proxies.config.parsing.structures import YamlText, parse_members, parse_structure
 from eg_proxies.config.parsing.user_patterns import masked, unmasked
 from eg_proxies.config.precedence import FLAVOURS, GATEWAY_KEYS, check_kernelspec_key
-from eg_proxies.config.settings import KERNELSPEC_SETTINGS
+from eg_proxies.config.settings import SETTINGS, GatewaySettings
 from eg_proxies.config.variables import checked
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 from eg_proxies.specs.edits import edited, parse_kernelspec_name, stored_form
 
 _OWN_KEYS = ("from", "display_name", "env")
+# An entry with one of these stays in, and its starts are refused. Left out, it could not keep its running kernels.
+REFUSED_AT_START = frozenset(name for name, setting in SETTINGS.items() if setting.group is GatewaySettings)
 # In a kernelspec's `env`, each of these beats its setting. So an inherited one goes when an entry gives the setting.
 _VARIABLES = {
     "image_name": "KERNEL_IMAGE",
@@ -85,7 +87,7 @@ def left_out(name: str, refusal: Refusal) -> str:
 
 def _flavour(name: str, text: str | None) -> Flavour:
     given = _mapping("It", text)
-    for key in given:
+    for key in (key for key in given if key not in REFUSED_AT_START):
         check_kernelspec_key(key, _OWN_KEYS)
     env = {name: value and unmasked(value) for name, value in _mapping("env", given.pop("env", None)).items()}
     checked(env)
@@ -123,7 +125,7 @@ def _setting(key: str, value: str) -> object:
         users = parse_structure(value, as_typed=True)
         if isinstance(users, list) and all(isinstance(user, str) for user in users):
             return ",".join(users) or None
-    if key in GATEWAY_KEYS or KERNELSPEC_SETTINGS[key].kind.name == "text":
+    if key in GATEWAY_KEYS or SETTINGS[key].kind.name == "text":
         value = _text(key, value)
     if is_blank(value):
         return None

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eg_proxies.config.precedence import KUBERNETES, resolve
-from eg_proxies.config.settings import KERNELSPEC_SETTINGS
+from eg_proxies.config.settings import SETTINGS
 from eg_proxies.launch.plan import Plan
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 from eg_proxies.specs.display_names import rule, surely_states_rule, without_rule
 from eg_proxies.specs.dry_run import OUR_CLASSES, dry_run_of, is_stock, proxy_stanza
-from eg_proxies.specs.flavours import Flavour, Flavours
+from eg_proxies.specs.flavours import REFUSED_AT_START, Flavour, Flavours
 from eg_proxies.specs.gateway_config import GatewayConfig
 
 
@@ -24,10 +24,10 @@ class Spec:
 def with_flavour(base: Spec, flavour: Flavour, gateway: GatewayConfig) -> Spec:
     """Raises a Refusal if the entry cannot work. What is wrong without it too is left for a start to report."""
     is_managed = not is_stock(proxy_stanza(base.document).get("class_name", ""))
-    if not is_managed and (ours := [key for key in flavour.config if key in KERNELSPEC_SETTINGS]):
+    if not is_managed and (ours := [key for key in flavour.config if key in SETTINGS]):
         raise Refusal(f"{flavour.base} is not managed, so nothing would apply {ours[0]}. See eg-proxies adopt.")
     spec = replace(base, document=flavour.applied_to(base.document))
-    if not is_managed:
+    if not is_managed or any(flavour.config.get(key) is not None for key in REFUSED_AT_START):
         return spec
     outcome = _try(spec, gateway)
     if isinstance(outcome, Refusal):

@@ -1,10 +1,7 @@
-"""One SQLite file of the history: its schema, its migration, and what is done when it is damaged.
+"""The history's SQLite file: reading it, writing it, and what is done when it is damaged.
 
 Every function here blocks. The file keeps SQLite's default rollback journal, because WAL does not work
 between hosts that share a volume.
-
-Schema 2 only adds tables to schema 1. The first release refuses a file whose `PRAGMA user_version` is above 1, so
-that number names the oldest schema whose code can still use the file, and the table `meta` holds the real version.
 """
 
 import logging
@@ -14,33 +11,18 @@ import sqlite3
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from eg_proxies.telemetry import schema
+
 T = TypeVar("T")
 
-SCHEMA_VERSION = 2
-OLDEST_USER = 1
 READ_LOCK_WAIT = 3.0
 WRITE_LOCK_WAIT = 0.05  # This is short, because a writer that waits for readers keeps new readers out.
 
-_RECORDS = """(
-    id INTEGER PRIMARY KEY, time REAL NOT NULL, event TEXT NOT NULL, kernel TEXT NOT NULL, user TEXT NOT NULL,
-    kernelspec TEXT NOT NULL, pod TEXT NOT NULL, node TEXT NOT NULL, cause TEXT NOT NULL, message TEXT NOT NULL,
-    "limit" INTEGER, age REAL)"""
-_SCHEMA_1 = (f"CREATE TABLE history {_RECORDS}", f"PRAGMA user_version = {OLDEST_USER}")
-_SCHEMA_2 = (
-    f"CREATE TABLE failures {_RECORDS}",
-    """CREATE TABLE spans (
-    id INTEGER PRIMARY KEY, kernel TEXT NOT NULL, user TEXT NOT NULL, kernelspec TEXT NOT NULL, pod TEXT NOT NULL,
-    began REAL NOT NULL, seen REAL NOT NULL, is_open INTEGER NOT NULL, memory_request INTEGER, memory_limit INTEGER,
-    millicores INTEGER, gpus INTEGER, peak INTEGER, oom_at REAL)""",
-    "CREATE INDEX spans_by_pod ON spans (kernel, pod)",
-    "CREATE TABLE meta (version INTEGER NOT NULL, accounted_id INTEGER NOT NULL, trimmed_until REAL NOT NULL)",
-    f"INSERT INTO meta VALUES ({SCHEMA_VERSION}, 0, 0)",
-)
 _renaming = threading.Lock()
 
 
@@ -53,54 +35,43 @@ class HistoryLocked(HistoryError):
 
 
 def read(path: Path, log: logging.Logger, query: Callable[[sqlite3.Connection], T]) -> T | None:
-    """None if nothing has been written to the file yet."""
+    """Run `query`, and change nothing. It returns None if there is no file yet."""
 
     def run() -> T | None:
         if not path.exists():
             return None
         with _connect(path, "rw", READ_LOCK_WAIT) as db:  # "ro" cannot roll back what a killed writer left.
-            return query(db) if "history" in tables(db) else None
+            db.execute("BEGIN")
+            if schema.version_of(db) == schema.VERSION:
+                return query(db)
+            with _open(":memory:") as copy:  # It has yet to be written to, and may be read-only.
+                db.backup(copy)
+                schema.migrate(copy)
+                return query(copy)
 
     return _attempt(path, log, run)
 
 
-def write(
-    path: Path, log: logging.Logger, change: Callable[[sqlite3.Connection], None], wait: float = WRITE_LOCK_WAIT
-) -> None:
+def write(path: Path, log: logging.Logger, change: Callable[[sqlite3.Connection], None]) -> None:
     """One transaction, which first creates the file or migrates it."""
 
     def run() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _connect(path, "rwc", wait) as db:
+        with _connect(path, "rwc", WRITE_LOCK_WAIT) as db:
             db.execute("BEGIN EXCLUSIVE")
-            migrate(db)
+            schema.migrate(db)
             change(db)
             db.execute("COMMIT")
 
     _attempt(path, log, run)
 
 
-def migrate(db: sqlite3.Connection) -> None:
-    present = tables(db)
-    for table, statements in (("history", _SCHEMA_1), ("meta", _SCHEMA_2)):
-        for statement in () if table in present else statements:
-            db.execute(statement)
-
-
-def tables(db: sqlite3.Connection) -> set[str]:
-    [(oldest_user,)] = db.execute("PRAGMA user_version")
-    if oldest_user > OLDEST_USER:
-        raise sqlite3.NotSupportedError(f"it has schema version {oldest_user}, from a newer eg-proxies")
-    return {name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-
-
-def storable(values: Iterable[object]) -> list[object]:
-    """SQLite refuses half a surrogate pair, and one such username must not cost a whole batch."""
-    return [value.encode(errors="replace").decode() if isinstance(value, str) else value for value in values]
-
-
 def _connect(path: Path, mode: str, wait: float) -> closing[sqlite3.Connection]:
-    db = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, timeout=wait, isolation_level=None)
+    return _open(f"{path.absolute().as_uri()}?mode={mode}", wait)
+
+
+def _open(uri: str, wait: float = 0) -> closing[sqlite3.Connection]:
+    db = sqlite3.connect(uri, uri=True, timeout=wait, isolation_level=None)
     db.text_factory = lambda data: data.decode(errors="replace")  # One garbled text must not fail every read.
     return closing(db)
 
@@ -133,6 +104,7 @@ def _inode(path: Path) -> int | None:
 
 
 def _set_aside(path: Path, damaged_inode: int | None, log: logging.Logger, error: sqlite3.Error) -> None:
+    path = path.resolve()  # so that a link still leads to the new file
     aside = f"{path}.damaged-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(4)}"
     with _renaming, suppress(FileNotFoundError):
         if damaged_inode is None or _inode(path) != damaged_inode:

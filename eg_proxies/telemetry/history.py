@@ -1,7 +1,7 @@
 """The history of pods and their usage, written and read off the event loop. Several gateways may share its file.
 
 Records wait in memory for one writer thread, which runs only while some do. A locked file therefore delays
-its own records, and nothing else.
+the records, and nothing else.
 """
 
 import asyncio
@@ -12,9 +12,9 @@ import sqlite3
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -26,9 +26,9 @@ from eg_proxies.telemetry import database, records, spans, usage
 from eg_proxies.telemetry.database import HistoryError, HistoryLocked
 from eg_proxies.telemetry.records import HistoryRecord
 from eg_proxies.telemetry.spans import Span
-from eg_proxies.telemetry.usage import FileUsage, UsageQuery
+from eg_proxies.telemetry.usage import UsageQuery
 
-__all__ = ["MAX_RECORDS", "USUAL_RECORDS", "History", "HistoryError", "HistoryRecord", "Retention", "history_file"]
+__all__ = ["MAX_RECORDS", "USUAL_RECORDS", "History", "HistoryError", "HistoryRecord", "history_file"]
 
 T = TypeVar("T")
 
@@ -41,80 +41,49 @@ QUIET_LOCK = 3.0  # Gateways that share a file lock it all the time, so only a l
 READERS = 4
 
 
-@dataclass(frozen=True)
-class Retention:
-    """Where records go, and how many are kept there.
-
-    A `kernelspec` is named if it set the limit itself, which then bounds only its own records. The gateway's
-    limit names none, and bounds together the records of all kernelspecs that are not known to have their own.
-    """
-
-    file: Path
-    limit: int
-    kernelspec: str = ""
-
-
-@dataclass
-class _Backlog:
-    """What waits for one file. A span's renewal takes the place of its earlier ones."""
-
-    records: list[HistoryRecord] = field(default_factory=list)
-    spans: dict[tuple[str, str, float, bool], Span] = field(default_factory=dict)
-    last_progress: float = field(default_factory=time.monotonic)
-    lock_logged: bool = False
-
-    @property
-    def is_held_up(self) -> bool:
-        return time.monotonic() - self.last_progress >= QUIET_LOCK
-
-
 def history_file(history_path: str | None) -> Path:
     path = history_path or Path(jupyter_data_dir(), "eg-proxies", "history.sqlite")
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
 
 
 class History:
-    """Reads span every file that a kernelspec or the operator has named."""
+    """One file, which keeps `limit` records of pods. With a limit of 0 it is only read.
 
-    def __init__(self, log: logging.Logger, on_failure: Callable[[], None]) -> None:
-        """`on_failure` is called, from any thread, for each record that is lost."""
+    `on_failure` is called, from any thread, for each record that is lost.
+    """
+
+    def __init__(self, log: logging.Logger, file: Path, limit: int, on_failure: Callable[[], None]) -> None:
         self._log = log
+        self._file = file
+        self._limit = limit
         self._on_failure = on_failure
         self._readers = ThreadPoolExecutor(READERS, "eg-proxies-history-read")
         self._closed = threading.Event()
-        self._overflow_logged = False
+        self._overflow_logged = self._lock_logged = False
         self._last_error = ""
+        self._last_progress = 0.0
         self._lock = threading.Lock()  # It guards the fields below, and is never held while a disk is used.
-        self._files: set[Path] = set()
-        self._limits: dict[tuple[Path, str], int] = {}  # by file and kernelspec
-        self._backlogs: dict[Path, _Backlog] = {}
+        self._records: list[HistoryRecord] = []
+        self._spans: dict[tuple[str, str, float, bool], Span] = {}  # A renewal takes the place of earlier ones.
         self._writer: Future[None] | None = None
 
-    def include(self, retention: Retention) -> None:
-        """Make a file's records readable and a limit known, before any record is added under them."""
-        with self._lock:
-            self._files.add(retention.file)
-            # A limit of 0 only stops new records, so it is not used for trimming.
-            if retention.limit:
-                self._limits[retention.file, retention.kernelspec] = retention.limit
-
-    def add(self, record: HistoryRecord, retention: Retention) -> None:
-        """Never raises and never waits: a bad disk costs the record, which the log line still has."""
+    def add(self, record: HistoryRecord) -> None:
+        """Queue a record. It never raises and never waits: a bad disk costs the record, which the log still has."""
         self._log.info("eg-proxies %s", json.dumps(asdict(record)))
-        self.include(retention)
-        if retention.limit and not self._enqueue(record, retention.file):
+        if self._limit and not self._enqueue(record):
             self._on_failure()
 
-    def add_span(self, span: Span, retention: Retention) -> None:
-        """Never raises and never waits. A span that is lost is made good by its next report, if it has one."""
-        if retention.limit and not self._closed.is_set():
+    def add_span(self, span: Span) -> None:
+        """Queue a report of a span. One that is lost is made good by the span's next report, if it has one."""
+        if self._limit and not self._closed.is_set():
             with self._lock:
-                waiting, key = self._backlog(retention.file).spans, (span.kernel, span.pod, span.began, span.is_open)
-                if earlier := waiting.get(key):
+                self._need_writer()
+                key = span.kernel, span.pod, span.began, span.is_open
+                if earlier := self._spans.get(key):
                     peak = max(span.peak or 0, earlier.peak or 0) or None
-                    waiting[key] = replace(span if span.is_open else earlier, peak=peak)
-                elif len(waiting) < MAX_UNWRITTEN_SPANS:
-                    waiting[key] = span
+                    self._spans[key] = replace(span if span.is_open else earlier, peak=peak)
+                elif len(self._spans) < MAX_UNWRITTEN_SPANS:
+                    self._spans[key] = span
 
     async def read(self, since: float, user: str | None, cause: str | None, most: int) -> list[HistoryRecord]:
         """The newest `most` records, oldest first, including those not yet written. Raises HistoryError."""
@@ -122,9 +91,8 @@ class History:
         def matches(record: HistoryRecord) -> bool:
             return record.time >= since and user in (None, record.user) and cause in (None, record.cause)
 
-        def query(paths: list[Path], waiting: list[HistoryRecord]) -> list[HistoryRecord]:
-            select = partial(records.select, since=since, user=user, cause=cause, most=most)
-            written = [record for path in paths for record in database.read(path, self._log, select) or ()]
+        def query(waiting: list[HistoryRecord]) -> list[HistoryRecord]:
+            written = self._read(partial(records.select, since=since, user=user, cause=cause, most=most)) or []
             # A record that was waiting a moment ago may have been written since.
             unwritten = Counter(filter(matches, waiting)) - Counter(written)
             return sorted([*written, *unwritten.elements()], key=lambda record: record.time)[-most:]
@@ -134,106 +102,98 @@ class History:
     async def oldest_by_user(self) -> dict[str, float]:
         """The time of each user's oldest record. Raises HistoryError."""
 
-        def query(paths: list[Path], waiting: list[HistoryRecord]) -> dict[str, float]:
-            found = [row for path in paths for row in database.read(path, self._log, records.oldest_by_user) or ()]
-            found += [(record.user, record.time) for record in waiting]
+        def query(waiting: list[HistoryRecord]) -> dict[str, float]:
+            found = (self._read(records.oldest_by_user) or []) + [(record.user, record.time) for record in waiting]
             return dict(sorted(found, key=lambda row: -row[1]))
 
         return await self._ask(query)
 
     async def usage(self, query: UsageQuery) -> Json:
         """What `eg-proxies usage --json` prints. Raises HistoryError."""
-
-        def is_behind(db: sqlite3.Connection) -> bool:
-            return "meta" not in database.tables(db) or spans.is_behind(db)
-
-        def of_file(path: Path) -> FileUsage:
-            if database.read(path, self._log, is_behind):
-                database.write(path, self._log, partial(_store, (), (), {}), database.READ_LOCK_WAIT)
-            return database.read(path, self._log, partial(usage.add_up, query=query)) or FileUsage()
-
         await self._written(database.READ_LOCK_WAIT)
-        with self._lock:
-            late = [file for file, backlog in self._backlogs.items() if backlog.is_held_up]
-        if late:
-            raise HistoryLocked(f"{late[0]}: it is locked or slow, so the latest usage has not been written to it")
-        return await self._ask(lambda paths, _: usage.report(query, map(of_file, paths)))
+        if self._writer and self._is_held_up:
+            raise HistoryLocked(f"{self._file}: it is locked or slow, so the latest usage has not been written to it")
+        return await self._ask(lambda _: self._read(partial(usage.add_up, query=query))) or usage.report(
+            query, {}, None
+        )
 
     async def flush(self, timeout: float) -> None:
-        """Before the gateway exits. What is still unwritten after `timeout` is dropped."""
+        """Write what waits, before the gateway exits. What is still unwritten after `timeout` is dropped."""
         if self._closed.is_set():
             return
         await self._written(timeout)
         self._closed.set()
-        with self._lock:
-            unwritten = {file: len(backlog.records) for file, backlog in self._backlogs.items() if backlog.records}
-        for file, count in unwritten.items():
-            self._log.warning("eg-proxies is exiting with %d records not written to its history %s.", count, file)
+        if count := len(self._records):
+            self._log.warning("eg-proxies is exiting with %d records not written to its history %s.", count, self._file)
+
+    @property
+    def _is_held_up(self) -> bool:
+        return time.monotonic() - self._last_progress >= QUIET_LOCK
 
     async def _written(self, timeout: float) -> None:
         if writer := self._writer:
             await asyncio.wait([asyncio.wrap_future(writer)], timeout=timeout)
 
-    async def _ask(self, query: Callable[[list[Path], list[HistoryRecord]], T]) -> T:
-        """In a thread, `query` gets the files and the records that have yet to be written to them."""
+    async def _ask(self, query: Callable[[list[HistoryRecord]], T]) -> T:
+        """Run `query` in a thread, with the records that have yet to be written."""
         with self._lock:
-            files = list(self._files)
-            waiting = [record for backlog in self._backlogs.values() for record in backlog.records]
-        return await asyncio.wrap_future(self._readers.submit(lambda: query(sorted(set(map(_real, files))), waiting)))
+            waiting = list(self._records)
+        return await asyncio.wrap_future(self._readers.submit(query, waiting))
 
-    def _backlog(self, file: Path) -> _Backlog:
-        """To be called with the lock held, by one who adds to it."""
-        if not self._writer:
-            self._start_writer()
-        return self._backlogs.setdefault(file, _Backlog())
+    def _read(self, query: Callable[[sqlite3.Connection], T]) -> T | None:
+        return database.read(self._file, self._log, query)
 
-    def _enqueue(self, record: HistoryRecord, file: Path) -> bool:
+    def _enqueue(self, record: HistoryRecord) -> bool:
         if self._closed.is_set():
             return False
         with self._lock:
-            waiting = sum(len(backlog.records) for backlog in self._backlogs.values())
-            if waiting < (records.MOST_FAILURES if record.is_failure else MAX_UNWRITTEN):
-                self._backlog(file).records.append(record)
+            waiting = len(self._records)
+            if waiting < (records.MAX_FAILURES if record.is_failure else MAX_UNWRITTEN):
+                self._need_writer()
+                self._records.append(record)
                 return True
         if not self._overflow_logged:
             self._overflow_logged = True
-            self._log.warning("eg-proxies drops records for its history %s, as %d already wait.", file, waiting)
+            self._log.warning("eg-proxies drops records for its history %s, as %d already wait.", self._file, waiting)
         return False
 
-    def _start_writer(self) -> None:
-        self._overflow_logged = False
-        self._writer = Future()
-        self._writer.set_running_or_notify_cancel()
-        threading.Thread(target=self._write_all, args=(self._writer,), name="eg-proxies-history").start()
+    def _need_writer(self) -> None:
+        """Start the writer unless it runs. The caller holds the lock."""
+        if not self._writer:
+            self._overflow_logged, self._last_progress = False, time.monotonic()
+            self._writer = Future()
+            self._writer.set_running_or_notify_cancel()
+            threading.Thread(target=self._write_all, args=(self._writer,), name="eg-proxies-history").start()
 
     def _write_all(self, finished: Future[None]) -> None:
         # A program that uses EG as a library may exit without a flush. Its records then get one last attempt.
         last_attempt = False
         while True:
             with self._lock:
-                backlogs = dict(self._backlogs)
-                if not backlogs or last_attempt or self._closed.is_set():
+                if not (self._records or self._spans) or last_attempt or self._closed.is_set():
                     self._writer = None
                     break
             last_attempt = not threading.main_thread().is_alive()
-            settled = [self._write(file, backlog) for file, backlog in backlogs.items()]
-            if not any(settled):
+            if not self._write():
                 self._closed.wait(RETRY_EVERY)
         finished.set_result(None)
 
-    def _write(self, file: Path, backlog: _Backlog) -> bool:
-        """Write what waits for one file as one batch. False means that the file is locked and the records stay."""
+    def _write(self) -> bool:
+        """Write what waits as one batch. False means that the file is locked and the records stay."""
         with self._lock:
-            batch, reports, known = list(backlog.records), dict(backlog.spans), dict(self._limits)
+            batch, reports = list(self._records), dict(self._spans)
+
+        def store(db: sqlite3.Connection) -> None:
+            spans.account(db, list(reports.values()), batch)
+            records.insert(db, batch, self._limit)
+
         lost = len(batch)
         try:
-            path = _real(file)
-            limits = {kernelspec: limit for (other, kernelspec), limit in known.items() if _real(other) == path}
-            database.write(path, self._log, partial(_store, batch, list(reports.values()), limits))
+            database.write(self._file, self._log, store)
             lost, self._last_error = 0, ""
         except HistoryLocked as error:
-            if not backlog.lock_logged and backlog.is_held_up:
-                backlog.lock_logged = True
+            if not self._lock_logged and self._is_held_up:
+                self._lock_logged = True
                 self._log.warning("eg-proxies keeps new records in memory until its history is free. %s", error)
             return False
         except HistoryError as error:
@@ -241,28 +201,11 @@ class History:
                 self._log.warning("eg-proxies could not write its history to %s", error)
             self._last_error = str(error)
         except Exception:
-            self._log.exception("eg-proxies met an unexpected error while writing its history to %s.", file)
+            self._log.exception("eg-proxies met an unexpected error while writing its history to %s.", self._file)
         for _ in range(lost):
             self._on_failure()
+        self._last_progress, self._lock_logged = time.monotonic(), False
         with self._lock:
-            newer = {key: span for key, span in backlog.spans.items() if reports.get(key) is not span}
-            self._backlogs[file] = _Backlog(backlog.records[len(batch) :], newer)
-            if not (self._backlogs[file].records or newer):
-                del self._backlogs[file]
+            del self._records[: len(batch)]
+            self._spans = {key: span for key, span in self._spans.items() if reports.get(key) is not span}
         return True
-
-
-def _store(
-    batch: Sequence[HistoryRecord], reports: Sequence[Span], limits: dict[str, int], db: sqlite3.Connection
-) -> None:
-    spans.account(db, reports, batch)
-    records.insert(db, batch, limits)
-    spans.mark_accounted(db)
-
-
-def _real(file: Path) -> Path:
-    """One name for a file that has several. A name that cannot be resolved is left for its use to report."""
-    try:
-        return file.resolve()
-    except (OSError, RuntimeError, ValueError):
-        return file

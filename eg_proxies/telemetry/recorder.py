@@ -4,25 +4,17 @@ from dataclasses import dataclass
 
 from prometheus_client import Counter, Histogram
 
-from eg_proxies.config.precedence import Origin, Settings
 from eg_proxies.kube.pod import Pod
 from eg_proxies.model.causes import WOKEN, Cause, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.types import Clock
 from eg_proxies.model.variables import Variables
-from eg_proxies.telemetry.history import History, HistoryRecord, Retention, history_file
+from eg_proxies.telemetry.history import History
 from eg_proxies.telemetry.metrics import Metrics
-from eg_proxies.telemetry.records import FailureEvent
+from eg_proxies.telemetry.records import FailureEvent, HistoryRecord
 from eg_proxies.telemetry.spans import ASLEEP, Resources, Span
 
-LONGEST_NAME, LONGEST_MESSAGE = 256, 2000  # in the record of a failure, whose words no check may have bounded yet
-
-
-def retention(settings: Settings, kernelspec: str = "") -> Retention:
-    """A limit that a kernelspec sets bounds only that kernelspec's records."""
-    own = settings.origin("history_limit") is Origin.KERNELSPEC
-    file = history_file(settings.gateway.history_path)
-    return Retention(file, settings.gateway.history_limit, kernelspec if own else "")
+MAX_NAME, MAX_MESSAGE = 256, 2000  # in the record of a failure, whose words no check may have bounded yet
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +22,6 @@ class Recorder:
     clock: Clock
     history: History
     metrics: Metrics
-    retention: Retention
     kernel_id: str
     user: str
     kernelspec: str
@@ -60,10 +51,10 @@ class Recorder:
 
     def failed(self, event: FailureEvent, refusal: Refusal) -> None:
         if refusal.reason is not Failure.CANCELLED:
-            kernel, user, spec = (str(name)[:LONGEST_NAME] for name in (self.kernel_id, self.user, self.kernelspec))
-            why = refusal.reason.value, str(refusal)[:LONGEST_MESSAGE]
+            kernel, user, spec = (str(name)[:MAX_NAME] for name in (self.kernel_id, self.user, self.kernelspec))
+            why = refusal.reason.value, str(refusal)[:MAX_MESSAGE]
             record = HistoryRecord(self.clock(), event.value, kernel, user, spec, "", "", *why, None, None)
-            self.history.add(record, self.retention)
+            self.history.add(record)
 
     def held(self, pod: Pod, began: float, peak: int | None, *, is_over: bool) -> None:
         """What a pod has held since `began`. One that died while no gateway watched counts only until then."""
@@ -76,14 +67,14 @@ class Recorder:
         now = self.clock()
         began, seen = min(began, now), min(max(began, ended or now), now)  # a node's clock may be ahead
         span = Span(self.kernel_id, self.user, self.kernelspec, pod, began, seen, is_open, held, peak)
-        self.history.add_span(span, self.retention)
+        self.history.add_span(span)
 
     def _add(self, event: str, cause: str, message: str, pod: Pod | str, limit: int | None = None) -> None:
         now, name, node, age = self.clock(), pod, "", None
         if isinstance(pod, Pod):
             name, node, limit, age = pod.name, pod.node, pod.memory_limit, round(max(0, now - pod.created), 1)
         who = self.kernel_id, self.user, self.kernelspec
-        self.history.add(HistoryRecord(now, event, *who, str(name), node, cause, message, limit, age), self.retention)
+        self.history.add(HistoryRecord(now, event, *who, str(name), node, cause, message, limit, age))
 
 
 def resources_of(pod: Pod) -> Resources:

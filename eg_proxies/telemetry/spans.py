@@ -9,12 +9,10 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 
 from eg_proxies.model.causes import Cause
-from eg_proxies.telemetry import records
-from eg_proxies.telemetry.database import storable
-from eg_proxies.telemetry.records import HistoryRecord
+from eg_proxies.telemetry.records import HistoryRecord, storable
 
 RENEW_EVERY = 60.0
-MOST_SPANS = 500_000
+MAX_SPANS = 500_000
 ASLEEP = ""  # in place of a pod's name
 
 
@@ -50,17 +48,8 @@ class _Row:
     resources: Resources
 
 
-def is_behind(db: sqlite3.Connection) -> bool:
-    """Whether a release that keeps no spans has added records since the last `account`."""
-    return bool(db.execute("SELECT 1 FROM history WHERE id > (SELECT accounted_id FROM meta)").fetchone())
-
-
 def account(db: sqlite3.Connection, spans: Sequence[Span], new_records: Sequence[HistoryRecord]) -> None:
-    """To be called before the records are inserted, since that may trim some which have not been counted yet."""
-    [(accounted_id,)] = db.execute("SELECT accounted_id FROM meta")
-    for record in records.after(db, accounted_id):
-        _count_sleep_before(db, record)
-        _count_end(db, record)
+    """Merge the reports into their rows, and close the spans of the pods that the records say have ended."""
     for span in spans:
         _merge(db, span)
     for record in new_records:
@@ -68,8 +57,11 @@ def account(db: sqlite3.Connection, spans: Sequence[Span], new_records: Sequence
     _trim(db)
 
 
-def mark_accounted(db: sqlite3.Connection) -> None:
-    db.execute("UPDATE meta SET accounted_id = (SELECT coalesce(max(id), 0) FROM history)")
+def derive(db: sqlite3.Connection, records: Sequence[HistoryRecord]) -> None:
+    """Work spans out from records alone, for a migration."""
+    for record in records:
+        _count_sleep_before(db, record)
+        _count_end(db, record)
 
 
 def _merge(db: sqlite3.Connection, span: Span) -> None:
@@ -90,7 +82,7 @@ def _merge(db: sqlite3.Connection, span: Span) -> None:
 
 
 def _count_end(db: sqlite3.Connection, record: HistoryRecord) -> None:
-    """A record is all that is known of a pod that an earlier release ran. A pod with no node has cost nothing."""
+    """Close a pod's span, or make one from its record if none was reported. A pod with no node has cost nothing."""
     if record.event not in ("end", "suspend"):
         return
     if row := _last(db, record.kernel, "pod = ? AND pod != ?", record.pod, ASLEEP):
@@ -103,7 +95,7 @@ def _count_end(db: sqlite3.Connection, record: HistoryRecord) -> None:
 
 
 def _count_sleep_before(db: sqlite3.Connection, record: HistoryRecord) -> None:
-    """For an earlier release's record. A kernel that is woken or forgotten has slept since its last pod ended."""
+    """Count a kernel that is woken or forgotten as asleep since its last pod ended."""
     if record.event not in ("wake", "forget") or record.cause == Cause.ORPHANED:
         return
     last = _last(db, record.kernel, "pod != ? OR ? = 'forget'", record.pod, record.event)
@@ -139,7 +131,7 @@ def _extend(db: sqlite3.Connection, row: _Row, until: float, *, is_open: bool) -
 def _trim(db: sqlite3.Connection) -> None:
     [(newest, now)] = db.execute("SELECT id, seen FROM spans ORDER BY id DESC LIMIT 1").fetchall() or [(0, 0)]
     surplus = "FROM spans WHERE id <= ? AND NOT (is_open AND seen > ?)"
-    bounds = newest - MOST_SPANS, now - 2 * RENEW_EVERY
+    bounds = newest - MAX_SPANS, now - 2 * RENEW_EVERY
     [(until,)] = db.execute(f"SELECT max(seen) {surplus}", bounds)
     if until is not None:
         db.execute("UPDATE meta SET trimmed_until = max(trimmed_until, ?)", (until,))

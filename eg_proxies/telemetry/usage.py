@@ -3,7 +3,7 @@
 import math
 import sqlite3
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from enum import Enum
 
@@ -50,12 +50,6 @@ class Totals:
             setattr(self, item.name, getattr(self, item.name) + getattr(other, item.name))
 
 
-@dataclass(frozen=True)
-class FileUsage:
-    groups: dict[str, Totals] = field(default_factory=dict)
-    begins: float | None = None
-
-
 _CUT = """WITH ended AS (
     SELECT *, CASE WHEN is_open AND (seen > :renewed OR is_going_on(kernel, pod, began)) THEN :now ELSE seen END AS ends
     FROM spans WHERE began < :until AND (is_open OR seen >= :since)
@@ -78,8 +72,10 @@ def read_window(since: str | None, until: str | None, now: float) -> tuple[float
             raise Refusal(f"{option} {quoted(typed)} {error}.") from None
 
     begins, ends = moment("--since", since or USUAL_WINDOW), min(now, moment("--until", until or "now"))
+    if begins > now:
+        raise Refusal(f"The window is empty. --since {quoted(since)} lies after now, {moment_label(now)} UTC.")
     if begins >= ends:
-        when = f"It would begin at {moment_label(min(begins, 2**36))} UTC and end at {moment_label(ends)} UTC."
+        when = f"It would begin at {moment_label(begins)} UTC and end at {moment_label(ends)} UTC."
         raise Refusal(f"The window is empty. {when} Give a --since that lies before --until, and before now.")
     return begins, ends
 
@@ -89,8 +85,8 @@ def sleep_key(since: float) -> str:
     return repr(since)
 
 
-def add_up(db: sqlite3.Connection, query: UsageQuery) -> FileUsage:
-    """An open span that no gateway renews any more counts until it was last seen."""
+def add_up(db: sqlite3.Connection, query: UsageQuery) -> Json:
+    """Report a file's usage. An open span that no gateway renews any more counts until it was last seen."""
     db.create_function("is_going_on", 3, lambda kernel, pod, began: (kernel, pod or sleep_key(began)) in query.going_on)
     name = query.by.value
     window = {"since": query.since, "until": query.until, "now": query.now, "renewed": query.now - 2 * RENEW_EVERY}
@@ -100,22 +96,18 @@ def add_up(db: sqlite3.Connection, query: UsageQuery) -> FileUsage:
     for group, peak in db.execute(peaks, window):
         groups[group].peaks.append(peak)
     [(begins,)] = db.execute("SELECT max(min(began), (SELECT trimmed_until FROM meta)) FROM spans")
-    return FileUsage(groups, begins)
+    return report(query, groups, begins)
 
 
-def report(query: UsageQuery, files: Iterable[FileUsage]) -> Json:
-    groups: dict[str, Totals] = defaultdict(Totals)
-    total, beginnings = Totals(), []
-    for file in files:
-        beginnings += [] if file.begins is None else [file.begins]
-        for name, totals in file.groups.items():
-            groups[name].add(totals)
-            total.add(totals)
+def report(query: UsageQuery, groups: dict[str, Totals], begins: float | None) -> Json:
+    total = Totals()
+    for totals in groups.values():
+        total.add(totals)
     rows = [
         {query.by.value: name, **_figures(totals), **(_suggestion(totals) if query.by is GroupBy.KERNELSPEC else {})}
         for name, totals in sorted(groups.items(), key=lambda item: (-item[1].pod_hours, item[0]))
     ]
-    window = {"since": query.since, "until": query.until, "recorded_since": min(beginnings, default=None)}
+    window = {"since": query.since, "until": query.until, "recorded_since": begins}
     return window | {"by": query.by.value, "rows": rows, "total": _figures(total)}
 
 

@@ -210,9 +210,18 @@ class FakeGateway:
         self.save_store = SaveStore(self)
         saves = SaveStores(self.log, self.tasks, "/saves", lambda _: self.save_store)
         self.registry = KernelRegistry(
-            self.log, self.network, launcher, world, self.store, saves, NAMESPACE, lambda _: None, self._plan_pool
+            self.log,
+            operator,
+            self.network,
+            launcher,
+            world,
+            self.store,
+            saves,
+            NAMESPACE,
+            lambda _: None,
+            self._plan_pool,
         )
-        self.registry.sweep_for(operator)
+        self.registry.start_sweep()
         self._gauges = Gauges(self.registry, self.admission, breaker)
         if world.pool:
             self.registry.pools.keep("python")

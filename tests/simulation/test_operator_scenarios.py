@@ -2,6 +2,7 @@
 
 import asyncio
 from asyncio import sleep
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,7 +19,7 @@ MIB = 2**20
 
 
 def totals(world):
-    return add_up(world.usage, UsageQuery(0, now(), GroupBy.USER, now())).groups["ada"]
+    return SimpleNamespace(**add_up(world.usage, UsageQuery(0, now(), GroupBy.USER, now()))["total"])
 
 
 async def listed(gateway):
@@ -152,7 +153,7 @@ async def test_a_pod_that_is_killed_at_its_limit_has_that_as_its_peak(world):
     await sleep(5)
     world.cluster.run_out_of_memory(pod)
     await sleep(100)
-    assert (totals(world).oom_deaths, sorted(totals(world).peaks)) == (1, [MIB, 1024 * MIB])
+    assert (totals(world).oom_deaths, totals(world).memory_peak, totals(world).pods_measured) == (1, 1024 * MIB, 2)
 
 
 @scenario(persists=True)

@@ -107,7 +107,7 @@ async def test_a_cell_that_prints_nothing_keeps_its_kernel_unless_cull_busy_is_o
 async def test_the_settings_of_the_latest_launch_hold(world):
     kernel, _, _ = await opened(world)
     settings, env = world.specs[kernel.options.kernel_id]
-    world.specs[kernel.options.kernel_id] = settings.with_value("max_age", 60).with_value("idle_action", "suspend"), env
+    world.specs[kernel.options.kernel_id] = settings.overridden({"max_age": 60, "idle_action": "suspend"}, "test"), env
     await world.restart(kernel)
     await sleep(70)
     assert kernel.shown_state is State.SUSPENDED

@@ -13,7 +13,7 @@ from eg_proxies.messaging.message import Message
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.tasks import UNEXPECTED
 from eg_proxies.sessions.record import State
-from eg_proxies.telemetry import database, spans
+from eg_proxies.telemetry import schema, spans
 
 from .fake_cluster import FakeCluster
 from .fake_gateway import NAMESPACE, FakeGateway
@@ -97,7 +97,7 @@ class World:
         self.sessions, self.specs, self.cells, self.saves = {}, {}, {}, {}
         self.history = []
         self.usage = sqlite3.connect(":memory:", isolation_level=None)  # one file, which the replicas share
-        database.migrate(self.usage)
+        schema.migrate(self.usage)
         self.notebooks = []
         self.deleted = set()  # the kernels whose deletion somebody has asked for
         self.restarted = {}  # when each kernel's restart button was last pressed, or answered
@@ -135,7 +135,7 @@ class World:
         return kernel_id
 
     def settings(self, **settings):
-        return resolve({"memory_limit": "1Gi", **settings}, {}, {}).checked()
+        return resolve({}, {"memory_limit": "1Gi", **settings}, {}).checked()
 
     def open(self, gateway, kernel_id):
         self.notebooks.append(Notebook(self, gateway, gateway.kernel(kernel_id)))
@@ -167,17 +167,14 @@ class World:
 
     # The history, as the gateways write it
 
-    def include(self, retention):
-        pass
-
     async def flush(self, timeout):
         pass
 
-    def add_span(self, span, retention):
+    def add_span(self, span):
         self.expect(span.kernel in self.specs, "a waiting pod is in the usage")
         spans.account(self.usage, [span], [])
 
-    def add(self, record, retention):
+    def add(self, record):
         spans.account(self.usage, [], [record])
         self.history.append(record)
         self.expect(record.kernel in self.specs, "a waiting pod is in the history")

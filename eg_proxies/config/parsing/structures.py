@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from typing import Any
 
 import yaml
@@ -11,6 +12,7 @@ from eg_proxies.model.types import Json
 LONGEST_TEXT = 16_384
 DEEPEST_NESTING = 16
 MAX_YAML_PARTS = 1000  # keys, values and collections: PyYAML is slow, and runs on the event loop
+_FALSE_SPACE = re.compile(r"^ *\t|(^ *|[:-])[\xa0\u2000-\u200b\u202f\u3000]")
 _TOO_DEEP = f"is nested more than {DEEPEST_NESTING} levels deep"
 
 
@@ -42,8 +44,7 @@ def parse_structure(value: object, *, as_typed: bool = False) -> Any:
     try:
         parsed = json.loads(value, parse_constant=str, parse_float=str if as_typed else float)
     except (ValueError, RecursionError):
-        # YAML forbids tabs as white space.
-        return _read_yaml(value.replace("\t", " "), yaml.BaseLoader if as_typed else PlainLoader)
+        return _read_yaml(value, yaml.BaseLoader if as_typed else PlainLoader)
     _check_depth(parsed, DEEPEST_NESTING)
     return parsed
 
@@ -56,7 +57,8 @@ def _check_depth(parsed: object, room: int) -> None:
             _check_depth(item, room - 1)
 
 
-def _read_yaml(text: str, loader: type[yaml.BaseLoader | PlainLoader]) -> Any:
+def _read_yaml(typed: str, loader: type[yaml.BaseLoader | PlainLoader]) -> Any:
+    text = typed.replace("\t", " ")  # YAML forbids tabs as white space
     try:
         depth = parts = 0
         for event in yaml.parse(text, loader):
@@ -72,8 +74,17 @@ def _read_yaml(text: str, loader: type[yaml.BaseLoader | PlainLoader]) -> Any:
     except _Unsafe:
         raise
     except Exception as error:  # a bad tag or escape makes PyYAML raise whatever its conversion does
-        mark = getattr(error, "problem_mark", None) if "\n" in text.strip() else None
-        raise ValueError("is neither JSON nor YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
+        raise ValueError(f"is neither JSON nor YAML{_where(typed, error)}") from None
+
+
+def _where(text: str, error: Exception) -> str:
+    """Say where YAML went wrong. White space that only looks right makes the parser stumble on a later line."""
+    mark = getattr(error, "problem_mark", None)
+    for number, line in enumerate(text.split("\n")[: mark.line + 1] if mark else (), 1):
+        if found := _FALSE_SPACE.search(line):
+            what = "a tab" if found[0][-1] == "\t" else f"a {unicodedata.name(found[0][-1]).lower()}"
+            return f": line {number} has {what}, where YAML needs plain spaces"
+    return f" at line {mark.line + 1}" if mark and "\n" in text.strip() else ""
 
 
 def parse_objects(value: object) -> list[Json]:

@@ -1,7 +1,9 @@
 import json
+from importlib import import_module
 
 import pytest
 from jupyter_client.kernelspec import KernelSpec
+from tornado.web import HTTPError
 from traitlets import TraitError
 
 from ..commands import PACKAGED, cli, kernelspec
@@ -237,10 +239,18 @@ def test_the_rest_of_a_value_that_the_client_completes_is_still_checked(tmp_path
     assert verdict_of(kernelspec(tmp_path, env=env))["error"]
 
 
-def test_a_setting_of_the_whole_gateway_still_works_in_a_kernelspec(tmp_path):
-    verdict = verdict_of(kernelspec(tmp_path, config={"orphan_grace": "1h"}))
-    assert (verdict["error"], verdict["settings"]["orphan_grace"]["value"]) == (None, 3600)
-    assert "belongs in EG_PROXIES_ORPHAN_GRACE" in verdict["warnings"][0]
+def test_a_setting_of_the_whole_gateway_is_refused_in_a_kernelspec(tmp_path):
+    assert "EG_PROXIES_ORPHAN_GRACE" in verdict_of(kernelspec(tmp_path, config={"orphan_grace": "1h"}))["error"]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("kubernetes", "ManagedKubernetesProcessProxy"), ("spark_operator", "ManagedSparkOperatorProcessProxy")],
+)
+def test_another_path_to_a_class_is_refused_with_the_right_one(tmp_path, module, name):
+    assert f"eg_proxies.{name}" in verdict_of(kernelspec(tmp_path, f"eg_proxies.proxies.{module}.{name}"))["error"]
+    with pytest.raises(HTTPError, match=f"eg_proxies.{name}"):  # as the gateway loads it
+        import_module(f"eg_proxies.proxies.{module}")
 
 
 def test_karpenters_annotation_is_the_one_that_reaches_the_driver_of_spark_submit(tmp_path):

@@ -51,8 +51,9 @@ def limits_table():
     yield "The variables of a start", f"{variables.MAX_VARIABLES}, and {variables.MAX_VARIABLES_SIZE:,} bytes together"
     yield (
         "One of them",
-        f"{variables.LONGEST_VARIABLE:,} bytes, and 4,096 characters in a request (Enterprise Gateway's limit)",
+        f"{variables.MAX_VARIABLE_SIZE:,} bytes, and 4,096 characters in a request (Enterprise Gateway's limit)",
     )
+    yield "`KERNEL_USERNAME`", f"{variables.MAX_USERNAME} characters"
     header = f"{message.LONGEST_HEADER:,} bytes and {message.DEEPEST_NESTING} levels in each header"
     yield "A Jupyter message", f"{header}, and {wire.MAX_PARTS:,} parts"
     yield "A warm pool", f"{warm_pool.LARGEST_POOL:,} pods, and {warm_pool.MOST_IMPORTS} modules in `warm_imports`"

@@ -14,7 +14,8 @@ RECORD = asdict(
     HistoryRecord(86400.5, "end", "k1", "ada", "py", "ada-1", "n1", "oom_killed", "Out.", 300 * 2**20, 5400)
 )
 KERNEL = {"id": "k1", "user": "ada", "kernelspec": "py", "state": "running", "pod": "ada-1", "limit": 2**31}
-KERNEL |= {"busy": False, "idle": 65, "time_left": 3535, "reason": ""}
+KERNEL |= {"busy": False, "idle": 65, "time_left": 3535, "reason": "", "kept_by": ""}
+KERNEL |= {"request": None, "memory_used": None, "memory_peak": None, "node": ""}
 
 MEASURED = {"request": 2**28, "memory_used": 1536 * 2**20, "memory_peak": 1800 * 2**20, "node": "n1"}
 
@@ -50,6 +51,15 @@ def test_users_text_stays_text(server, command, row):
     printed = cli(command, "--json", "--url", server.url).stdout
     assert printed.isascii()
     assert json.loads(printed) == server.body
+
+
+@pytest.mark.parametrize(("command", "row"), [("history", RECORD), ("kernels", KERNEL)])
+def test_a_very_long_name_widens_only_its_own_row(server, command, row):
+    server.body = [row]
+    alone = cli(command, "--url", server.url).stdout.splitlines()
+    server.body = [row, row | {"user": "x" * 3000}]
+    *others, long = cli(command, "--url", server.url).stdout.splitlines()
+    assert (others, "x" * 3000 in long) == (alone, True)
 
 
 def test_in_the_gateways_pod_no_option_is_needed(server):

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from eg_proxies.telemetry.usage import FileUsage, GroupBy, Totals, UsageQuery, read_window, report
+from eg_proxies.telemetry.usage import GroupBy, Totals, UsageQuery, read_window, report
 
 from ..commands import cli
 
@@ -15,7 +15,7 @@ NOW = datetime(2026, 10, 1, tzinfo=timezone.utc).timestamp()
 
 
 def reported(by, groups, begins=0):
-    return report(UsageQuery(DAY, 2 * DAY, by, NOW), [FileUsage(groups, begins)])
+    return report(UsageQuery(DAY, 2 * DAY, by, NOW), groups, begins)
 
 
 def test_the_table(server):
@@ -76,7 +76,8 @@ def test_a_window_ends_now_at_the_latest():
         (["--until", "2026-02-30"], "--until '2026-02-30' is not a date"),
         (["--since", "20260901"], "could be a date or a number of seconds"),
         (["--since", "1d", "--until", "2d"], "The window is empty"),
-        (["--since", "9999-12-31"], "The window is empty"),
+        (["--since", "9999-12-31"], "'9999-12-31' lies after now"),
+        (["--since", "9999-12-31T23:59-12:00"], "lies after now"),
         (["--json", "--csv"], "not both"),
     ],
 )

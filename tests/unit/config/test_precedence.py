@@ -1,6 +1,15 @@
 import pytest
 
-from eg_proxies.config.precedence import GATEWAY_KEYS, Origin, resolve, unknown_variables, variable
+from eg_proxies.config.precedence import (
+    GATEWAY_KEYS,
+    KUBERNETES,
+    Origin,
+    resolve,
+    resolve_access,
+    traitlets_values,
+    unknown_variables,
+    variable,
+)
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS, KernelSettings
 
 from ..builders import GIB, refusal
@@ -140,7 +149,8 @@ def test_one_bad_key_costs_none_of_the_other_settings():
     assert (settings.kernel.memory_limit, settings.kernel.max_age) == (GIB, 3600)
 
 
-def test_after_a_bad_key_the_defaults_keep_kernels_unless_the_operator_says_otherwise():
+def test_after_a_bad_key_kernels_outlive_the_gateway_and_sleep_unless_told_otherwise():
+    assert resolve({"keep_kernels_on_exit": True}, {"keep_kernels_on_exit": False}, {}).gateway.keep_kernels_on_exit
     settings = resolve({"idle_acton": "suspend"}, {}, {})
     assert (settings.kernel.idle_action, settings.gateway.keep_kernels_on_exit) == ("suspend", True)
     assert resolve({"typo": 1}, {"idle_action": "shutdown"}, {}).kernel.idle_action == "shutdown"
@@ -153,8 +163,30 @@ def test_only_the_operator_sets_the_limits_on_messages():
     assert "64Ki or more" in str(refusal(checked, {}, {"max_output_size": "64"}, {}))
 
 
-def test_settings_are_frozen_and_a_changed_copy_reads_what_was_typed():
-    settings = checked({}, {}, {})
-    assert settings.with_value("memory_limit", "1Gi").kernel == KernelSettings(memory_limit=GIB)
-    with pytest.raises(AttributeError):
-        settings.kernel.memory_limit = GIB
+@pytest.mark.parametrize("name", sorted(SETTINGS.keys() - KERNELSPEC_SETTINGS))
+def test_only_the_operator_sets_what_holds_for_the_whole_gateway(name):
+    unset, section = resolve({}, {}, {}), traitlets_values({"SiteProxy": {name: "1"}}, ["SiteProxy"])
+    for settings, remedy in (resolve({name: "1"}, {}, {}), variable(name)), (resolve({}, section, {}), KUBERNETES):
+        assert remedy in settings.problem
+        assert settings.value(name) == unset.cautious().value(name)
+    assert variable(name) in str(refusal(unset.overridden, {name: "1"}, "code"))
+
+
+def test_a_setting_in_the_section_named_settings_is_refused_and_another_librarys_key_is_not():
+    assert checked({}, traitlets_values({"Settings": {"colour": "red"}}), {}).origins == {}
+    config = traitlets_values({"Settings": {"memory_limit": "1Gi"}})
+    assert f"c.{KUBERNETES}.memory_limit" in resolve({}, config, {}).problem
+    assert not resolve_access(config, {}).problem
+    assert resolve_access(traitlets_values({"Settings": {"user_signing_key": "key"}}), {}).problem
+
+
+def test_an_override_reads_what_was_typed_and_beats_every_source():
+    settings = checked({"memory_limit": "4Gi", "max_age": "1h", "deletion_timeout": 5}, {}, {})
+    changed = settings.overridden({"memory_limit": "1Gi", "max_age": "2h", "deletion_timeout": None}, "code")
+    assert changed.kernel == KernelSettings(memory_limit=GIB, max_age=7200)
+    assert (changed.origin("memory_limit"), settings.kernel.memory_limit) == (Origin.SUBCLASS, 4 * GIB)
+
+
+@pytest.mark.parametrize("overrides", [{"memory_limit": "lots"}, {"memory_limt": "1Gi"}, {1: 2}])
+def test_a_bad_override_is_refused_with_its_source(overrides):
+    assert "Site.override_settings" in str(refusal(checked({}, {}, {}).overridden, overrides, "Site.override_settings"))

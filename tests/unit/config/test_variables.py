@@ -104,3 +104,8 @@ def test_the_gateways_own_environment_is_left_behind():
 def test_a_log_line_is_quoted_only_without_the_environment(line, shown):
     env = {"KERNEL_DB_PASSWORD": "hunter2222", "KERNEL_PEM": "first line\nsecond line of a key"}
     assert quotable(line, env) == shown
+
+
+def test_a_username_is_bounded():
+    assert checked({"KERNEL_USERNAME": "x" * 256})
+    assert refusal(checked, {"KERNEL_USERNAME": "x" * 257}).status == 400

@@ -1,7 +1,6 @@
 from importlib import metadata
 
 import pytest
-from enterprise_gateway.services.kernels.remotemanager import RemoteKernelManager
 
 import eg_proxies
 from eg_proxies.gateway import compatibility
@@ -19,7 +18,7 @@ def pretend_version(monkeypatch, version):
     monkeypatch.setattr(metadata, "version", lambda name: version if name.endswith("gateway") else real(name))
 
 
-def test_the_installed_gateway_has_every_part():
+def test_the_installed_gateway_is_supported():
     assert compatibility.mismatch() == ""
 
 
@@ -28,13 +27,6 @@ def test_another_version_gets_one_line_that_names_it(monkeypatch, version):
     pretend_version(monkeypatch, version)
     [line] = compatibility.mismatch().splitlines()
     assert f"cannot run on Enterprise Gateway {version} with jupyter_server 1." in line
-
-
-def test_a_missing_private_part_is_named(monkeypatch):
-    monkeypatch.delattr(RemoteKernelManager, "_capture_user_overrides")
-    assert (
-        "lacks enterprise_gateway.services.kernels.remotemanager.RemoteKernelManager._capt" in compatibility.mismatch()
-    )
 
 
 def test_the_proxy_then_refuses_each_start_with_that_line(monkeypatch):

@@ -6,11 +6,14 @@ import pytest
 from eglab import manual
 from hypothesis import given
 from hypothesis import strategies as st
+from traitlets.config import Config
 
 from eg_proxies.specs.flavours import read_flavours
+from eg_proxies.specs.gateway_config import GatewayConfig
+from eg_proxies.specs.offered import Spec, with_flavour
 
 from ..builders import GIB
-from ..commands import cli, kernelspec
+from ..commands import PACKAGED, cli, kernelspec
 
 STOCK = "enterprise_gateway.services.processproxies.k8s.KubernetesProcessProxy"
 
@@ -37,6 +40,21 @@ def test_the_manuals_example(check):
     assert small["settings"]["memory_limit"]["source"] == "EG_PROXIES_KERNELSPECS"
     assert changed["display_name"] == "Python (2 GiB, sleeps after 8 h)"
     assert (stats["display_name"], stats["image"]) == ("R for statistics", "my-team/r-stats:2")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [("\tmemory_limit: 1Gi", "a tab"), ("  memory_limit:\xa01Gi", "a no-break space")]
+)
+def test_white_space_that_only_looks_right_is_named_with_its_line(check, line, cause):
+    assert f"line 2 has {cause}" in check("small", f"small:\n{line}\n  from: python_managed\n")["error"]
+
+
+def test_an_entry_with_a_setting_of_the_whole_gateway_stays_for_its_kernels_and_starts_none(check):
+    text = "small: {from: python_managed, keep_kernels_on_exit: true}"
+    assert "EG_PROXIES_KEEP_KERNELS_ON_EXIT" in check("small", text)["error"]
+    gateway, folder = GatewayConfig(Config(), {"EG_PROXIES_KERNELSPECS": text}), PACKAGED / "python_managed"
+    base = Spec(folder, json.loads((folder / "kernel.json").read_text()))
+    assert with_flavour(base, gateway.flavours.entries["small"], gateway) != base
 
 
 def test_the_manuals_pod(check):

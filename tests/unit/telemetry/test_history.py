@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from eg_proxies.telemetry import database
+from eg_proxies.telemetry import database, schema
 from eg_proxies.telemetry import history as module
-from eg_proxies.telemetry.history import History, HistoryError, HistoryRecord, Retention, history_file
+from eg_proxies.telemetry.history import History, HistoryError, HistoryRecord, history_file
 
 from ..fake_api import eventually
 
@@ -26,16 +26,14 @@ RECORD = HistoryRecord(
 class Gateway:
     def __init__(self, path, limit=10_000):
         self.failures = 0
-        self.retention = Retention(path, limit)
-        self.history = History(logging.getLogger("gateway"), self.failed)
-        self.history.include(self.retention)
+        self.history = History(logging.getLogger("gateway"), path, limit, self.failed)
 
     def failed(self):
         self.failures += 1
 
     def add(self, *times, **changes):
         for time in times:
-            self.history.add(replace(RECORD, time=time, **changes), self.retention)
+            self.history.add(replace(RECORD, time=time, **changes))
 
     async def times(self, **filters):
         """What is read once the writer has nothing left to do."""
@@ -99,37 +97,10 @@ async def test_only_the_newest_are_kept(path):
     assert await gateway.times() == [7, 8, 9]
 
 
-async def test_a_kernelspecs_limit_and_the_gateways_bound_different_records(path):
-    gateway = Gateway(path, limit=3)
-    gateway.add(1, 2)
-    for time in range(10, 15):
-        gateway.history.add(replace(RECORD, time=time, kernelspec="small"), Retention(path, 1, "small"))
-        gateway.history.add(replace(RECORD, time=time + 10, kernelspec="large"), Retention(path, 4, "large"))
-    assert await gateway.times() == [1, 2, 14, 21, 22, 23, 24]
-    gateway.add(31, 32, kernelspec="r")
-    assert await gateway.times() == [2, 14, 21, 22, 23, 24, 31, 32]
-
-
-async def test_an_included_limit_protects_records_from_before_a_restart(version_1):
-    gateway = Gateway(version_1, limit=1)
-    gateway.history.include(Retention(version_1, 5, "python"))
-    gateway.add(300, 400, kernelspec="r")
-    assert await gateway.times() == [100.5, 200, 400]
-
-
 async def test_a_limit_of_0_makes_no_file(path):
     gateway = Gateway(path, limit=0)
     gateway.add(1)
     assert (await gateway.times(), path.exists(), gateway.failures) == ([], False, 0)
-
-
-async def test_reads_merge_every_file_once(path, tmp_path):
-    gateway = Gateway(path)
-    gateway.add(1, 3)
-    gateway.history.add(replace(RECORD, time=2), Retention(tmp_path / "other", 10))
-    (tmp_path / "link").symlink_to(path)
-    gateway.history.include(Retention(tmp_path / "link", 10))
-    assert await gateway.times() == [1, 2, 3]
 
 
 async def test_two_gateways_share_a_new_file(path):
@@ -163,6 +134,8 @@ async def test_a_full_disk_costs_the_record_and_writing_resumes(version_1):
 
 
 async def test_a_read_only_file_costs_the_record_and_is_still_read(version_1, caplog):
+    with connect(version_1) as db:
+        schema.migrate(db)
     # Permissions do not stop root. SQLite treats a file as read-only if this header byte is above 2.
     with version_1.open("r+b") as file:
         file.seek(18)
@@ -185,17 +158,17 @@ async def test_a_path_that_cannot_be_a_history_costs_the_record(tmp_path, name, 
 
 async def test_a_newer_schema_is_named_and_left_alone(version_1):
     with connect(version_1) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 99")
     before = version_1.read_bytes()
     gateway = Gateway(version_1)
     gateway.add(300)
-    with pytest.raises(HistoryError, match=r"history\.sqlite: it has schema version 2, from a newer eg-proxies"):
+    with pytest.raises(HistoryError, match=r"history\.sqlite: it has schema version 99, from a newer eg-proxies"):
         await gateway.times()
     assert (gateway.failures, version_1.read_bytes()) == (1, before)
 
 
 @pytest.mark.parametrize("holding", ["BEGIN IMMEDIATE", "BEGIN; SELECT * FROM history"])
-async def test_records_wait_for_a_locked_file_and_are_read_meanwhile(version_1, tmp_path, monkeypatch, caplog, holding):
+async def test_records_wait_for_a_locked_file_and_are_read_meanwhile(version_1, monkeypatch, caplog, holding):
     monkeypatch.setattr(module, "QUIET_LOCK", 0)
     gateway = Gateway(version_1)
     with connect(version_1) as db:
@@ -206,8 +179,6 @@ async def test_records_wait_for_a_locked_file_and_are_read_meanwhile(version_1, 
         assert await gateway.times_now() == [100.5, 200, 300, 400, 500]
         assert await gateway.times_now(since=400) == await gateway.times_now(most=2) == [400, 500]
         assert await gateway.times_now(user="sam") == await gateway.times_now(cause="evicted") == [500]
-        gateway.history.add(RECORD, Retention(tmp_path / "free", 10))
-        await eventually((tmp_path / "free").exists)
     await gateway.exit()
     assert (await Gateway(version_1).times(), gateway.failures) == ([100.5, 200, 300, 400, 500], 0)
     assert caplog.text.count("is locked") == 1
@@ -236,8 +207,8 @@ def test_a_program_that_never_flushes_writes_what_it_can_and_exits(version_1, lo
     program = f"""if True:
         import logging, pathlib
         from eg_proxies.telemetry.history import *
-        retention = Retention(pathlib.Path({str(version_1)!r}), 10)
-        History(logging.getLogger(), print).add({replace(RECORD, time=300)!r}, retention)"""
+        file = pathlib.Path({str(version_1)!r})
+        History(logging.getLogger(), file, 10, print).add({replace(RECORD, time=300)!r})"""
     with connect(version_1) as db:
         db.execute("BEGIN IMMEDIATE" if locked else "")
         subprocess.run([sys.executable, "-c", program], check=True, timeout=60, cwd=Path(__file__).parents[3])
@@ -330,7 +301,15 @@ async def test_a_users_pods_that_keep_failing_to_start_are_trimmed_first(path):
     assert await gateway.times() == [*range(8), 148, 149]
 
 
-async def test_the_migration_leaves_a_file_that_the_first_release_accepts(version_1):
+async def test_a_damaged_file_behind_a_link_is_replaced_behind_it(version_1, tmp_path):
+    version_1.write_bytes(b"not a database" * 100)
+    (link := tmp_path / "link").symlink_to(version_1)
+    gateway = Gateway(link)
+    gateway.add(300)
+    assert (await gateway.times(), await Gateway(version_1).times()) == ([300], [300])
+
+
+async def test_the_first_write_migrates_the_file_and_changes_no_record(version_1):
     with connect(version_1) as db:
         before = db.execute("SELECT * FROM history").fetchall()
     gateway = Gateway(version_1)
@@ -338,4 +317,4 @@ async def test_the_migration_leaves_a_file_that_the_first_release_accepts(versio
     assert await gateway.times() == [100.5, 200, 300]
     with connect(version_1) as db:
         assert db.execute("SELECT * FROM history").fetchall() == before
-        assert db.execute("SELECT user_version, version FROM pragma_user_version, meta").fetchall() == [(1, 2)]
+        assert db.execute("PRAGMA user_version").fetchall() == [(schema.VERSION,)]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from eg_proxies.telemetry import database, spans
-from eg_proxies.telemetry.history import History, HistoryError, HistoryRecord, Retention
+from eg_proxies.telemetry import database, schema, spans
+from eg_proxies.telemetry.history import History, HistoryError, HistoryRecord
 from eg_proxies.telemetry.spans import ASLEEP, Resources, Span
 from eg_proxies.telemetry.usage import GroupBy, UsageQuery, sleep_key
 
@@ -21,13 +21,12 @@ END = HistoryRecord(12 * HOUR, "end", "k1", "ada", "py", "ada-1", "n1", "shutdow
 
 class Gateway:
     def __init__(self, folder, limit=10_000):
-        self.retention = Retention(folder / "history.sqlite", limit)
-        self.history = History(logging.getLogger("gateway"), lambda: None)
-        self.history.include(self.retention)
+        self.file = folder / "history.sqlite"
+        self.history = History(logging.getLogger("gateway"), self.file, limit, lambda: None)
 
     async def add(self, *items):
         for item in items:
-            (self.history.add_span if isinstance(item, Span) else self.history.add)(item, self.retention)
+            (self.history.add_span if isinstance(item, Span) else self.history.add)(item)
             await self.history._written(60)
 
     async def report(self, since=0, until=100, now=100, by=GroupBy.USER, going_on=()):
@@ -42,10 +41,10 @@ def gateway(tmp_path):
     return Gateway(tmp_path)
 
 
-def write_as_the_first_release(gateway, *records):
-    with closing(sqlite3.connect(gateway.retention.file, isolation_level=None)) as db:
-        for statement in () if database.tables(db) else database._SCHEMA_1:
-            db.execute(statement)
+def store(gateway, version, *records):
+    """The fixture of that schema, and more records, which have no spans."""
+    with closing(sqlite3.connect(gateway.file, isolation_level=None)) as db:
+        db.executescript((Path(__file__).parents[1] / f"fixtures/history-v{version}.sql").read_text("utf-8"))
         db.executemany(f"INSERT INTO history VALUES (NULL{', ?' * 11})", map(astuple, records))
 
 
@@ -102,17 +101,18 @@ async def test_totals_outlast_history_limit(tmp_path):
 
 
 async def test_past_their_own_bound_the_oldest_go_and_the_report_says_from_when_it_is_whole(gateway, monkeypatch):
-    monkeypatch.setattr(spans, "MOST_SPANS", 2)
+    monkeypatch.setattr(spans, "MAX_SPANS", 2)
     for hour in range(4):
         await gateway.add(replace(POD, pod=f"p{hour}", began=hour * HOUR, seen=(hour + 1) * HOUR))
     report = await gateway.report()
     assert (report["total"]["pod_hours"], report["recorded_since"]) == (2, 2 * HOUR)
 
 
-async def test_the_first_releases_records_are_counted_before_any_is_trimmed(tmp_path):
+async def test_schema_1s_records_are_counted_before_any_is_trimmed(tmp_path):
     gateway = Gateway(tmp_path, limit=1)
-    write_as_the_first_release(
+    store(
         gateway,
+        1,
         replace(END, event="suspend", cause="culled"),
         replace(END, event="wake", cause="woken", time=15 * HOUR, pod="ada-2", age=1),
         replace(END, cause="oom_killed", time=16 * HOUR, pod="ada-2", age=HOUR),
@@ -120,17 +120,23 @@ async def test_the_first_releases_records_are_counted_before_any_is_trimmed(tmp_
         replace(END, cause="launch_failed", kernel="k2", pod="never-scheduled", node=""),
     )
     await gateway.add(replace(END, kernel="k3", event="forget"))
-    total = (await gateway.report())["total"]
+    total = (await gateway.report(since=1))["total"]
     keys = "pod_hours", "pod_hours_limit_only", "gib_hours_limit", "hours_asleep", "oom_deaths"
     assert [total[key] for key in keys] == [3, 3, 12, 4, 1]
 
 
-async def test_what_the_first_release_adds_after_a_rollback_is_counted_once(gateway):
-    await gateway.add(replace(POD, seen=11 * HOUR, is_open=True), replace(END, kernel="k0", event="forget"))
-    write_as_the_first_release(gateway, END, replace(END, kernel="k2", pod="ada-9"))
-    for _ in range(2):
+async def test_records_that_schema_2_had_yet_to_count_are_counted_once(gateway):
+    woken = replace(END, event="wake", cause="woken", time=16 * HOUR, pod="zoe-2", age=1)
+    store(gateway, 2, woken, replace(END, time=18 * HOUR, pod="zoe-2"))
+    for _ in range(3):  # before the write that migrates the file, after it, and after another
         total = (await gateway.report())["total"]
-        assert (total["pod_hours"], total["gib_hours_requested"]) == (4, 2)
+        assert [total[key] for key in ("pod_hours", "gib_hours_requested", "hours_asleep", "oom_deaths")] == [
+            4,
+            2,
+            4,
+            1,
+        ]
+        await gateway.add(replace(END, event="refused"))
 
 
 async def test_the_suggestion_leaves_out_the_rare_runaway(gateway):
@@ -150,9 +156,9 @@ async def test_a_locked_file_gives_an_error_and_no_stale_total(gateway, monkeypa
     monkeypatch.setattr(database, "READ_LOCK_WAIT", 0.01)
     monkeypatch.setattr("eg_proxies.telemetry.history.QUIET_LOCK", 0)
     await gateway.add(POD)
-    with closing(sqlite3.connect(gateway.retention.file, isolation_level=None)) as db:
+    with closing(sqlite3.connect(gateway.file, isolation_level=None)) as db:
         db.execute("BEGIN IMMEDIATE")
-        gateway.history.add_span(replace(POD, pod="ada-2"), gateway.retention)
+        gateway.history.add_span(replace(POD, pod="ada-2"))
         with pytest.raises(HistoryError, match="locked or slow"):
             await gateway.report()
     await gateway.history._written(60)
@@ -164,9 +170,12 @@ async def test_a_pod_that_vanished_unwatched_counts_until_it_was_last_seen(gatew
     assert await gateway.total("pod_hours") == 2
 
 
-async def test_version_2_is_read_whole(gateway):
-    with closing(sqlite3.connect(gateway.retention.file)) as db:
-        db.executescript((Path(__file__).parents[1] / "fixtures/history-v2.sql").read_text("utf-8"))
+@pytest.mark.parametrize("is_written", [False, True])
+@pytest.mark.parametrize("version", range(2, schema.VERSION + 1))
+async def test_each_schema_with_spans_is_read_whole(gateway, version, is_written):
+    store(gateway, version)
+    if is_written:
+        await gateway.add(replace(POD, user="Zoë", pod="zoe-1"))
     assert [record.cause for record in await gateway.history.read(0, None, None, 9)] == ["oom_killed", "quota"]
     assert (await gateway.report())["rows"] == [
         {"user": "Zoë", "pod_hours": 2, "gib_hours_requested": 2, "gib_hours_limit": 8, "cpu_hours": 1, "gpu_hours": 2}

@@ -1,5 +1,0 @@
-"""Another path to `eg_proxies.ManagedSparkOperatorProcessProxy`."""
-
-from eg_proxies import ManagedSparkOperatorProcessProxy
-
-__all__ = ["ManagedSparkOperatorProcessProxy"]
