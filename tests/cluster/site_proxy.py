@@ -3,7 +3,6 @@
 import asyncio
 
 from tornado.web import RequestHandler
-from traitlets import Unicode
 
 from eg_proxies import ManagedKubernetesProcessProxy
 
@@ -17,10 +16,12 @@ class Terminate(RequestHandler):
 
 
 class SiteProxy(ManagedKubernetesProcessProxy):
+    def override_settings(self, env):
+        return {"memory_limit": "300Mi", "labels": {"owner": env["KERNEL_USERNAME"]}}
+
     async def launch_process(self, kernel_cmd, **kwargs):
         self.kernel_manager.parent.parent.web_app.add_handlers(".*", [("/terminate/(.*)", Terminate)])
         kwargs["env"]["KERNEL_SITE"] = kwargs["env"].get("KERNEL_SITE", "") + "added once"
-        self.memory_limit = "300Mi"
         await super().launch_process(kernel_cmd, **kwargs)
         self.log.info("site: launched %s", self.kernel_pod_name)
         return self
@@ -31,13 +32,25 @@ class SiteProxy(ManagedKubernetesProcessProxy):
 
 
 class ClumsyProxy(ManagedKubernetesProcessProxy):
-    team = Unicode("blue")
-    deletion_timeout = "2m"
     home_size = home_path = namespace = "the site's own, and no setting"
 
-    async def launch_process(self, kernel_cmd, **kwargs):
-        self.log.info('site: team "%s", deletion_timeout %d', self.team, self.deletion_timeout)
-        return await super().launch_process(kernel_cmd, **kwargs)
+    def override_settings(self, env):
+        return {"deletion_timeout": self.setting("deletion_timeout") * int(env["KERNEL_PATIENCE"])}
 
     def terminate_container_resources(self):
         raise RuntimeError("a bug of the site's")
+
+
+class DeclaringProxy(ManagedKubernetesProcessProxy):
+    orphan_grace = "1h"
+
+
+class AssigningProxy(ManagedKubernetesProcessProxy):
+    async def launch_process(self, kernel_cmd, **kwargs):
+        self.memory_limit = "300Mi"
+        return await super().launch_process(kernel_cmd, **kwargs)
+
+
+class PatientProxy(ManagedKubernetesProcessProxy):
+    def override_settings(self, env):
+        return {"suspend_timeout": env["KERNEL_KEEP_FOR"]}

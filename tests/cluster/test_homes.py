@@ -1,17 +1,14 @@
 """Homes, on claims that are really bound and mounted."""
 
 import json
-import sys
 import zipfile
 from functools import partial
-from pathlib import Path
 
 import pytest
 from eglab import kube
 from eglab.gateway import MANAGER
 from eglab.gateway_pods import gateway_pod
 from eglab.kernelspecs import MANAGED
-from eglab.paths import LAST_RELEASE
 from eglab.scenes import await_nothing_left, await_state, name_of
 from eglab.second_node import NAME, SELECTOR, TOLERATION
 from eglab.session_stores import FileStore
@@ -94,8 +91,7 @@ def test_a_home_outlasts_a_failed_start_a_death_a_sleep_a_cull_and_a_delete(gate
     assert_home_stands(storage, claim)
 
 
-@pytest.mark.parametrize("venv", [Path(sys.prefix), LAST_RELEASE], ids=["current", "last release"])
-def test_a_home_outlasts_a_killed_gateway_and_its_sweep(make_gateway, storage, namespace, venv):
+def test_a_home_outlasts_a_killed_gateway_and_its_sweep(make_gateway, storage, namespace):
     site = {"EG_NAMESPACE": namespace, "EG_PROXIES_ORPHAN_GRACE": "1"}
     with gateway_pod() as pod:
         doomed = make_gateway(site | {"HOSTNAME": pod})
@@ -103,29 +99,12 @@ def test_a_home_outlasts_a_killed_gateway_and_its_sweep(make_gateway, storage, n
         write(doomed, kernel, "thesis")
         doomed.kill()
     [claim] = storage.claims()
-    sweeper = make_gateway(site, [MANAGER], venv=venv)
+    sweeper = make_gateway(site, [MANAGER])
     await_nothing_left(kernel)
     await_nothing_left(plain)  # so the sweep has done its namespaces too
     assert sweeper.stop() == 0
     assert_home_stands(storage, claim)
     assert (storage.folder(claim) / "thesis.txt").exists()
-
-
-def test_the_last_release_takes_over_a_kernel_and_deletes_it_but_not_its_home(make_gateway, storage, tmp_path):
-    env = FileStore(tmp_path, "standalone").env | {"EG_PROXIES_KEEP_KERNELS_ON_EXIT": "true"}
-    homes = {f"EG_PROXIES_{name.upper()}": value for name, value in storage.settings.items()}
-    current = make_gateway(env | homes | {"EG_PROXIES_MAX_GPUS": "0", "EG_PROXIES_MAX_MEMORY_PER_USER": "1Ti"})
-    kernel = current.start_kernel()
-    write(current, kernel, "thesis")
-    [claim] = storage.claims()
-    assert current.stop() == 0
-
-    released = make_gateway(env, [MANAGER], venv=LAST_RELEASE)
-    assert files(released, kernel) == "thesis.txt"
-    assert released.delete(kernel).status == 204
-    assert released.stop() == 0
-    assert_home_stands(storage, claim)
-    assert files(current.start(), current.start_kernel()) == "thesis.txt"
 
 
 def test_a_fixed_namespace_is_made_for_all_users_and_outlasts_their_kernels(gateway, storage):

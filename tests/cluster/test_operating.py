@@ -164,7 +164,10 @@ def test_one_replica_lists_counts_and_acts_on_the_kernels_of_another(make_gatewa
     until(lambda: [each["id"] for each in listed(first, "kernels")] == [kernel])
 
 
-def test_usage_counts_running_pods_resizes_sleeps_and_deaths_past_history_limit(resizing):
+def test_usage_counts_running_pods_resizes_sleeps_and_deaths_past_history_limit(make_gateway):
+    resizing = make_gateway({"EG_PROXIES_HISTORY_LIMIT": "1"})
+    resizing.account.grant_optional_role()
+
     def window(user):
         """The hours, and the figures, of a window in which nothing changes."""
         since = time.time()
@@ -181,7 +184,7 @@ def test_usage_counts_running_pods_resizes_sleeps_and_deaths_past_history_limit(
         figures = dict(zip(keys, (pods, request, limit, cores, asleep), strict=True))
         return pytest.approx(figures | {"gpu_hours": 0, "pod_hours_limit_only": 0}, abs=0.02)
 
-    spec, user = resizing.spec("counted", history_limit=1), "=accountant"
+    spec, user = resizing.spec("counted"), "=accountant"
     kernel = resizing.start_kernel(spec, KERNEL_USERNAME=user, KERNEL_MEMORY_LIMIT="512Mi", KERNEL_CPUS="0.1")
     notebook, began = resizing.notebook(kernel), time.time()
     assert window(user) == held(1, 0.25, 0.5, 0.1, 0)

@@ -47,19 +47,19 @@ def await_sweeps(proxy, *installations):
 
 def test_only_what_a_provably_gone_gateway_made_is_swept(make_gateway, site, pod_name, proxy, namespace):
     installation = site["EG_NAMESPACE"]
-    doomed, neighbour, sweeper = side_by_side(
-        lambda: make_gateway(site | {"HOSTNAME": pod_name}),
-        lambda: make_gateway(site),  # it has no pod, so only a successor on its port could prove it gone
+    passive = site | {"EG_PROXIES_ORPHAN_GRACE": "never"}
+    doomed, stranger, neighbour, sweeper = side_by_side(
+        lambda: make_gateway(passive | {"HOSTNAME": pod_name}),
+        lambda: make_gateway(passive | {"HOSTNAME": pod_name, "EG_PROXIES_INSTALLATION": f"other-{installation}"}),
+        lambda: make_gateway(passive),  # it has no pod, so only a successor on its port could prove it gone
         lambda: make_gateway(site, [MANAGER], api_port=proxy.port),
     )
-    for gateway in (doomed, neighbour):
-        gateway.spec("python_managed", orphan_grace="never")
     plain, guest, hoarder, asleep, foreign, stock, unproven = side_by_side(
         lambda: doomed.start_kernel(KERNEL_USERNAME="Zoë"),
         lambda: doomed.start_kernel(KERNEL_NAMESPACE=namespace),
         doomed.start_kernel,
         lambda: doomed.start_kernel(doomed.spec("sleepy", cull_idle_timeout=1)),
-        lambda: doomed.start_kernel(doomed.spec("foreign", installation=f"other-{installation}")),
+        stranger.start_kernel,
         lambda: doomed.start_kernel("stock_python"),
         neighbour.start_kernel,
     )
@@ -76,6 +76,7 @@ def test_only_what_a_provably_gone_gateway_made_is_swept(make_gateway, site, pod
     assert list(map(standing, kernels)) == before, "their gateways are alive"
 
     doomed.kill()
+    stranger.kill()
     neighbour.kill()
     unreadable = proxy.inject(Fault.FAIL, lambda call: call.path.endswith(pod_name), ALWAYS)
     kube.delete("pods", pod_name, kube.GATEWAY_NAMESPACE)

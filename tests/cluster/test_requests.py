@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from eglab import kube
+from eglab.gateway import MANAGER
 from eglab.kernelspecs import MANAGED, PYTHON_IMAGE
 from eglab.scenes import name_of
 from eglab.waiting import until
@@ -196,3 +197,13 @@ def test_a_second_start_with_the_same_id_is_refused_and_harms_nothing(gateway):
         replies = list(pool.map(lambda _: gateway.launch(KERNEL_ID=kernel), range(2)))
     assert sorted(reply.status for reply in replies) == [201, 409]
     assert gateway.notebook(kernel).run("1").text == "1"
+
+
+def test_a_start_of_a_kernelspec_that_is_not_installed_names_it(make_gateway):
+    gateway = make_gateway(options=[MANAGER, "--EnterpriseGatewayApp.default_kernel_name=absent"])
+    unnamed, named = gateway.request("POST", "/api/kernels"), gateway.launch("missing")
+    assert (unnamed.status, named.status) == (404, 404)
+    assert all(word in unnamed.json["message"] for word in ("'absent'", "EG_DEFAULT_KERNEL_NAME"))
+    assert ("'missing'" in named.json["message"], "EG_DEFAULT" in named.json["message"]) == (True, False)
+    session = {"path": "a.ipynb", "type": "notebook", "kernel": {"name": "missing"}}
+    assert gateway.request("POST", "/api/sessions", session).status == 501

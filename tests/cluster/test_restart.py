@@ -208,13 +208,20 @@ def test_a_site_subclass_can_wait_for_confirmation_off_the_loop(make_gateway):
     assert not kube.pods(kernel)
     assert gateway.notebook(kernel).run("import os; print(os.environ['KERNEL_SITE'])").text == "added once"
     assert kube.pod(kernel)["spec"]["containers"][0]["resources"]["limits"]["memory"] == "300Mi"
+    assert kube.pod(kernel)["metadata"]["labels"]["owner"] == "ada"
     second = name_of(kube.pod(kernel))
     gateway.delete(kernel)
     calls = re.findall(r"site: (\w+ \S+)", gateway.log)
     assert calls == [f"{call} {name}" for name in (name_of(pod), second) for call in ("launched", "terminating")]
 
-    clumsy = gateway.start_kernel(gateway.stock_spec("clumsy", class_name="site_proxy.ClumsyProxy"))
-    assert 'site: team "blue", deletion_timeout 120' in gateway.log
+    for name, status, remedy in (
+        ("DeclaringProxy", 400, "EG_PROXIES_ORPHAN_GRACE"),
+        ("AssigningProxy", 400, "override_settings"),
+        ("ClumsyProxy", 500, "KeyError"),
+    ):
+        reply = gateway.launch(spec := gateway.stock_spec(name.lower(), class_name=f"site_proxy.{name}"))
+        assert (reply.status, remedy in reply.json["message"]) == (status, True)
+    clumsy = gateway.start_kernel(spec, KERNEL_PATIENCE="4")
     assert gateway.delete(clumsy).status == 204
     assert not kube.pods(clumsy)
 

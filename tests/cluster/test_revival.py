@@ -1,9 +1,9 @@
 """The gateway is killed or stopped, with Enterprise Gateway's session persistence on."""
 
-import json
 import subprocess
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 from eglab import kube, node
@@ -11,7 +11,7 @@ from eglab.api_proxy import ApiProxy
 from eglab.gateway import MANAGER
 from eglab.kernelspecs import MANAGED
 from eglab.ledger import Ledger
-from eglab.scenes import await_nothing_left, await_state, history, name_of, place_of, row
+from eglab.scenes import await_nothing_left, await_state, history, name_of, place_of, row, sleep
 from eglab.session_stores import FileStore, WebhookStore
 from eglab.together import side_by_side
 from eglab.waiting import until
@@ -117,22 +117,18 @@ def test_a_stock_session_revives_under_ours(make_gateway, tmp_path):
     check_restart_and_delete(gateway, store, kernel)
 
 
-def test_a_rollout_keeps_the_kernels_that_ask_for_it_even_with_no_api_server(make_gateway, tmp_path):
+def test_a_rollout_keeps_kernels_if_asked_to_even_with_no_api_server(make_gateway, tmp_path):
     store = FileStore(tmp_path, "standalone")
     with ApiProxy() as proxy, Ledger() as ledger:
         gateway = make_gateway(store.env, api_port=proxy.port)
-        spec = gateway.spec("kept", keep_kernels_on_exit=True)
-        kept, dying, usual = side_by_side(
-            lambda: with_variable(gateway, spec), lambda: gateway.start_kernel(spec), gateway.start_kernel
-        )
+        usual = gateway.start_kernel()
         assert gateway.stop() == 0
         assert (kube.pods(usual), store.session(usual)) == ([], None)
-        kube.delete("pods", *place_of(kube.pod(dying)), grace=1)
 
-        assert stored(store, kept)["version"] == 1
-        later = store.session(kept)
-        later["process_info"]["eg_proxies"] |= {"version": 2, "added_later": True}
-        store.file(kept).write_text(json.dumps({kept: later}))
+        gateway.env["EG_PROXIES_KEEP_KERNELS_ON_EXIT"] = "true"
+        kept, dying = side_by_side(partial(with_variable, gateway.start()), gateway.start_kernel)
+        assert gateway.stop() == 0
+        kube.delete("pods", *place_of(kube.pod(dying)), grace=1)
         with proxy.paused():
             gateway.start()
             assert gateway.notebook(kept).run("x").text == "42"
@@ -141,6 +137,14 @@ def test_a_rollout_keeps_the_kernels_that_ask_for_it_even_with_no_api_server(mak
         cell = gateway.notebook(dying).run("6 * 7")
         assert (cell.text, cell.errors[0]["evalue"][:8]) == ("42", "Deleted:")
         assert (len(ledger.pods(kept)), history(gateway, kept)) == (1, [])
+
+
+def test_a_subclass_overrides_the_settings_of_a_revived_kernel_too(make_gateway, tmp_path):
+    gateway = make_gateway(FileStore(tmp_path, "standalone").env | {"PYTHONPATH": str(Path(__file__).parent)})
+    kernel = gateway.start_kernel(gateway.stock_spec("site", "site_proxy.PatientProxy"), KERNEL_KEEP_FOR="400d")
+    gateway.kill()
+    sleep(gateway.start(), kernel, gateway.notebook(kernel))
+    assert row(gateway, kernel)["time_left"] > 399 * 86400
 
 
 def test_without_persistence_no_kernel_is_kept(make_gateway):
