@@ -1,14 +1,20 @@
 """Bounds the pods that are not running yet. Other launches wait their turn, in a queue that is fair between users."""
 
 import asyncio
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from eg_proxies.model.errors import Failure, Refusal
 
 TRY_AGAIN_IN = 10
+
+
+class Priority(IntEnum):
+    REFILL = 0  # of the warm pool
+    START = 1
+    RETURN = 2  # a restart or a wake
 
 
 @dataclass(eq=False)
@@ -16,63 +22,60 @@ class Ticket:
     user: str
     image: str
     kernelspec: str
-    limit: int  # 0 is none
-    urgent: bool  # a restart or a wake
-    give_way: Callable[[], None] | None = None  # for a refill of the warm pool, which this calls off
+    limit: int  # of pending pods, where 0 is none
+    priority: Priority
+    give_way: Callable[[], None] = lambda: None  # calls a refill off, when a user's launch needs its place
     reason: str = "creating"  # why its pod is pending, as a metric label
     turn: "asyncio.Future[None]" = field(default_factory=lambda: asyncio.get_running_loop().create_future())
 
-    @property
-    def image_limit(self) -> int:
-        """Some places stay free for other images, or one that is slow to pull would take them all."""
-        return max(1, self.limit - max(1, self.limit // 4))
+    def has_room(self, pending: int, of_its_image: int) -> bool:
+        """Whether it may begin beside that many pending pods.
 
-    @property
-    def is_refill(self) -> bool:
-        return self.give_way is not None
-
-    @property
-    def refill_limit(self) -> float:
-        """A refill begins only below this many pending pods, since one that is in a pull cannot give its place up."""
-        return max(1, self.image_limit // 2) if self.limit else math.inf
+        Some places stay free for other images, or one that is slow to pull would take them all. A refill leaves more,
+        since one that is in a pull cannot give its place up.
+        """
+        for_one_image = max(1, self.limit - max(1, self.limit // 4))
+        if self.priority is Priority.REFILL:
+            return not self.limit or pending < max(1, for_one_image // 2)
+        return not self.limit or (pending < self.limit and of_its_image < for_one_image)
 
 
 class Admission:
     def __init__(self) -> None:
-        self.pending: set[Ticket] = set()
-        self.queue: list[Ticket] = []
-        self._refills: list[Ticket] = []  # pending or not. They get a place only while the queue is empty.
+        self.pending: list[Ticket] = []
+        self.waiting: list[Ticket] = []
         self._turns: dict[str, int] = {}  # when each user last got a place
         self._clock = 0
 
-    async def enter(self, ticket: Ticket, most_queued: int) -> None:
-        """Whatever the outcome, `leave` must follow. A `most_queued` of 0 is no bound."""
-        (self._refills if ticket.is_refill else self.queue).append(ticket)
+    @property
+    def queue(self) -> list[Ticket]:
+        """The users' launches that wait. Refills get a place only while there are none."""
+        return [ticket for ticket in self.waiting if ticket.priority > Priority.REFILL]
+
+    async def enter(self, ticket: Ticket, max_queued: int) -> None:
+        """Wait for a place. Whatever the outcome, `leave` must follow. A `max_queued` of 0 is no bound."""
+        self.waiting.append(ticket)
         self._admit()
-        starts = [waiting for waiting in self.queue if not waiting.urgent]
-        if ticket in starts and 0 < most_queued < len(starts):
+        starts = [each for each in self.waiting if each.priority is Priority.START]
+        if ticket in starts and 0 < max_queued < len(starts):
             # The user with most in the queue gives way, so that one person's retries cannot fill it.
-            load = Counter(waiting.user for waiting in starts)
-            loser = max(reversed(starts), key=lambda waiting: load[waiting.user])
-            self.queue.remove(loser)
+            load = Counter(each.user for each in starts)
+            loser = max(reversed(starts), key=lambda each: load[each.user])
+            self.waiting.remove(loser)
             message = f"The launch queue is full. Try again in {TRY_AGAIN_IN} s. Ahead are {self.describe()}."
             loser.turn.set_exception(Refusal(message, 429, Failure.QUEUE_FULL))
         await asyncio.shield(ticket.turn)
 
     def leave(self, ticket: Ticket) -> None:
-        for tickets in (self.queue, self._refills):
+        for tickets in (self.waiting, self.pending):
             if ticket in tickets:
                 tickets.remove(ticket)
-        self.pending.discard(ticket)
         self._admit()
 
-    def is_queued(self, ticket: Ticket) -> bool:
-        return ticket in self.queue or (ticket in self._refills and ticket not in self.pending)
-
     def ahead_of(self, ticket: Ticket) -> int:
-        """The pending pods, and the launches that came before it and are at least as urgent."""
-        earlier = self.queue[: self.queue.index(ticket)]
-        return len(self.pending) + sum(waiting.urgent >= ticket.urgent for waiting in earlier)
+        """Count the pending pods, and the launches that came before it and have at least its priority."""
+        earlier = self.waiting[: self.waiting.index(ticket)]
+        return len(self.pending) + sum(each.priority >= ticket.priority for each in earlier)
 
     def describe(self) -> str:
         kinds = Counter((ticket.image, ticket.reason) for ticket in self.pending).most_common(3)
@@ -80,31 +83,25 @@ class Admission:
         return f"{len(self.pending)} pending pods ({detail})"
 
     def _admit(self) -> None:
-        self._admit_users()
-        for refill in self._refills:
-            if refill not in self.pending:
-                if not self.queue and len(self.pending) < refill.refill_limit:
-                    self.pending.add(refill)
-                    refill.turn.set_result(None)
-            elif refill.give_way and any(
-                waiting.image == refill.image or len(self.pending) >= waiting.limit for waiting in self.queue
-            ):
+        while ticket := self._next():
+            self._clock += 1
+            self._turns[ticket.user] = self._clock
+            self.waiting.remove(ticket)
+            self.pending.append(ticket)
+            ticket.turn.set_result(None)
+        if not (queue := self.queue):
+            self._turns = {each.user: self._turns.get(each.user, 0) for each in self.pending}
+        for refill in [each for each in self.pending if each.priority is Priority.REFILL]:
+            if any(each.image == refill.image or len(self.pending) >= each.limit for each in queue):
                 refill.give_way()
 
-    def _admit_users(self) -> None:
-        while self.queue:
-            images = Counter(ticket.image for ticket in self.pending)
-            users = Counter(ticket.user for ticket in self.pending)
-            ready = [
-                (not ticket.urgent, users[ticket.user], self._turns.get(ticket.user, 0), position)
-                for position, ticket in enumerate(self.queue)
-                if not ticket.limit or (len(self.pending) < ticket.limit and images[ticket.image] < ticket.image_limit)
-            ]
-            if not ready:
-                return
-            chosen = self.queue.pop(min(ready)[-1])
-            self._clock += 1
-            self._turns[chosen.user] = self._clock
-            self.pending.add(chosen)
-            chosen.turn.set_result(None)
-        self._turns = {ticket.user: self._turns.get(ticket.user, 0) for ticket in self.pending}
+    def _next(self) -> Ticket | None:
+        """Of the highest priority, the ticket whose user has fewest pending pods, and then has waited longest."""
+        if not self.waiting:
+            return None
+        images = Counter(each.image for each in self.pending)
+        users = Counter(each.user for each in self.pending)
+        ready = (each for each in self.queue or self.waiting if each.has_room(len(self.pending), images[each.image]))
+        return min(
+            ready, key=lambda each: (-each.priority, users[each.user], self._turns.get(each.user, 0)), default=None
+        )

@@ -12,7 +12,7 @@ from eg_proxies.kube.api import Api
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.launch.admission import Admission, Ticket
+from eg_proxies.launch.admission import Admission, Priority, Ticket
 from eg_proxies.launch.attempts import PORT_CLASH, PORTS_UNOPENED, Attempts, ReplacePodError
 from eg_proxies.launch.breaker import Breaker
 from eg_proxies.launch.creation import NO_REPLY, Creation
@@ -72,7 +72,8 @@ class Launcher:
     pool: WarmPods = field(default_factory=NoWarmPods)
 
     def prepare(self, attempts: Attempts, pods: PodCache, installation: str) -> "Launch":
-        return Launch(self, attempts, pods, installation)
+        priority = Priority.START if attempts.plan.is_first else Priority.RETURN
+        return Launch(self, attempts, pods, installation, priority)
 
     def quota_room(self, namespace: str) -> QuotaRoom:
         return QuotaRoom(self.clock, self.pool, namespace)
@@ -82,10 +83,7 @@ class Launcher:
 
 
 class Launch:
-    """If it fails or is cancelled, `abandon` must follow. Whatever it may have left is in its `footprint`.
-
-    A refill of the warm pool has `give_way`, which is called when a user's launch needs its place.
-    """
+    """One try at a pod. If it fails or is cancelled, `abandon` must follow, and a cleanup of its `footprint`."""
 
     def __init__(
         self,
@@ -93,17 +91,19 @@ class Launch:
         attempts: Attempts,
         pods: PodCache,
         installation: str,
-        give_way: Callable[[], None] | None = None,
+        priority: Priority,
+        give_way: Callable[[], None] = lambda: None,
     ) -> None:
         self._launcher = launcher
         self._attempts = attempts
         self._plan = plan = attempts.plan
         self._pods = pods
         self._installation = installation
-        most_pending = plan.settings.gateway.max_pending_launches
-        self._ticket = Ticket(plan.user, plan.image, plan.kernelspec.name, most_pending, not plan.is_first, give_way)
+        max_pending = plan.settings.gateway.max_pending_launches
+        self._ticket = Ticket(plan.user, plan.image, plan.kernelspec.name, max_pending, priority, give_way)
+        self._is_refill = priority is Priority.REFILL
         self.footprint = Footprint(plan.name, leave_admission=partial(launcher.admission.leave, self._ticket))
-        room = None if give_way else launcher.quota_room(pods.namespace)
+        room = None if self._is_refill else launcher.quota_room(pods.namespace)
         self._creation = Creation(launcher.clock, launcher.tasks, pods, plan, self.footprint, room)
         self._monitor = StartupMonitor(pods, plan, self.footprint, self._ticket)
         demand = Demand(
@@ -111,7 +111,7 @@ class Launch:
             kernel_id=pods.kernel_id,
             namespace=plan.placement.namespace,
             needed=plan.total_memory,
-            most=None if give_way else plan.settings.kernel.max_memory_per_user,
+            most=None if self._is_refill else plan.settings.kernel.max_memory_per_user,
             is_first=plan.is_first,
             gateway_namespace=plan.rules.gateway_namespace,
         )
@@ -127,7 +127,7 @@ class Launch:
     def progress(self) -> str:
         """What it waits for, or "" if its pod tells that."""
         admission = self._launcher.admission
-        if self._ticket in admission.queue:
+        if self._ticket in admission.waiting:
             return notices.queued(admission.ahead_of(self._ticket))
         trouble = self._creation.api_trouble or self._monitor.api_trouble
         return f"Waiting for the Kubernetes API server: {trouble}" if trouble else ""
@@ -167,7 +167,7 @@ class Launch:
                 return await self._claim(held, on_admitted)
             self._reservation.release()
         manifests = plan.manifests(owner)
-        if self._ticket.is_refill:
+        if self._is_refill:
             manifests[-1] = as_waiting(manifests[-1])
         # What a user keeps in their home can break their kernel, and says nothing of anyone else's.
         inputs = plan.request | ({"home": plan.home.claim_name} if plan.home else {})
@@ -190,7 +190,7 @@ class Launch:
     ) -> Launched:
         launcher, plan, began = self._launcher, self._plan, self._launcher.clock()
         await launcher.admission.enter(self._ticket, plan.settings.gateway.max_queued_launches)
-        if not self._ticket.is_refill:
+        if not self._is_refill:
             launcher.metrics.queue_wait_seconds.observe(launcher.clock() - began)
         self.footprint.application = plan.name if plan.kind.uses_operator else ""
         self.footprint.has_companions = any(manifest["kind"] in PER_POD_KINDS for manifest in manifests)
@@ -248,7 +248,7 @@ class Launch:
 
     def _timed_out(self) -> Refusal:
         pod, admission = self.pod, self._launcher.admission
-        if admission.is_queued(self._ticket):
+        if self._ticket in admission.waiting:
             return self._attempts.timed_out(f"Queued behind {admission.describe()}", 503, Failure.QUEUED)
         if self._monitor.api_trouble and not (pod and pod.running):
             words = f"The Kubernetes API server cannot be reached: {self._monitor.api_trouble}"

@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from logging import Logger
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.reflector import PodReflector
 from eg_proxies.kube.retries import persistently
 from eg_proxies.kube.waiting_pods import relabel
+from eg_proxies.launch.admission import Priority
 from eg_proxies.launch.attempts import Attempts
 from eg_proxies.launch.cleaner import PodCleaner
 from eg_proxies.launch.failures import scheduler_words
@@ -56,7 +58,7 @@ class WaitingPod:
 
     def __init__(self, cluster: Cluster, made_for: PoolPlan, give_way: Callable[["WaitingPod"], None]) -> None:
         self._cluster = cluster
-        self._give_way = give_way
+        self._give_way = partial(give_way, self)
         self._plan = plan = made_for.for_pod(f"{ID_PREFIX}{uuid.uuid4()}")
         self._pods = PodCache(cluster.api, made_for.namespace, plan.start.kernel_id, lambda: None)
         self._launch: Launch | None = None
@@ -72,7 +74,7 @@ class WaitingPod:
         launcher, plan = self._cluster.launcher, self._plan
         attempts = Attempts(launcher.clock, plan, plan.wake_timeout)
         installation = self._cluster.installation(self.made_for)
-        self._launch = Launch(launcher, attempts, self._pods, installation, lambda: self._give_way(self))
+        self._launch = Launch(launcher, attempts, self._pods, installation, Priority.REFILL, self._give_way)
         self.launched = await unless(self._launch.run(lambda: asyncio.sleep(0)), self._watch_scheduling(self._launch))
         # Even with no modules, this shows that the kernel can be claimed.
         importing = run_in_kernel(self.launched.connection, "warm_imports", {"modules": self.made_for.imports})

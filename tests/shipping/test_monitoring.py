@@ -26,7 +26,7 @@ from eglab.webhook import holding_deletes
 
 from eg_proxies.cli.main import app
 from eg_proxies.config.settings import GatewaySettings, KernelSettings
-from eg_proxies.launch.admission import Admission, Ticket
+from eg_proxies.launch.admission import Admission, Priority, Ticket
 from eg_proxies.launch.breaker import Breaker
 from eg_proxies.model.causes import Cause
 from eg_proxies.runtime.gauges import Gauges
@@ -43,7 +43,7 @@ DEATHS = {"oom_killed", "evicted", "preempted", "node_lost", "deleted", "crashed
 def declared():
     """Each metric's exposed name, type and labels."""
     admission = Admission()
-    admission.pending.add(Ticket("ada", "image", "python", 0, False, turn=None))
+    admission.pending.append(Ticket("ada", "image", "python", 0, Priority.START, turn=None))
     pools = SimpleNamespace(by_kernelspec={"python": SimpleNamespace(plan=None, ready=[], starting=0)})
     registry = SimpleNamespace(kernels={}, pools=pools, reflector=SimpleNamespace(healthy=True))
     gauges = Gauges(registry, admission, Breaker(time.time, None)).collect()

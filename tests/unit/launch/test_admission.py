@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from eg_proxies.launch.admission import Admission, Ticket
+from eg_proxies.launch.admission import Admission, Priority, Ticket
 from eg_proxies.model.errors import Refusal
 
 
@@ -12,7 +12,7 @@ class Door:
         self.entries = {}
 
     async def knock(self, user, image="python", urgent=False):
-        ticket = Ticket(user, image, "spec", self.limit, urgent)
+        ticket = Ticket(user, image, "spec", self.limit, Priority.RETURN if urgent else Priority.START)
         self.entries[ticket] = asyncio.ensure_future(self.admission.enter(ticket, self.most_queued))
         await asyncio.sleep(0)
         return ticket
@@ -80,10 +80,10 @@ async def test_a_launch_that_gives_up_frees_its_place_in_the_queue():
 
 async def test_a_refill_waits_behind_every_user_fills_no_queue_and_is_told_to_give_way():
     door, told = Door(limit=1, most_queued=1), []
-    refills = [Ticket("pool", "python", "spec", 1, False, lambda: told.append(True)) for _ in range(3)]
+    refills = [Ticket("pool", "python", "spec", 1, Priority.REFILL, lambda: told.append(True)) for _ in range(3)]
     entries = [asyncio.ensure_future(door.admission.enter(refill, 1)) for refill in refills]
     await asyncio.sleep(0)
-    assert (door.admission.pending, door.admission.queue, told) == ({refills[0]}, [], [])
+    assert (door.admission.pending, door.admission.queue, told) == ([refills[0]], [], [])
     await door.knock("a")
     assert (told, door.drain()) == ([True], ["pool", "a", "pool", "pool"])
     await asyncio.gather(*entries, *door.entries.values())
