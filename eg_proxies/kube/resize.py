@@ -10,6 +10,7 @@ from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.retries import persistently
+from eg_proxies.kube.shortage import NoRoom
 from eg_proxies.model.errors import ExpectedError, Failure, Refusal
 from eg_proxies.model.tasks import within
 
@@ -32,7 +33,7 @@ async def resize(pods: PodCache, pod: Pod, request: int | None, limit: int) -> N
     except ApiError as error:
         if rule := _NAMESPACE_RULE.search(str(error)):
             remedy = "Ask for less, or shut down another kernel. An operator can raise that bound."
-            raise Refusal(f"The namespace refuses it: {rule[0].rstrip('.')}. {remedy}", 403, Failure.QUOTA) from None
+            raise NoRoom(f"The namespace refuses it: {rule[0].rstrip('.')}. {remedy}", rule[0]) from None
         raise NotInPlace("a running pod cannot be resized here") from None
 
 

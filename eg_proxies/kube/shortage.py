@@ -8,9 +8,18 @@ from decimal import Decimal
 
 from kubernetes.utils import parse_quantity
 
+from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.types import Json
 
 Amounts = Mapping[str, Decimal]  # as a quota names them: pods, requests.memory, limits.cpu
+
+
+class NoRoom(Refusal):
+    """A quota, or another rule of the namespace, has refused a pod or its new limit."""
+
+    def __init__(self, message: str, api_words: str) -> None:
+        super().__init__(message, 403, Failure.QUOTA)
+        self.api_words = api_words  # for `in_quota`, since the API server gives the amounts in no other form
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from eg_proxies.config.settings import KernelSettings
+from eg_proxies.launch.failures import ImageFailure
 from eg_proxies.model.errors import Failure, Refusal
 
 FORGET_AFTER = 600.0  # counted from the end of the cooldown
@@ -70,9 +71,8 @@ class Breaker:
         counted = [(circuit, circuit.failures) for circuit in trials]
         try:
             yield
-        except Refusal as refusal:
-            # A failure inside another image, such as a user's own volume's, says nothing about this one.
-            if refusal.reason in keys and image in str(refusal) and settings.breaker_threshold:
+        except ImageFailure as refusal:
+            if settings.breaker_threshold:
                 self._count(keys[refusal.reason], refusal, user, settings)
             raise
         else:

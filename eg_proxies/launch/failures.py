@@ -9,6 +9,7 @@ from eg_proxies.config.policy import Policy, memory_ceiling_name
 from eg_proxies.config.variables import quotable
 from eg_proxies.kube.diagnosis import KILLED, diagnose, kubelet_words
 from eg_proxies.kube.pod import Container, Pod, Reason
+from eg_proxies.kube.shortage import NoRoom
 from eg_proxies.model.causes import Cause, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
 
@@ -29,6 +30,10 @@ _REJECTION = re.compile(r"OutOf.+|UnexpectedAdmissionError|NodeAffinity|NodePort
 _REJECTED_BY_ANY_NODE = ("SysctlForbidden", "AppArmor", "PodOSNotSupported")
 
 
+class ImageFailure(Refusal):
+    """The kernel's own image cannot be pulled, or has exited at start. The breaker counts only these."""
+
+
 def setback(pod: Pod) -> Termination | None:
     """What has ended a starting pod, if that was its node's doing and so need not happen to another."""
     if pod.status.reason in _REJECTED_BY_ANY_NODE or (termination := diagnose(pod)) is None:
@@ -42,7 +47,7 @@ def setback(pod: Pod) -> Termination | None:
 
 def fatal(pod: Pod, env: Mapping[str, str]) -> Refusal | None:
     for container in (*pod.inits, pod.main, *pod.sidecars):
-        if refusal := _cannot_start(container):
+        if refusal := _cannot_start(pod, container):
             return refusal
     termination = diagnose(pod)
     if termination is None:
@@ -51,36 +56,41 @@ def fatal(pod: Pod, env: Mapping[str, str]) -> Refusal | None:
         if pod.main.exit_code == KILLED and termination.remedy is Remedy.RAISE_LIMIT:
             return Refusal(f"{termination.message} It had not finished starting.", 500, Failure.EXIT)
         if failed := next((init for init in pod.inits if init.exit_code), None):
-            return _exited(f"Init container {failed.name}", failed, env)
+            return _exited(f"Init container {failed.name}", pod, failed, env)
         if pod.main.exit_code is not None:
-            return _exited("Kernel", pod.main, env)
+            return _exited("Kernel", pod, pod.main, env)
     return Refusal(f"{termination.message} It had not finished starting.", 500, termination.cause)
 
 
-def _cannot_start(container: Container) -> Refusal | None:
+def _cannot_start(pod: Pod, container: Container) -> Refusal | None:
     if container.waiting is None:
         return None
     reason, words = container.waiting.reason, container.waiting.message
     if reason == "InvalidImageName":
-        return Refusal(f"Image {container.image!r} is not a valid image name.", 400, Failure.IMAGE)
+        return _failure_of(pod, container)(f"Image {container.image!r} is not a valid image name.", 400, Failure.IMAGE)
     hopeless = (
         reason in _PULL_ERRORS
         and _HOPELESS_PULL.search(words)
         and not _RUNTIME_RACE.search(words.replace(container.image, ""))
     )
     if reason == "ErrImageNeverPull" or hopeless:
-        return Refusal(f"Image {container.image} cannot be pulled: {words}", 400, Failure.IMAGE)
+        return _failure_of(pod, container)(f"Image {container.image} cannot be pulled: {words}", 400, Failure.IMAGE)
     if reason == "CreateContainerConfigError" and _HOPELESS_CONFIG.search(words):
         return Refusal(f"{words}: the container cannot be created.", 400, Failure.MISSING_OBJECT)
     return None
 
 
-def _exited(what: str, container: Container, env: Mapping[str, str]) -> Refusal:
+def _exited(what: str, pod: Pod, container: Container, env: Mapping[str, str]) -> Refusal:
     line = quotable(container.last_line, env) if container.exit_code else ""
     detail = f": {line}" if line else ""
-    return Refusal(
+    return _failure_of(pod, container)(
         f"{what} exited with code {container.exit_code} at start{detail} (image {container.image})", 500, Failure.EXIT
     )
+
+
+def _failure_of(pod: Pod, container: Container) -> type[Refusal]:
+    """A failure inside another image, such as a sidecar's, says nothing about the kernel's."""
+    return ImageFailure if container.image == pod.main.image else Refusal
 
 
 def exited_before_callback(exited: Refusal, pod: Pod, address: str) -> Refusal:
@@ -90,7 +100,7 @@ def exited_before_callback(exited: Refusal, pod: Pod, address: str) -> Refusal:
         "as Istio's holdApplicationUntilProxyStarts does."
     )
     never = f"{exited}. It had not called back to {address}."
-    return Refusal(never + (mesh if pod.sidecars else ""), exited.status, exited.reason)
+    return type(exited)(never + (mesh if pod.sidecars else ""), exited.status, exited.reason)
 
 
 def why_silent(pod: Pod, ran: float, address: str, *, called_back: bool) -> str:
@@ -184,7 +194,7 @@ def rejected(words: str, status: int) -> Refusal:
         )
     if re.match(r"exceeded quota|status unknown for quota", words):
         remedy = "Shut down another kernel to make room, or ask an operator to raise the quota."
-        return Refusal(f"{words[0].upper()}{words[1:].rstrip('.')}. {remedy}", 403, Failure.QUOTA)
+        return NoRoom(f"{words[0].upper()}{words[1:].rstrip('.')}. {remedy}", words)
     if match := re.search(r"denied (?:the )?request: (.*)", words, re.DOTALL):
         words = f"{match[1]} ({words[: match.start()].strip()})"
     return Refusal(f"Refused: {words[:1000]}", 403 if status == 403 else 400, Failure.REFUSED)

@@ -2,9 +2,9 @@
 
 import math
 
-from eg_proxies.kube.shortage import in_quota
+from eg_proxies.kube.shortage import NoRoom, in_quota
 from eg_proxies.launch.warm_pods import GIVE_WAY_EVERY, WarmPods
-from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Clock
 
 CONTROLLER_LAG = 4.0  # a quota frees its room, and a new namespace gets its accounts, a moment later
@@ -23,7 +23,7 @@ class QuotaRoom:
         return self._clock() - self._made_at < CONTROLLER_LAG
 
     async def ask_after(self, refusal: Refusal) -> None:
-        if refusal.reason is Failure.QUOTA and self._clock() - self._asked_at >= GIVE_WAY_EVERY:
-            if (shortage := in_quota(str(refusal), self._namespace)) and await self._pool.give_way(shortage):
+        if isinstance(refusal, NoRoom) and self._clock() - self._asked_at >= GIVE_WAY_EVERY:
+            if (shortage := in_quota(refusal.api_words, self._namespace)) and await self._pool.give_way(shortage):
                 self._made_at = self._clock()
             self._asked_at = self._clock()

@@ -3,6 +3,7 @@ from contextlib import suppress
 import pytest
 
 from eg_proxies.launch.breaker import FORGET_AFTER, Breaker
+from eg_proxies.launch.failures import ImageFailure
 from eg_proxies.model.errors import Refusal
 
 from ..builders import IMAGE, refusal
@@ -22,13 +23,13 @@ class Launches:
     def guard(self, user="jo", image=IMAGE, **request):
         return self.breaker.guard(image, "python", user, request | {"KERNEL_USERNAME": user}, self.settings)
 
-    def tried(self, failure=None, **who):
+    def tried(self, failure=None, kind=ImageFailure, **who):
         """Whether a launch, which would end in `failure`, is let through."""
         tried = False
         with suppress(Refusal), self.guard(**who):
             tried = True
             if failure:
-                raise Refusal(*failure)
+                raise kind(*failure)
         return tried
 
     def fail(self, failure, times=3, **who):
@@ -134,11 +135,11 @@ def test_an_exit_that_two_users_met_stops_everyone(launches):
     [
         (f"Image {IMAGE} is probably still being pulled", 504, "timeout"),
         ("Exceeded quota", 403, "quota"),
-        ("Image other:1 cannot be pulled", 400, "image"),
+        (f"Image {IMAGE}-sidecar cannot be pulled", 400, "image"),
     ],
 )
 def test_what_says_nothing_about_the_image_never_opens_it(launches, failure):
-    launches.fail(failure, times=10)
+    launches.fail(failure, times=10, kind=Refusal)
     assert launches.trips == []
 
 

@@ -1,6 +1,16 @@
 import pytest
 
-from eg_proxies.launch.failures import fatal, over_ceiling, progress_of, rejected, setback, waiting_for
+from eg_proxies.launch.failures import (
+    ImageFailure,
+    exited_before_callback,
+    fatal,
+    over_ceiling,
+    progress_of,
+    rejected,
+    setback,
+    waiting_for,
+)
+from eg_proxies.model.errors import Refusal
 
 from ..builders import IMAGE, RUNNING, disruption, pod, policy, terminated, waiting
 
@@ -59,6 +69,13 @@ def test_what_cannot_come_right_is_named_first(stuck, reason, value):
 )
 def test_what_a_node_did_to_one_pod_is_tried_again_with_another(lost, words):
     assert words in setback(lost).message
+
+
+@pytest.mark.parametrize("state", [waiting("InvalidImageName"), waiting("ErrImageNeverPull"), terminated(2)])
+def test_only_a_failure_of_the_kernels_own_image_is_held_against_it(state):
+    own, other = pod(state, phase="Failed"), pod(INITIALIZING, init=state, phase="Failed")
+    assert (type(fatal(own, {})), type(fatal(other, {}))) == (ImageFailure, Refusal)
+    assert type(exited_before_callback(fatal(own, {}), own, "gateway:8877")) is ImageFailure
 
 
 @pytest.mark.parametrize("log", ["starting\nKERNEL_TOKEN=hunter2222", "bad token hunter2222"])
