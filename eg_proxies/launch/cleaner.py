@@ -77,16 +77,15 @@ class PodCleaner:
             return
         if self._task:
             self._task.cancel()
-        self.footprint.leave_admission()
-        footprint.claims += self.footprint.claims
-        footprint.create_unconfirmed |= self.footprint.create_unconfirmed
+        footprint.inherit(self.footprint)
         self.footprint, self._cleanup, self._task = footprint, None, None
 
     def delete_pods(self, *, again: bool = False) -> "asyncio.Future[None]":
         """Begin, unless that has been done. The future is done when it is confirmed."""
         task = self._task
         broke = task is not None and task.done() and (task.cancelled() or task.exception())
-        self.footprint.may_have_pods |= again
+        if again:
+            self.footprint.expect_pods()
         if task is None or broke or (task.done() and (again or self.pods_left)):
             self._cleanup = Cleanup(self._log, self._pods, self._settings(), self.footprint, self._is_exclusive)
             task = self._task = self._tasks.spawn(self._cleanup.run(self._metrics))

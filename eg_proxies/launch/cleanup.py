@@ -105,11 +105,7 @@ class Cleanup:
         footprint, loop = self._footprint, asyncio.get_running_loop()
         timer = asyncio.ensure_future(self._await_overdue())
         try:
-            if footprint.script:
-                footprint.create_unconfirmed |= footprint.script.running
-                await footprint.script.kill()
-            if footprint.creates:
-                await asyncio.wait(footprint.creates)
+            await footprint.settle()
             if footprint.may_have_pods:
                 began = loop.time()
                 await self._remove_pods()

@@ -85,7 +85,7 @@ class Creation:
             await self._prepare_contents()
             if manifests and manifests[-1]["kind"] == "Pod" and self.home and self.home.attaches_to_one_node:
                 manifests[-1] = beside_other_kernels(manifests[-1])
-            self._footprint.may_have_pods = True
+            self._footprint.expect_pods()
             for manifest in manifests:
                 await self._create_object(manifest)
             await bound.wait()
@@ -136,14 +136,8 @@ class Creation:
                 ours = submit_options(self._plan.name, owner, spec.settings.kernel.image_pull_secrets or ())
                 env[name] = f"{options} {ours}"
 
-        async def run() -> None:
-            if self._footprint.script:
-                await self._footprint.script.kill()
-            self._footprint.script = Script(spec.command, env)
-            await self._footprint.script.run()
-
         self.waiting_for = "The launch script has made no pod"
-        await self._patiently(run)
+        await self._patiently(lambda: self._footprint.run_script(Script(spec.command, env)))
         if self._plan.kind.uses_operator:
             self.waiting_for = _no_driver(self._pods.namespace)
 
@@ -152,8 +146,7 @@ class Creation:
 
         def attempt() -> "asyncio.Future[T]":
             task = self._tasks.spawn(make())
-            self._footprint.creates.add(task)
-            task.add_done_callback(self._finished)
+            self._footprint.add_call(task)
             return asyncio.shield(task)
 
         return await self._patiently(lambda: self.call(attempt))
@@ -169,11 +162,6 @@ class Creation:
         if manifest["kind"] == "Pod":
             self._pods.observe(made)
         return made
-
-    def _finished(self, task: "asyncio.Future[Any]") -> None:
-        self._footprint.creates.discard(task)
-        error = None if task.cancelled() else task.exception()
-        self._footprint.create_unconfirmed |= isinstance(error, ApiError) and error.status in (0, 500, 502, 504)
 
     async def _patiently(self, step: Callable[[], Awaitable[T]]) -> T:
         began = self._clock()

@@ -177,7 +177,7 @@ class Launch:
     async def _claim(self, held: HeldPod, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
         """It adds no pending pod and pulls no image, so neither the queue nor the breaker applies."""
         try:
-            self.footprint.pod_name = held.name
+            self.footprint.intend(held.name)
             await on_admitted()
             self._creation.waiting_for = NO_REPLY
             pod, self._connection, kernel_info = await held.claim(self._pods, self.footprint)
@@ -192,8 +192,8 @@ class Launch:
         await launcher.admission.enter(self._ticket, plan.settings.gateway.max_queued_launches)
         if not self._is_refill:
             launcher.metrics.queue_wait_seconds.observe(launcher.clock() - began)
-        self.footprint.application = plan.name if plan.kind.uses_operator else ""
-        self.footprint.has_companions = any(manifest["kind"] in PER_POD_KINDS for manifest in manifests)
+        has_companions = any(manifest["kind"] in PER_POD_KINDS for manifest in manifests)
+        self.footprint.intend(plan.name, plan.name if plan.kind.uses_operator else "", has_companions=has_companions)
         await on_admitted()
         await self._reserve_memory()
 

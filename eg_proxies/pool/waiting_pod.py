@@ -103,13 +103,13 @@ class WaitingPod:
         """
         assert self.launched
         await within(CLAIM_WAIT, run_in_kernel(self.launched.connection, "claim", {"variables": variables}))
-        footprint.may_have_pods = True
+        footprint.expect_pods()
         changes = claim_changes(as_waiting(self.manifest), wanted, self._cluster.launcher.clock())
         try:
             claimed = await self._relabel(changes)
         except BaseException:
             # A patch with no reply may land until the pod is deleted, so the kernel's cleanup waits for that.
-            footprint.creates.add(self._cluster.launcher.tasks.spawn(self._request_deletion()))
+            footprint.add_call(self._cluster.launcher.tasks.spawn(self._request_deletion()))
             raise
         self._cluster.reflector.remove(self._pods)
         return claimed
