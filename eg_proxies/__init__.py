@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from eg_proxies.gateway.mapping_manager import ManagedMappingKernelManager
-    from eg_proxies.gateway.process_proxy import ManagedKubernetesProcessProxy
-    from eg_proxies.gateway.spark_operator import ManagedSparkOperatorProcessProxy
+    from eg_proxies.gateway.process_proxy import ManagedKubernetesProcessProxy, ManagedSparkOperatorProcessProxy
 
 __all__ = ["ManagedKubernetesProcessProxy", "ManagedMappingKernelManager", "ManagedSparkOperatorProcessProxy"]
 
 _MODULES = {
     "ManagedKubernetesProcessProxy": "process_proxy",
     "ManagedMappingKernelManager": "mapping_manager",
-    "ManagedSparkOperatorProcessProxy": "spark_operator",
+    "ManagedSparkOperatorProcessProxy": "process_proxy",
 }
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from jupyter_client.kernelspec import KernelSpecManager
 
-from eg_proxies.cli import kernel_json, sources, surprises
+from eg_proxies.cli import kernel_json, surprises
 from eg_proxies.cli.terminal import AsJson, ConfigFile, print_json, print_table, say
 from eg_proxies.cli.warm_pools import pool_of, reservation
 from eg_proxies.config.kinds import KEY
@@ -16,7 +17,9 @@ from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 from eg_proxies.specs.dry_run import DryRun, dry_run_of, proxy_stanza
+from eg_proxies.specs.flavours import left_out
 from eg_proxies.specs.gateway_config import GatewayConfig, read_gateway_config
+from eg_proxies.specs.offered import Spec, no_base, with_flavour, with_true_name
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def _source(argument: Path, gateway: GatewayConfig) -> tuple[str, Path | None]:
     folder = kernel_json.folder_of(argument)
     name = folder.absolute().name.lower()
     if str(argument).lower() in gateway.flavours.names and not folder.exists():
-        return name, sources.installed().get(name)
+        return name, installed().get(name)
     return name, folder
 
 
@@ -80,7 +83,7 @@ def judge(name: str, folder: Path | None, gateway: GatewayConfig) -> tuple[Verdi
     try:
         if gateway.flavours.unreadable and folder and not folder.exists():
             raise Refusal(f"It is no folder, and no flavour can be read: {gateway.flavours.unreadable}")
-        spec = sources.offered(name, folder, gateway)
+        spec = _offered(name, folder, gateway)
         verdict.display_name = spec.document.get("display_name")
         verdict.warnings += surprises.in_file(spec.folder, spec.document)
         if found := dry_run_of(spec.folder, spec.document, gateway, name):
@@ -141,3 +144,26 @@ def _effective(found: DryRun, flavoured: Json) -> dict[str, Effective]:
             source = f"{bound} ({source}: {setting.describe(given)})"
         settings[name] = Effective(bool(value) if setting.kind is KEY else value, setting.describe(value), source)
     return settings
+
+
+def installed() -> dict[str, Path]:
+    return {
+        name: Path(folder) for name, folder in KernelSpecManager(ensure_native_kernel=False).find_kernel_specs().items()
+    }
+
+
+def _offered(name: str, folder: Path | None, gateway: GatewayConfig) -> Spec:
+    """Find the kernelspec that a gateway would use, with its flavour applied. Raises a Refusal, for a bad entry too."""
+    flavours = gateway.flavours
+    if problem := flavours.problems.get(name):
+        raise Refusal(problem)
+    if (flavour := flavours.entries.get(name)) is None:
+        assert folder
+        spec = Spec(folder, kernel_json.read(folder))
+        return with_true_name(spec, gateway) if gateway.names_our_manager else spec
+    try:
+        if (base := folder if flavour.base == name else installed().get(flavour.base)) is None:
+            raise no_base(flavour, flavours)
+        return with_flavour(Spec(base, kernel_json.read(base)), flavour, gateway)
+    except Refusal as refusal:
+        raise Refusal(left_out(name, refusal)) from None

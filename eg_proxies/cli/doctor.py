@@ -14,13 +14,11 @@ import typer
 from packaging.requirements import Requirement
 
 import eg_proxies
-from eg_proxies.cli import sources
-from eg_proxies.cli.check import Verdict, judge
+from eg_proxies.cli.check import Verdict, installed, judge
 from eg_proxies.cli.findings import Finding
 from eg_proxies.cli.open_doors import open_doors
 from eg_proxies.cli.permissions import examine_cluster
-from eg_proxies.cli.save_locations import examine_saves
-from eg_proxies.cli.stored_objects import examine_stored
+from eg_proxies.cli.stored_objects import examine_saves, examine_stored
 from eg_proxies.cli.terminal import AsJson, ConfigFile, print_json, print_table
 from eg_proxies.cli.trials import Trials
 from eg_proxies.config.parsing.names import check_name
@@ -47,7 +45,7 @@ def doctor(
     """
     named = [check_name("--namespace", name) for name in namespaces or []]
     gateway = read_gateway_config(config)
-    folders = sources.installed()
+    folders = installed()
     names = sorted({*folders, *gateway.flavours.names})
     judged = {name: judge(name, folders.get(name), gateway) for name in names}
     verdicts = {name: verdict for name, (verdict, _) in judged.items()}

@@ -6,8 +6,7 @@ import typer
 
 from eg_proxies.cli.client import AdminToken, Client, Token, Url
 from eg_proxies.cli.terminal import AsJson, did_you_mean, memory_cell, print_json, print_table, say, time_cell
-from eg_proxies.config.parsing.durations import parse_duration
-from eg_proxies.config.parsing.moments import moment_label
+from eg_proxies.config.parsing.durations import moment_label, parse_duration
 from eg_proxies.model.errors import RECORDED_CAUSES, Refusal, quoted
 from eg_proxies.model.types import Json
 from eg_proxies.telemetry.history import MAX_RECORDS, USUAL_RECORDS

@@ -17,8 +17,8 @@ from eg_proxies.config.precedence import resolve
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
-from eg_proxies.specs.display_names import with_rule
-from eg_proxies.specs.edits import edited, parse_kernelspec_name, stored_form
+from eg_proxies.specs.flavours import edited, parse_kernelspec_name, stored_form
+from eg_proxies.specs.offered import with_rule
 
 DEFAULT = "python_managed"
 

@@ -1,18 +1,28 @@
-"""What `eg-proxies doctor` finds in the homes and the pull secrets that exist in the cluster."""
+"""What `eg-proxies doctor` finds in what is stored: the homes, the pull secrets and the place for saved variables."""
 
+import asyncio
+import os
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from eg_proxies.cli.findings import Finding
+from eg_proxies.config.parsing.locations import is_url
 from eg_proxies.config.parsing.quantities import memory_text
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.homes import HomeState, list_homes
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pull_secrets import check_original
 from eg_proxies.launch.placement import first_placement
+from eg_proxies.launch.plan import Plan
 from eg_proxies.model.errors import Refusal
+from eg_proxies.model.tasks import within
+from eg_proxies.saves.bucket import BucketStore
+from eg_proxies.saves.store import SaveError
+from eg_proxies.saves.stores import default_location
 from eg_proxies.specs.dry_run import DryRun
+from eg_proxies.specs.gateway_config import GatewayConfig
 
 
 async def examine_stored(api: Api, kernelspecs: Mapping[str, DryRun], namespaces: list[str]) -> list[Finding]:
@@ -48,6 +58,10 @@ async def _pull_secrets(api: Api, kernelspecs: Mapping[str, DryRun]) -> AsyncIte
             )
 
 
+_SAVES = "saved variables"
+BUCKET_TIMEOUT = 30.0
+
+
 def _homes(homes: list[HomeState], kernelspecs: list[DryRun], namespaces: list[str]) -> list[Finding]:
     other_sizes: Counter[tuple[int, int]] = Counter()  # by the home's size, and the setting's
     in_use = []
@@ -78,3 +92,27 @@ def _keeps_home_in(found: DryRun, home: HomeState) -> bool:
     env = found.env | {"KERNEL_USERNAME": home.user, "KERNEL_POD_NAME": plan.name}
     placement = first_placement(env, plan.settings.kernel, plan.rules.shared_namespace)
     return found.varies("KERNEL_NAMESPACE") or placement.namespace == home.namespace
+
+
+def examine_saves(gateway: GatewayConfig, plans: list[Plan]) -> list[Finding]:
+    """Whether the gateway could use the place for saved variables, if a kernelspec needs it. Nothing is written."""
+    if not any(plan.settings.kernel.save_variables for plan in plans):
+        return []
+    location = plans[0].settings.gateway.save_location or default_location(gateway.persistence_root)
+    return [asyncio.run(_bucket(location)) if is_url(location) else _folder(Path(location))]
+
+
+def _folder(folder: Path) -> Finding:
+    nearest = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return Finding("ok", _SAVES, str(folder))
+    return Finding("warning", _SAVES, f"{folder} cannot be written, so a sleep loses them. Set save_location.")
+
+
+async def _bucket(location: str) -> Finding:
+    try:
+        await within(BUCKET_TIMEOUT, BucketStore(location).sizes("doctor"))
+    except (SaveError, asyncio.TimeoutError) as error:
+        why = error.detail.rstrip(".") if isinstance(error, SaveError) else "it does not answer"
+        return Finding("problem", _SAVES, f"{location} cannot be listed, so a sleep loses them: {why}.")
+    return Finding("ok", _SAVES, f"{location} can be listed")

@@ -13,8 +13,8 @@ from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.manifests.pod import DO_NOT_DISRUPT, OwnerMetadata, standard_pod
 from eg_proxies.model.errors import quoted
 from eg_proxies.model.types import Json
-from eg_proxies.specs.display_names import states_rule, with_rule
 from eg_proxies.specs.dry_run import LANGUAGES, DryRun, proxy_stanza
+from eg_proxies.specs.offered import states_rule, with_rule
 
 _TOP_KEYS = ("argv", "display_name", "language", "env", "interrupt_mode", "metadata")
 _PLACEMENT = ("priority_class", "scheduler_name", "node_selector", "tolerations", "labels", "annotations")

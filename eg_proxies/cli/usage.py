@@ -10,7 +10,7 @@ import typer
 from eg_proxies.cli.client import AdminToken, Client, Token, Url
 from eg_proxies.cli.history import WHY_SHORT
 from eg_proxies.cli.terminal import AsJson, memory_cell, plain, print_json, print_table, say
-from eg_proxies.config.parsing.moments import moment_label
+from eg_proxies.config.parsing.durations import moment_label
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 from eg_proxies.telemetry.usage import USUAL_WINDOW, GroupBy, read_window

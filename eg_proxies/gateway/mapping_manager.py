@@ -5,7 +5,7 @@ from typing import Any
 
 from enterprise_gateway.services.kernels.remotemanager import RemoteMappingKernelManager
 
-from eg_proxies.gateway import spark_operator  # noqa: F401 (or the first launch would import both proxies on the loop)
+from eg_proxies.gateway import process_proxy  # noqa: F401 (or the first launch would import it on the loop)
 from eg_proxies.gateway.setup import join_gateway
 
 

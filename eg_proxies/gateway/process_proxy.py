@@ -9,6 +9,7 @@ from typing import Any
 
 from enterprise_gateway.services.processproxies.crd import CustomResourceProcessProxy
 from enterprise_gateway.services.processproxies.k8s import KubernetesProcessProxy
+from enterprise_gateway.services.processproxies.spark_operator import SparkOperatorProcessProxy
 
 from eg_proxies.config.policy import Policy, ResourceLimits, decide
 from eg_proxies.config.precedence import Settings, resolve, traitlets_values, variable
@@ -260,3 +261,7 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
             policy=Policy(ResourceLimits(), ResourceLimits(), timeout),
         )
         return replace(stored, record=record)
+
+
+class ManagedSparkOperatorProcessProxy(ManagedKubernetesProcessProxy, SparkOperatorProcessProxy):
+    """The same lifecycle, with a fresh SparkApplication for each launch, and confirmed deletion of it and its pods."""

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from enum import Enum
 
-from eg_proxies.config.parsing.moments import moment_label, parse_moment
+from eg_proxies.config.parsing.durations import moment_label, parse_moment
 from eg_proxies.config.parsing.quantities import MIB
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json

@@ -1,6 +1,7 @@
-"""Lengths of time as people type and read them."""
+"""Lengths of time and points in time, as people type them and read them."""
 
 import re
+from datetime import datetime, timezone
 
 from eg_proxies.config.parsing.scalars import NUMBER, OFF, tidy
 
@@ -22,6 +23,7 @@ _UNITS = {
 }
 _PART = re.compile(rf"({NUMBER})\s*([a-z]+)\s*(?:and\s+)?")
 _ISO = re.compile(r"p((?:[0-9.]+[ywd])*)(?:t((?:[0-9.]+[hms])+))?")
+_MOMENTS = "Write a date like 2026-09-01, a time like 2026-09-01T08:00, or how long ago, like 30d"
 
 
 def parse_duration(value: object) -> float:
@@ -55,3 +57,26 @@ def duration_label(seconds: float) -> str:
         if count or parts:
             parts.append(f"{count} {name}" if count else "")
     return " ".join(parts[:2]).strip()
+
+
+def parse_moment(value: object, now: float) -> float:
+    """Seconds since the epoch. A time that names no zone is in UTC."""
+    text = tidy(value)
+    if re.match(r"[0-9]{4}-", text):
+        try:
+            moment = datetime.fromisoformat(re.sub(r"\s*(Z|UTC)$", "+00:00", text.upper()))
+        except ValueError:
+            raise ValueError(f"is not a date. {_MOMENTS}") from None
+        return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+    if re.fullmatch(r"[0-9]{10}(\.[0-9]+)?", text):  # as the JSON gives times
+        return float(text)
+    if re.fullmatch(r"20[0-9]{2}([0-9]{2}){0,2}", text):
+        raise ValueError(f"could be a date or a number of seconds. {_MOMENTS}")
+    try:
+        return now - parse_duration("0" if text == "now" else text.removesuffix("ago"))
+    except ValueError:
+        raise ValueError(f"is neither a date nor a length of time. {_MOMENTS}") from None
+
+
+def moment_label(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, timezone.utc):%Y-%m-%d %H:%M:%S}"

@@ -11,8 +11,8 @@ from eglab.paths import REPO
 from typer.main import get_command
 
 from eg_proxies.cli.main import app
-from eg_proxies.config import variables
-from eg_proxies.config.parsing import durations, quantities, scalars, structures, warm_pool
+from eg_proxies.config import kinds, variables
+from eg_proxies.config.parsing import durations, quantities, scalars, structures
 from eg_proxies.config.settings import SETTINGS, AccessSettings, GatewaySettings, KernelSettings, MessageLimits
 from eg_proxies.manifests import templates
 from eg_proxies.messaging import message, wire
@@ -56,7 +56,7 @@ def limits_table():
     yield "`KERNEL_USERNAME`", f"{variables.MAX_USERNAME} characters"
     header = f"{message.LONGEST_HEADER:,} bytes and {message.DEEPEST_NESTING} levels in each header"
     yield "A Jupyter message", f"{header}, and {wire.MAX_PARTS:,} parts"
-    yield "A warm pool", f"{warm_pool.LARGEST_POOL:,} pods, and {warm_pool.MOST_IMPORTS} modules in `warm_imports`"
+    yield "A warm pool", f"{kinds.MAX_POOL_SIZE:,} pods, and {kinds.MAX_IMPORTS} modules in `warm_imports`"
     yield f"A rendered `{templates.NAME}`", f"{templates.LONGEST_MANIFEST:,} characters"
 
 
