@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from eg_proxies.kube.api import Api, ApiError
-from eg_proxies.kube.paths import path
+from eg_proxies.kube.paths import group_of, path
 from eg_proxies.kube.timeouts import LONGEST, Timeouts
 from eg_proxies.model.types import Json
-
-_GROUPS = {"rolebindings": "rbac.authorization.k8s.io", "sparkapplications": "sparkoperator.k8s.io"}
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class Right:
 
     @property
     def group(self) -> str:
-        return _GROUPS.get(self.resource, "")
+        return group_of(self.resource)
 
 
 async def is_allowed(api: Api, verb: str, right: Right) -> bool:
@@ -53,7 +51,7 @@ class Access(Api):
         """Why the role cannot be bound. That takes `bind` or all of the role's own rights, so only a dry run tells."""
         binding = {
             "metadata": {"generateName": "eg-proxies-doctor-"},
-            "roleRef": {"apiGroup": _GROUPS["rolebindings"], "kind": "ClusterRole", "name": cluster_role},
+            "roleRef": {"apiGroup": group_of("rolebindings"), "kind": "ClusterRole", "name": cluster_role},
         }
         try:
             await self.create(path("rolebindings", namespace), binding)

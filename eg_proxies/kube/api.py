@@ -23,7 +23,7 @@ from eg_proxies.model.types import Json
 
 THREADS = 32
 CALLS_IN_A_STEP = 3  # one after another, as in confirming a deletion or taking a lock
-SLOWEST_ALLOWED_FOR = 12.0  # a reply that took longer was most likely held up by an outage, which is over
+MAX_LATENCY = 12.0  # a reply that took longer was most likely held up by an outage, which is over
 PAGE = 100
 
 METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1, application/json"
@@ -62,7 +62,7 @@ class Api:
 
     def slack(self) -> float:
         """What a slow API server adds to a step. A deadline that is meant for a kubelet or a replica allows for it."""
-        return CALLS_IN_A_STEP * min(self.timeouts.latency, SLOWEST_ALLOWED_FOR)
+        return CALLS_IN_A_STEP * min(self.timeouts.latency, MAX_LATENCY)
 
     async def get(self, path: str, accept: str = "application/json") -> Json | None:
         try:

@@ -2,10 +2,12 @@
 
 from urllib.parse import quote
 
-_GROUPS = {
-    "rolebindings": "apis/rbac.authorization.k8s.io/v1",
-    "sparkapplications": "apis/sparkoperator.k8s.io/v1beta2",
-    "selfsubjectaccessreviews": "apis/authorization.k8s.io/v1",
+from eg_proxies.manifests.spark import GROUP_VERSION
+
+_VERSIONS = {
+    "rolebindings": "rbac.authorization.k8s.io/v1",
+    "sparkapplications": GROUP_VERSION,
+    "selfsubjectaccessreviews": "authorization.k8s.io/v1",
 }
 _CLUSTER_WIDE = ("namespaces", "persistentvolumes")
 
@@ -14,8 +16,14 @@ def plural(kind: str) -> str:
     return kind.lower() + "s"
 
 
+def group_of(resource: str) -> str:
+    """Its API group, which is empty for the core one."""
+    return _VERSIONS.get(resource, "").partition("/")[0]
+
+
 def path(resource: str, namespace: str = "", name: str = "") -> str:
-    """With no namespace, a namespaced resource's path spans the cluster."""
+    """The path of a collection, or of one object. With no namespace, a namespaced resource's path spans the cluster."""
     scope = ["namespaces", namespace] if namespace and resource not in _CLUSTER_WIDE else []
     parts = [*scope, resource, *([name] if name else [])]
-    return "/".join(["", _GROUPS.get(resource, "api/v1"), *(quote(part, safe="") for part in parts)])
+    root = f"apis/{_VERSIONS[resource]}" if resource in _VERSIONS else "api/v1"
+    return "/".join(["", root, *(quote(part, safe="") for part in parts)])

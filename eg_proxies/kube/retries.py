@@ -6,7 +6,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exp
 
 from eg_proxies.kube.api import ApiError
 
-LONGEST_RETRY_AFTER = 60
+MAX_RETRY_AFTER = 60
 MAX_REFUSALS = 10  # in one outage: a restarting API server answers 403 until it has loaded its roles
 
 _backoff = wait_exponential(multiplier=0.1, max=2) + wait_random(0, 0.1)
@@ -18,7 +18,7 @@ def _error(state: RetryCallState) -> BaseException | None:
 
 def _wait(state: RetryCallState) -> float:
     error = _error(state)
-    return max(_backoff(state), min(error.retry_after, LONGEST_RETRY_AFTER) if isinstance(error, ApiError) else 0)
+    return max(_backoff(state), min(error.retry_after, MAX_RETRY_AFTER) if isinstance(error, ApiError) else 0)
 
 
 def any_error(_: ApiError) -> bool:

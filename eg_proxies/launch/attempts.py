@@ -13,7 +13,7 @@ from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import ExpectedError, Failure, Refusal
 from eg_proxies.model.types import Clock
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 15.0
+FIRST_PAUSE, MAX_PAUSE = 0.5, 15.0
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _EXCEPTION = re.compile(r"[\w.]+(Error|Exception): ")  # the last line of a Python traceback
 
@@ -74,7 +74,7 @@ class Attempts:
             self.checks_opening = False
             self._learn_from(quotable(pod.main.last_line, self.plan.env) if pod else "")
         else:
-            pause, self._pause = self._pause, min(LONGEST_PAUSE, 2 * self._pause)
+            pause, self._pause = self._pause, min(MAX_PAUSE, 2 * self._pause)
         if pause >= self.time_left:
             raise Refusal(f"{self.setback} No time was left to try another pod.", 504, Failure.TIMEOUT)
         plan = self.plan.renamed()

@@ -23,7 +23,7 @@ from eg_proxies.launch.script import Script
 from eg_proxies.manifests.homes import beside_other_kernels
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION
 from eg_proxies.manifests.pod import OwnerMetadata
-from eg_proxies.manifests.spark import submit_options, with_driver_protected
+from eg_proxies.manifests.spark import OPTION_VARIABLES, submit_options, with_driver_protected
 from eg_proxies.manifests.templates import LASTING_KINDS, NAME, PER_POD_KINDS
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, unless
@@ -130,7 +130,7 @@ class Creation:
 
     async def run_script(self, owner: OwnerMetadata) -> None:
         env, spec = dict(self._plan.env), self._plan.kernelspec
-        for name in ("SPARK_OPTS", "__TOREE_SPARK_OPTS__"):  # Scala's script reads the second if the first is empty
+        for name in OPTION_VARIABLES:  # Scala's script reads the second if the first is empty
             if env.get(name):
                 options = await asyncio.to_thread(with_driver_protected, env[name], spec.settings.kernel, spec.template)
                 ours = submit_options(self._plan.name, owner, spec.settings.kernel.image_pull_secrets or ())

@@ -22,10 +22,9 @@ from eg_proxies.launch.monitor import StartupMonitor
 from eg_proxies.launch.quota_room import QuotaRoom
 from eg_proxies.launch.user_memory import Demand, MemoryReservation, UserLocks
 from eg_proxies.launch.warm_pods import GIVE_WAY_EVERY, HeldPod, NoWarmPods, WarmPods
-from eg_proxies.manifests.pod import OwnerMetadata
+from eg_proxies.manifests.pod import OwnerMetadata, as_waiting
 from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.manifests.templates import PER_POD_KINDS
-from eg_proxies.manifests.waiting import as_waiting
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import KERNEL_PORTS, Connect, KernelConnection
 from eg_proxies.model.errors import Failure, Refusal

@@ -19,7 +19,7 @@ from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.model.errors import Failure, Refusal
 
 ASK_EVERY = 1.5
-REREAD_EVERY = 4  # rounds of asking, in case the watch has silently stalled
+ROUNDS_PER_REREAD = 4  # rounds of asking, in case the watch has silently stalled
 PROVISIONER_ROUNDS = 3  # for Kubernetes to hand a new claim to its provisioner, which usually takes milliseconds
 _NOUNS = {"secrets": "Secret", "configmaps": "ConfigMap", "persistentvolumeclaims": "Volume claim"}
 
@@ -65,7 +65,7 @@ class StartupMonitor:
             await asyncio.sleep(ASK_EVERY)
             rounds += 1
             try:
-                if rounds % REREAD_EVERY == 0:
+                if rounds % ROUNDS_PER_REREAD == 0:
                     await self._pods.refresh()
                     self.api_trouble = ""
                 await (self._check_application() if self._plan.kind.uses_operator else self._check_needs())

@@ -4,6 +4,7 @@ The gateway and `eg-proxies check` both call `plan_launch`, so they accept and r
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -24,14 +25,18 @@ from eg_proxies.config.variables import (
     without_case_variants,
 )
 from eg_proxies.launch.placement import Placement, check_username, first_placement, home_in, namespace_to_keep
-from eg_proxies.launch.shell import check_evaluated
 from eg_proxies.manifests import spark
 from eg_proxies.manifests.homes import Home
 from eg_proxies.manifests.names import fresh_name
 from eg_proxies.manifests.pod import ID_FIELDS, OwnerMetadata, kernel_objects
 from eg_proxies.manifests.volumes import Volumes, check_filled
-from eg_proxies.model.errors import Refusal
+from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
+
+_METACHARACTER = re.compile(r"""[\s;&|<>()$`\\"'#~!*?\[\]{}]""")
+_OPTION_LISTS = ("KERNEL_EXTRA_SPARK_OPTS",)
+_IN_SCALA_IMAGE = ("KERNEL_USERNAME", "KERNEL_LAUNCHERS_DIR", "KERNEL_SPARK_CONTEXT_INIT_MODE")
+_IN_RUN_SCRIPT = ("KERNEL_USERNAME", "KERNEL_LAUNCHERS_DIR", *_OPTION_LISTS)
 
 
 class LaunchKind(Enum):
@@ -256,3 +261,23 @@ def _for_script(spec: Kernelspec, env: dict[str, str], request: dict[str, str], 
         texts = request.keys() & env.keys() - {*VOLUME_LISTS, "KERNEL_WORKING_DIR"}
         env = env | {name: literal(env[name]) for name in texts if env[name] == request[name]}
     return spark.script_variables(env, policy) if submits else env
+
+
+def check_evaluated(request: Mapping[str, str], spec_env: Mapping[str, str], language: str) -> None:
+    """Refuse what a shell would act on, in the variables that EG's Spark run.sh and its Scala image pass to `eval`.
+
+    `request` holds the user's variables only: the kernelspec's author may write what they like.
+    """
+    evaluated: dict[str, str] = {}
+    if request.get("KERNEL_LANGUAGE", language).lower() == "scala":
+        evaluated |= dict.fromkeys(_IN_SCALA_IMAGE, "Scala image")
+    if spark.is_spark(spec_env):
+        options = " ".join(value for name, value in spec_env.items() if "_OPTS" in name)
+        evaluated |= dict.fromkeys((*_IN_RUN_SCRIPT, *re.findall(r"\$\{?(\w+)", options)), "Spark launch script")
+    for name, where in evaluated.items():
+        value = request.get(name, "")
+        if found := _METACHARACTER.search(value.replace(" ", "") if name in _OPTION_LISTS else value):
+            raise Refusal(
+                f"{name} holds the shell metacharacter {quoted(found[0])}, "
+                f"which Enterprise Gateway's {where} would evaluate. Leave it out."
+            )

@@ -6,6 +6,7 @@ themselves are the only record, and nothing needs to be undone after a kernel or
 
 import asyncio
 import uuid
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,22 +14,37 @@ from datetime import datetime, timezone
 from weakref import WeakValueDictionary
 
 from eg_proxies.config.parsing.quantities import memory_text
+from eg_proxies.config.variables import literal
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.lock import ConfigMapLock, Held, Holder
+from eg_proxies.kube.paths import path
+from eg_proxies.kube.pod import read_pod
 from eg_proxies.kube.retries import any_error, persistently
-from eg_proxies.kube.user_pods import UserKernel, kernels_of
-from eg_proxies.manifests.names import user_slug
+from eg_proxies.manifests.names import INSTALLATION_LABEL, POOL_LABEL, USER_LABEL, user_slug
+from eg_proxies.manifests.ownership import read_user_and_kernelspec
+from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, within
-from eg_proxies.model.types import Clock
+from eg_proxies.model.types import Clock, Json
+
+MAX_LOCK = 120.0  # which is how long a replica that hangs can hold up a user's starts
+STOPPING_WAIT = 5.0  # for a pod that is on its way out, and whose memory would be enough
+COUNT_EVERY = 0.25
+MAX_NAMED = 10
+
+
+@dataclass(frozen=True)
+class UserKernel:
+    namespace: str
+    kernel_id: str
+    kernelspec: str
+    memory: int  # the limits of all its pods
+    started: float
+    is_stopping: bool
+
 
 _Counting = Awaitable[list[UserKernel]]
-
-LONGEST_LOCK = 120.0  # which is how long a replica that hangs can hold up a user's starts
-STOPPING_WAIT = 5.0  # for a pod that is on its way out, and whose memory would be enough
-ASK_EVERY = 0.25
-MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -88,7 +104,7 @@ class MemoryReservation:
         gives_up = self._clock() + STOPPING_WAIT
 
         async def count() -> list[UserKernel]:
-            return await self._lock_and_count(min(seconds, LONGEST_LOCK))
+            return await self._lock_and_count(min(seconds, MAX_LOCK))
 
         while True:
             others = await call(count)
@@ -97,7 +113,7 @@ class MemoryReservation:
             staying = sum(each.memory for each in others if not each.is_stopping)
             if needed + staying > most or self._clock() >= gives_up:
                 raise Refusal(no_room(most, needed, others), 403, Failure.QUOTA)
-            await asyncio.sleep(ASK_EVERY)
+            await asyncio.sleep(COUNT_EVERY)
 
     def release(self) -> None:
         if token := self._token:
@@ -119,7 +135,7 @@ class MemoryReservation:
 
     async def _unlock(self, token: str) -> None:
         with suppress(asyncio.TimeoutError):  # it has expired by then
-            await within(LONGEST_LOCK, persistently(when=any_error)(self._shared.release, [token]))
+            await within(MAX_LOCK, persistently(when=any_error)(self._shared.release, [token]))
 
 
 def no_room(most: int, needed: int, others: list[UserKernel]) -> str:
@@ -134,8 +150,8 @@ def no_room(most: int, needed: int, others: list[UserKernel]) -> str:
     # With list_kernels off, JupyterLab's sidebar shows no kernels to shut down.
     shut_down = f"Shut down {' and '.join(map(_name, to_stop))} from the notebook's Kernel menu"
     remedy = shut_down if lacking <= 0 else "Wait for your last kernel to stop"
-    running = [_described(kernel) for kernel in others[:MOST_NAMED]]
-    running += [f"{len(others) - MOST_NAMED} more"] if len(others) > MOST_NAMED else []
+    running = [_described(kernel) for kernel in others[:MAX_NAMED]]
+    running += [f"{len(others) - MAX_NAMED} more"] if len(others) > MAX_NAMED else []
     return (
         f"Over your {memory_text(most)} of memory. {remedy}, and try again. This kernel needs {memory_text(needed)}, "
         f"and your kernels hold {memory_text(used)}: {'; '.join(running)}. "
@@ -150,3 +166,48 @@ def _name(kernel: UserKernel) -> str:
 def _described(kernel: UserKernel) -> str:
     since = f"running since {datetime.fromtimestamp(kernel.started, timezone.utc):%H:%M} UTC"
     return f"{_name(kernel)} with {memory_text(kernel.memory)}, {'still stopping' if kernel.is_stopping else since}"
+
+
+async def kernels_of(api: Api, user: str, installation: str, namespace: str) -> list[UserKernel]:
+    """Those that have a pod with a limit. If the gateway may not list pods everywhere, those in `namespace`."""
+    try:
+        pods = await _candidates(api, user, "")
+    except ApiError as error:
+        if error.retryable:
+            raise
+        pods = await _candidates(api, user, namespace)
+    by_kernel = defaultdict(list)
+    for pod in pods:
+        labels = pod["metadata"]["labels"]
+        if labels.get(INSTALLATION_LABEL, installation) == installation:
+            by_kernel[pod["metadata"]["namespace"], labels["kernel_id"]].append(pod)
+    kernels = (_kernel(*key, pods) for key, pods in by_kernel.items() if any(_is_of(user, p) for p in pods))
+    return [kernel for kernel in kernels if kernel and kernel.memory]
+
+
+async def _candidates(api: Api, user: str, namespace: str) -> list[Json]:
+    """List the pods with the user's label, and those with no user's, such as a launch script's and Spark's."""
+    selectors = f"kernel_id,{USER_LABEL}={user_slug(user)},!{POOL_LABEL}", f"kernel_id,!{USER_LABEL}"
+    labelled, others = await asyncio.gather(*(api.items(path("pods", namespace), each) for each in selectors))
+    return labelled + others
+
+
+def _is_of(user: str, pod: Json) -> bool:
+    return USER_LABEL in pod["metadata"]["labels"] or _variable(pod, "KERNEL_USERNAME") in (user, literal(user))
+
+
+def _variable(pod: Json, name: str) -> str | None:
+    entries = (entry for container in pod["spec"]["containers"] for entry in container.get("env", ()))
+    return next((entry.get("value", "") for entry in entries if entry["name"] == name), None)
+
+
+def _kernel(namespace: str, kernel_id: str, pods: list[Json]) -> UserKernel | None:
+    live = [(raw, pod) for raw in pods if not (pod := read_pod(raw)).stopped]
+    if not live:
+        return None
+    # Spark's driver says what its executors will take, before they exist.
+    announced = (raw["metadata"].get("annotations", {}).get(TOTAL_MEMORY_ANNOTATION, "") for raw, _ in live)
+    memory = max([sum(pod.memory_claimed for _, pod in live), *(int(size) for size in announced if size.isdecimal())])
+    first, pod = min(live, key=lambda each: not each[1].is_kernel)
+    kernelspec = read_user_and_kernelspec(first["metadata"])[1] or _variable(first, "KERNEL_NAME") or "a kernel"
+    return UserKernel(namespace, kernel_id, kernelspec, memory, pod.created, all(pod.deleting for _, pod in live))

@@ -1,6 +1,6 @@
 """A user's home, and the namespaces that outlast a kernel.
 
-They carry no `kernel_id` label and no gateway's, since every release deletes what it finds by those. The names, labels
+They carry no `kernel_id` label and no gateway's, since the sweep deletes what it finds by those. The names, labels
 and annotations here are version 1 of their format, and the labels' value is that version.
 """
 

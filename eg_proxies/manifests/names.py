@@ -17,13 +17,13 @@ POOL_LABEL = "eg-proxies/warm-pool"  # on a pod that waits for a kernel, and gon
 CLAIMED_ANNOTATION = "eg-proxies/claimed-at"
 
 # A name may have 63 characters. Ours add 13 to the stem, and Spark adds its own suffix, such as "-driver".
-LONGEST_STEM = 32
-_LONGEST_CHOSEN_STEM = 40
-LONGEST_LABEL = 63
+MAX_STEM = 32
+_MAX_CHOSEN_STEM = 40
+MAX_LABEL = 63
 _HASH_LENGTH = 10
 
 
-def slug(text: str, longest: int = LONGEST_STEM) -> str:
+def slug(text: str, longest: int = MAX_STEM) -> str:
     """What can be read of `text` in a Kubernetes name. It may be empty."""
     # Transliteration writes some letters, such as the Cyrillic soft sign, as apostrophes inside a word.
     letters = re.sub("['`]", "", anyascii(text)).lower()
@@ -33,10 +33,10 @@ def slug(text: str, longest: int = LONGEST_STEM) -> str:
 def installation_label(name: str | None, gateway_namespace: str = "") -> str:
     """The label value for an installation. Different names get different values, even if their slugs are equal."""
     name = name or gateway_namespace or "default"
-    if name == slug(name, LONGEST_LABEL):
+    if name == slug(name, MAX_LABEL):
         return name
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]
-    return f"{slug(name, LONGEST_LABEL - _HASH_LENGTH - 1)}-{digest}".lstrip("-")
+    return f"{slug(name, MAX_LABEL - _HASH_LENGTH - 1)}-{digest}".lstrip("-")
 
 
 def user_slug(username: str) -> str:
@@ -53,10 +53,10 @@ def fresh_name(env: Mapping[str, str], *, for_operator: bool = False) -> str:
 
     The Spark operator names Services after an application, so it refuses one whose name begins with a digit.
     """
-    chosen = slug(_filled(env.get("KERNEL_POD_NAME", ""), env), _LONGEST_CHOSEN_STEM)
+    chosen = slug(_filled(env.get("KERNEL_POD_NAME", ""), env), _MAX_CHOSEN_STEM)
     stem = chosen or slug(env["KERNEL_USERNAME"]) or "kernel"
     if for_operator and stem[0].isdigit():
-        stem = slug(f"spark-{stem}", _LONGEST_CHOSEN_STEM)
+        stem = slug(f"spark-{stem}", _MAX_CHOSEN_STEM)
     return f"{stem}-{secrets.token_hex(6)}"
 
 

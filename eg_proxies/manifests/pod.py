@@ -3,17 +3,21 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from pathlib import Path
 
+from eg_proxies.config.parsing.quantities import memory_quantity
 from eg_proxies.config.parsing.scalars import parse_count
 from eg_proxies.config.parsing.structures import parse_objects
+from eg_proxies.config.parsing.user_patterns import with_user
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import literal, read
-from eg_proxies.manifests.names import LAUNCH_ANNOTATION, slug
-from eg_proxies.manifests.overrides import KERNEL_CONTAINER, with_settings
+from eg_proxies.manifests.names import CLAIMED_ANNOTATION, LAUNCH_ANNOTATION, POOL_LABEL, slug, user_slug
 from eg_proxies.manifests.pre_stop import add_pre_stop
-from eg_proxies.manifests.templates import render
+from eg_proxies.manifests.strategic_merge import merged
+from eg_proxies.manifests.templates import check_pod, render
 from eg_proxies.manifests.volumes import Volumes
+from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 
 ID_FIELDS = {"KERNEL_UID": "runAsUser", "KERNEL_GID": "runAsGroup"}
@@ -22,6 +26,8 @@ _USERS_GROUP = 100  # owns the home directory in Jupyter's images
 NOT_SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 GPU = "nvidia.com/gpu"
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+
+KERNEL_CONTAINER = "kernel"
 
 
 @dataclass(frozen=True)
@@ -141,3 +147,69 @@ def _amounts(env: Mapping[str, str], suffix: str) -> dict[str, str]:
         GPU: gpus,
     }
     return {name: str(amount) for name, amount in amounts.items() if amount}
+
+
+def with_settings(pod: Json, env: Mapping[str, str], settings: KernelSettings, volumes: Volumes) -> Json:
+    """Add what the settings give a pod, ours or a template's. It changes `pod`, which must be built for this call."""
+    user = user_slug(env["KERNEL_USERNAME"])
+    spec, container = pod["spec"], pod["spec"]["containers"][0]
+    volumes.add_to(spec)
+    if volumes.home:
+        container["workingDir"] = env["KERNEL_WORKING_DIR"]
+        # Otherwise the kubelet changes the owner of every file in the home, at each start.
+        spec["securityContext"] = {"fsGroupChangePolicy": "OnRootMismatch"} | (spec.get("securityContext") or {})
+    if settings.env_from:
+        container["envFrom"] = (container.get("envFrom") or []) + with_user(settings.env_from, user)
+    if settings.image_pull_secrets:
+        named = [{"name": name} for name in settings.image_pull_secrets]
+        spec["imagePullSecrets"] = [each for each in spec.get("imagePullSecrets") or [] if each not in named] + named
+    if settings.ephemeral_storage_limit:
+        limits = {"ephemeral-storage": memory_quantity(settings.ephemeral_storage_limit)}
+        container["resources"] = merged(container.get("resources") or {}, {"limits": limits})
+    if settings.pod_overrides:
+        pod = _overridden(pod, with_user(settings.pod_overrides, user))
+    if not settings.service_account_token:
+        pod["spec"]["automountServiceAccountToken"] = False
+    return pod
+
+
+def _overridden(pod: Json, overrides: Json) -> Json:
+    """A template may name the kernel's container after the pod, so in the overrides it is always `kernel`."""
+    own_name = pod["spec"]["containers"][0].get("name", KERNEL_CONTAINER)
+    pod["spec"]["containers"][0]["name"] = own_name
+    containers = overrides["spec"].get("containers") if isinstance(overrides.get("spec"), dict) else None
+    for container in containers if isinstance(containers, list) else ():
+        if isinstance(container, dict) and container.get("name") == KERNEL_CONTAINER:
+            container["name"] = own_name
+    try:
+        pod = merged(pod, overrides)
+    except ValueError as error:
+        raise Refusal(f"pod_overrides {error}.") from None
+    check_pod(pod, "pod_overrides")
+    first, *others = pod["spec"]["containers"]
+    if first.get("name") != own_name or not first.get("image"):
+        raise Refusal(f"pod_overrides removes the container {KERNEL_CONTAINER}, or its image, or its first place.")
+    for other in others:
+        if not other.get("image"):
+            raise Refusal(
+                f"pod_overrides adds the container {other.get('name')}, with no image. "
+                f"To change the kernel's own container, name it {KERNEL_CONTAINER}."
+            )
+    return pod
+
+
+def as_waiting(pod: Json) -> Json:
+    """Autoscalers may evict it. It keeps a kernel's labels, so that a site's network and admission policies apply."""
+    metadata = OwnerMetadata({POOL_LABEL: "waiting"}, dict.fromkeys(NOT_SAFE_TO_EVICT, "true")).on(pod["metadata"])
+    del metadata["annotations"][DO_NOT_DISRUPT]
+    return pod | {"metadata": metadata}
+
+
+def claim_changes(waiting: Json, wanted: Json, now: float) -> Json:
+    """The patch from the first pod's metadata to the second's. What a webhook has added or changed stays."""
+    changes = {}
+    for part in ("labels", "annotations"):
+        before, after = waiting["metadata"][part], wanted["metadata"][part]
+        changes[part] = {key: after.get(key) for key in before | after if before.get(key) != after.get(key)}
+    changes["annotations"][CLAIMED_ANNOTATION] = f"{datetime.fromtimestamp(now, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"
+    return changes

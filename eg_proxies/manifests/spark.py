@@ -28,12 +28,12 @@ _LEAST_HEAP = 450
 _LEAST_OVERHEAD = 384
 _EXECUTORS = 2
 _LAUNCHER = "local:///usr/local/bin/kernel-launchers/python/scripts/launch_ipykernel.py"
-_OPTIONS = ("SPARK_OPTS", "__TOREE_SPARK_OPTS__")  # EG's Scala kernelspec has only the second
+OPTION_VARIABLES = ("SPARK_OPTS", "__TOREE_SPARK_OPTS__")  # EG's Scala kernelspec has only the second
 
 
 def is_spark(spec_env: Mapping[str, str]) -> bool:
     """Whether a kernelspec with this `env` runs spark-submit."""
-    return any(name in spec_env for name in _OPTIONS)
+    return any(name in spec_env for name in OPTION_VARIABLES)
 
 
 def _overhead_factor(language: str) -> float:
@@ -90,7 +90,7 @@ def check_ceiling(env: Mapping[str, str], policy: Policy) -> int:
     """
     if not policy.memory.ceiling:
         return 0
-    options = Template(next(filter(None, map(env.get, _OPTIONS)), "")).safe_substitute(env)
+    options = Template(next(filter(None, map(env.get, OPTION_VARIABLES)), "")).safe_substitute(env)
     conf = dict(re.findall(r"""spark\.([\w.]+)=['"]?(\w+)""", options))
     flags = dict(re.findall(r"""--([\w-]+)[ =]+['"]?(\w+)""", options))
     size = policy.memory.limit or policy.memory.request

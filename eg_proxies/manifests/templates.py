@@ -14,12 +14,11 @@ from jinja2.utils import htmlsafe_json_dumps
 
 from eg_proxies.config.parsing.structures import PlainLoader, parse_objects
 from eg_proxies.config.variables import VOLUME_LISTS, read, redacted
-from eg_proxies.manifests.shape import check_metadata, check_pod
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 
 NAME = "kernel-pod.yaml.j2"
-LONGEST_MANIFEST = 262_144
+MAX_MANIFEST = 262_144
 LASTING_KINDS = ("PersistentVolume", "PersistentVolumeClaim")
 PER_POD_KINDS = ("Secret", "ConfigMap", "Service")
 
@@ -122,7 +121,7 @@ def _yaml_safe(value: object) -> _Quoted:
     if isinstance(value, str):
         value = str(value)  # PyYAML refuses a subclass
     style = '"' if isinstance(value, str) else None
-    dumped = yaml.safe_dump(value, default_style=style, default_flow_style=True, width=LONGEST_MANIFEST)
+    dumped = yaml.safe_dump(value, default_style=style, default_flow_style=True, width=MAX_MANIFEST)
     return _Quoted(dumped.removesuffix("...\n").strip())
 
 
@@ -143,8 +142,8 @@ def _objects(template: Path, keywords: Mapping[str, Any]) -> list[Json]:
         verbatim = _Verbatim({node.value for node in tree.find_all(jinja2.nodes.Const)})
         jinja.finalize = verbatim.hold
         text = jinja.from_string(tree).render(keywords)
-        if len(text) > LONGEST_MANIFEST:
-            raise Refusal(f"{NAME} renders to more than {LONGEST_MANIFEST} characters.")
+        if len(text) > MAX_MANIFEST:
+            raise Refusal(f"{NAME} renders to more than {MAX_MANIFEST} characters.")
         documents = [item for item in yaml.load_all(text, PlainLoader) if item]
     except jinja2.TemplateSyntaxError as error:
         raise Refusal(f"{NAME}, line {error.lineno}: {error.message}") from None
@@ -155,3 +154,46 @@ def _objects(template: Path, keywords: Mapping[str, Any]) -> list[Json]:
         raise Refusal(f"{NAME} renders a document that has no kind.")
     objects: list[Json] = json.loads(verbatim.restore(json.dumps(documents)))
     return objects
+
+
+def check_pod(pod: Json, source: str) -> None:
+    """Check the parts of a site's pod that we go on to read. The API server judges the rest.
+
+    `source` names where the manifest came from, for the refusal.
+    """
+    spec = pod.get("spec")
+    if not isinstance(spec, dict) or not spec.get("containers"):
+        raise Refusal(f"{source} declares no Pod with a container.")
+    for field in ("containers", "volumes", "tolerations", "imagePullSecrets"):
+        _check_list(source, spec.get(field), f"spec.{field}")
+    for field in ("nodeSelector", "securityContext"):
+        _check_mapping(source, spec.get(field), f"Pod's spec.{field}")
+    _check_mapping(source, spec.get("affinity"), "Pod's spec.affinity", "podAffinity")
+    container = spec["containers"][0]
+    _check_list(source, container.get("env"), "spec.containers[0].env", named=True)
+    for field in ("volumeMounts", "envFrom"):
+        _check_list(source, container.get(field), f"spec.containers[0].{field}")
+    _check_mapping(source, container.get("resources"), "Pod's spec.containers[0].resources", "requests", "limits")
+    _check_mapping(source, container.get("securityContext"), "Pod's spec.containers[0].securityContext")
+    _check_mapping(source, container.get("lifecycle"), "Pod's spec.containers[0].lifecycle")
+    check_metadata(pod, source)
+
+
+def check_metadata(item: Json, source: str) -> None:
+    _check_mapping(source, item.get("metadata"), f"{item['kind']}'s metadata", "labels", "annotations")
+
+
+def _check_list(source: str, items: object, where: str, *, named: bool = False) -> None:
+    items = items or []
+    if not isinstance(items, list) or not all(isinstance(one, dict) for one in items):
+        raise Refusal(f"{source}: the Pod's {where} must be a list of mappings.")
+    if named and not all(isinstance(one.get("name"), str) for one in items):
+        raise Refusal(f"{source}: each entry of the Pod's {where} must have a name.")
+
+
+def _check_mapping(source: str, found: object, where: str, *inner: str) -> None:
+    found = found or {}
+    if not isinstance(found, dict):
+        raise Refusal(f"{source}: the {where} must be a mapping.")
+    for key in inner:
+        _check_mapping(source, found.get(key), f"{where}.{key}")

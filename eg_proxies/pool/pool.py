@@ -15,19 +15,58 @@ from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.model.errors import ExpectedError, Refusal
 from eg_proxies.model.log_once import warning_once
 from eg_proxies.model.tasks import is_set_within, log_unexpected
-from eg_proxies.model.types import Json
-from eg_proxies.pool.matching import MismatchError, Miss, pod_named, variables_to_set
-from eg_proxies.pool.pool_plan import NO_RIGHT, SAMPLE_NAME, PoolPlan, plan_pool
-from eg_proxies.pool.refill_timer import RefillTimer
+from eg_proxies.model.types import Clock, Json
+from eg_proxies.pool.pool_plan import (
+    NO_RIGHT,
+    SAMPLE_NAME,
+    MismatchError,
+    Miss,
+    PoolPlan,
+    plan_pool,
+    pod_named,
+    variables_to_set,
+)
 from eg_proxies.pool.waiting_pod import Cluster, WaitingPod
 
 # By a kernelspec's name, the plan of a start that sends only a username. None if it asks for no pool. Raises a Refusal.
 Planner = Callable[[str], Awaitable[Plan | None]]
 
 REPLAN_EVERY = 15.0
-MOST_STARTING = 4
-SHORTEST_SLEEP = 0.01  # a timer may fire a moment before the clock agrees
-LONGEST_WAIT = 3600.0  # an image's tag or a Secret may have changed by then
+MAX_STARTING = 4
+MIN_SLEEP = 0.01  # a timer may fire a moment before the clock agrees
+MAX_WAIT = 3600.0  # an image's tag or a Secret may have changed by then
+
+AFTER_CLAIM = 0.5  # so that a starting pod does not slow the first cell of the kernel that it replaces
+MAX_AFTER_CLAIMS = 2.0  # however many follow each other
+FIRST_BACKOFF, MAX_BACKOFF = 5.0, 60.0  # in which a user's pod can take the room that was freed for it
+
+
+class RefillTimer:
+    """When a pool may start its next pod."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._latest = self._backs_off_until = 0.0
+        self.due_at = 0.0
+        self.backoff = 0.0  # the last one, and 0 while all is well
+
+    def claimed(self) -> None:
+        now, self.backoff = self._clock(), 0
+        if now >= self.due_at:
+            self._latest = now + MAX_AFTER_CLAIMS
+        self.put_off(min(now + AFTER_CLAIM, self._latest))
+
+    def failed(self) -> bool:
+        """False for a failure within the last one's back-off, so that pods which are lost together count once."""
+        if (now := self._clock()) < self._backs_off_until:
+            return False
+        self.backoff = min(MAX_BACKOFF, max(FIRST_BACKOFF, 2 * self.backoff))
+        self._backs_off_until = now + self.backoff
+        self.put_off(self._backs_off_until)
+        return True
+
+    def put_off(self, until: float) -> None:
+        self.due_at = max(self.due_at, until)
 
 
 class WarmPool:
@@ -140,7 +179,7 @@ class WarmPool:
                 log_unexpected(self._cluster.log, f"filling the warm pool of {self._kernelspec}", error)
                 self._timer.failed()
             wakes = min(moment for moment in (self._timer.due_at, self._replan_at) if moment > began)
-            await is_set_within(self._changed, max(SHORTEST_SLEEP, wakes - self._clock()))
+            await is_set_within(self._changed, max(MIN_SLEEP, wakes - self._clock()))
 
     async def _replan(self) -> None:
         try:
@@ -153,7 +192,7 @@ class WarmPool:
         self._retire()
         if self.plan and len(ready := self.ready) == self.plan.size:
             self._timer.backoff = 0
-            if self._clock() - (ready[0].ready_since or 0) > LONGEST_WAIT:
+            if self._clock() - (ready[0].ready_since or 0) > MAX_WAIT:
                 self.discard(ready[0])
 
     def _retire(self) -> None:
@@ -167,7 +206,7 @@ class WarmPool:
         """How many pods to start now. After a failure, one has to come up before the others are tried."""
         if not self.plan or self._clock() < self._timer.due_at:
             return 0
-        room = (1 if self._timer.backoff and not self.ready else MOST_STARTING) - self.starting
+        room = (1 if self._timer.backoff and not self.ready else MAX_STARTING) - self.starting
         return max(0, min(room, self.plan.size - len(self._pods) - len(self._held)))
 
     async def _refill(self) -> None:

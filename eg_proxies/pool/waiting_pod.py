@@ -23,19 +23,18 @@ from eg_proxies.launch.failures import scheduler_words
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.launcher import Launch, Launched, Launcher
 from eg_proxies.manifests.names import installation_label
-from eg_proxies.manifests.waiting import as_waiting, claim_changes
+from eg_proxies.manifests.pod import as_waiting, claim_changes
 from eg_proxies.messaging.kernel_code import printable, run_in_kernel
 from eg_proxies.model.causes import Cause
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.tasks import unless, within
 from eg_proxies.model.types import Json
-from eg_proxies.pool.matching import pod_named
-from eg_proxies.pool.pool_plan import PoolPlan
+from eg_proxies.pool.pool_plan import PoolPlan, pod_named
 
 ID_PREFIX = "warm-"  # no client can choose such a KERNEL_ID, which must be a UUID
 UNSCHEDULED_WAIT = 3.0  # for a pod that the scheduler is making room for, or has yet to look at again
 IMPORT_WAIT = 300.0
-PROBE_EVERY, PROBE_WAIT = 30.0, 15.0
+CHECK_KERNEL_EVERY, CHECK_KERNEL_WAIT = 30.0, 15.0
 CLAIM_WAIT = 2.0  # for an idle kernel's answer
 
 
@@ -91,8 +90,8 @@ class WaitingPod:
         async def probe() -> NoReturn:
             assert self.launched
             while True:
-                await asyncio.sleep(PROBE_EVERY)
-                await within(PROBE_WAIT, self.launched.connection.ask("shell", "kernel_info_request"))
+                await asyncio.sleep(CHECK_KERNEL_EVERY)
+                await within(CHECK_KERNEL_WAIT, self.launched.connection.ask("shell", "kernel_info_request"))
 
         await unless(probe(), self._watch_pod())
 

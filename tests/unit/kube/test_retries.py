@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from eg_proxies.kube.api import ApiError
-from eg_proxies.kube.retries import LONGEST_RETRY_AFTER, persistently
+from eg_proxies.kube.retries import MAX_RETRY_AFTER, persistently
 
 from ..fake_api import DOWN
 
@@ -33,7 +33,7 @@ async def test_it_backs_off_to_two_seconds_and_never_gives_up():
 
 
 async def test_retry_after_is_honoured_within_reason():
-    assert await waits_after(ApiError(429, "", 7), ApiError(429, "", 86400)) == [7, LONGEST_RETRY_AFTER]
+    assert await waits_after(ApiError(429, "", 7), ApiError(429, "", 86400)) == [7, MAX_RETRY_AFTER]
 
 
 @pytest.mark.parametrize("error", [ApiError(403, "forbidden"), ApiError(422, "invalid"), KeyError("a bug")])

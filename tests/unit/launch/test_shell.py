@@ -1,6 +1,6 @@
 import pytest
 
-from eg_proxies.launch.shell import check_evaluated
+from eg_proxies.launch.plan import check_evaluated
 
 from ..builders import refusal
 

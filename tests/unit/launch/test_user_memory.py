@@ -1,6 +1,5 @@
 from eg_proxies.kube.paths import path
-from eg_proxies.kube.user_pods import UserKernel, kernels_of
-from eg_proxies.launch.user_memory import no_room
+from eg_proxies.launch.user_memory import UserKernel, kernels_of, no_room
 from eg_proxies.manifests.names import user_slug
 from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eg_proxies.manifests.templates import LONGEST_MANIFEST, NAME, find_template, render
+from eg_proxies.manifests.templates import MAX_MANIFEST, NAME, find_template, render
 
 from ..builders import IMAGE, LAUNCH, refusal
 
@@ -135,7 +135,7 @@ def test_a_claim_keeps_its_first_name_and_a_secret_follows_the_pod(rendered):
         (POD + "{% include 'gone.j2' %}", "gone.j2"),
         (POD + "a: {{ kernel_token }}: b", "invalid YAML at line 5"),
         (POD + "a: !!int {{ kernel_token }}", "cannot be rendered"),
-        (POD + f"{{% for _ in range({LONGEST_MANIFEST}) %}}#{{% endfor %}}", f"more than {LONGEST_MANIFEST}"),
+        (POD + f"{{% for _ in range({MAX_MANIFEST}) %}}#{{% endfor %}}", f"more than {MAX_MANIFEST}"),
         (POD.encode("utf-16"), "utf-8"),
     ],
 )

@@ -3,8 +3,7 @@
 import pytest
 
 from eg_proxies.model.errors import Refusal
-from eg_proxies.pool.matching import MismatchError, pod_named, variables_to_set
-from eg_proxies.pool.pool_plan import SAMPLE_NAME, plan_pool
+from eg_proxies.pool.pool_plan import SAMPLE_NAME, MismatchError, plan_pool, pod_named, variables_to_set
 
 from ..plans import plan
 
