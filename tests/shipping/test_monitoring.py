@@ -225,7 +225,7 @@ def monitored(kernelspec_image, kernels_namespace, release):
     release.follow("Add the optional role")
     flavours = {
         "pooled": {"from": "python_managed", "namespace": kernels_namespace, "warm_pool": 1},
-        "unsaved": {"from": "python_managed", "save_store_limit": "1Mi"},  # One earlier save fills that.
+        "unsaved": {"from": "python_managed", "save_timeout": 0.001},
         "impatient": {"from": "python_managed", "namespace": kernels_namespace, "deletion_timeout": 1},
     }
     values = {
