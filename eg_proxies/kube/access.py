@@ -32,11 +32,11 @@ async def is_allowed(api: Api, verb: str, right: Right) -> bool:
 class Access(Api):
     @cached_property
     def timeouts(self) -> Timeouts:
-        """None of its calls is tried again, so each gets a long time at once."""
+        """Long timeouts from the first, since none of these calls is tried again."""
         return Timeouts(asyncio.get_running_loop().time, first=LONGEST / 2)
 
     async def create(self, path: str, body: Json, query: dict[str, str] | None = None) -> Json:
-        """Always a dry run. Returns the object as admission would leave it."""
+        """Make a dry run of a create, and return the object as admission would leave it."""
         return await self._call("POST", path, {"dryRun": "All", **(query or {})}, body)
 
     async def server_version(self) -> str:

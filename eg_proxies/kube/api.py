@@ -1,5 +1,9 @@
 """Plain JSON to and from the API server, in threads, so that the event loop never waits.
 
+Every call has a timeout, and fails only with an ApiError. Status 0 means that no reply came, so the request may still
+take effect, as may one whose caller was cancelled. Nothing here tries a call again: `retries.py` does, for callers
+whose calls can be repeated. A deletion always names its object's UID, so it never meets a namesake.
+
 The Kubernetes client supplies the address, the TLS setup and the rotating token. Its models and its
 call signatures change between versions, and reject valid manifests, so they are not used.
 """
@@ -32,7 +36,10 @@ _TOO_LARGE = ("request is too large", "larger than max")
 
 
 class ApiError(ExpectedError):
-    """`status` is 0 when no reply came, in which case the request may or may not have taken effect."""
+    """A call that the API server refused, or did not answer.
+
+    `status` is 0 when no reply came, in which case the request may or may not have taken effect.
+    """
 
     def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
@@ -49,7 +56,7 @@ class ApiError(ExpectedError):
 
 class Api:
     def __init__(self) -> None:
-        """Raises ApiError outside a cluster."""
+        """Connect with the pod's service account. Raises ApiError outside a cluster."""
         self._config = client.Configuration()
         self._load_credentials()
         self._config.connection_pool_maxsize = THREADS * 2

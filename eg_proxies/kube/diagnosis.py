@@ -33,8 +33,9 @@ _OWN_FILES = {
 
 
 def diagnose(pod: Pod, idle_memory: int | None = None) -> Termination | None:
-    """None while the kernel lives. A DisruptionTarget alone is an intention, which the pod may survive.
+    """Say why the pod has ended, or return None while its kernel lives.
 
+    A DisruptionTarget alone is an intention, which the pod may survive.
     `idle_memory` is what the kernel used after its last cell, if that is known and it has run nothing since.
     """
     marked = pod.status.reason in ("Evicted", "Preempting", "Terminated", "Shutdown", "NodeShutdown", "NodeLost")
@@ -112,7 +113,10 @@ def _own_files(words: str) -> Termination | None:
 
 
 def _node_shortage(pod: Pod, words: str) -> Termination | None:
-    """The kubelet names the containers that used more than they had reserved, which is why it chose their pod."""
+    """Explain an eviction by a node that ran low on something.
+
+    The kubelet names the containers that used more than they had reserved, which is why it chose their pod.
+    """
     if not (short := re.search(r"low on resource: ([\w./-]*\w)", words)):
         return None
     how, amount = f"because node {pod.node} ran low on {short[1]}", r"([0-9]+(?:[KMGT]i|[kMGT])?)\b"
@@ -126,7 +130,7 @@ def _node_shortage(pod: Pod, words: str) -> Termination | None:
 
 
 def _out_of_memory(pod: Pod, idle_memory: int | None) -> Termination:
-    """On cgroup v2, OOMKilled also stands for a kill by the node's own shortage."""
+    """Explain an OOMKilled. On cgroup v2, OOMKilled also stands for a kill by the node's own shortage."""
     if not pod.memory_limit:
         message = f"Out of memory: this kernel has no limit, and node {pod.node} ran out."
         return Termination(Cause.OOM_KILLED, message, Remedy.USE_LESS_MEMORY)

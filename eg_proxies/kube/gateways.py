@@ -9,7 +9,10 @@ from eg_proxies.manifests.ownership import GatewayIdentity
 
 
 class ThisGateway:
-    """`address` is unique among running gateways, and known only once this one has bound its port."""
+    """Finds this gateway's identity, once.
+
+    `address` is unique among running gateways, and known only once this one has bound its port.
+    """
 
     def __init__(self, api: Api, address: Callable[[], str], pod: tuple[str, str] | None, persists: bool) -> None:
         self._api = api
@@ -20,7 +23,7 @@ class ThisGateway:
         self.instance = uuid.uuid4().hex
 
     async def identity(self) -> GatewayIdentity:
-        """As it signs what it makes. Raises a retryable ApiError."""
+        """The identity with which it signs what it makes. Raises a retryable ApiError."""
         if self._identity is None:
             self._identity = GatewayIdentity(self.instance, self._address(), await self._own_pod(), self._persists)
         return self._identity
@@ -38,7 +41,7 @@ class ThisGateway:
 
 
 async def is_gone(api: Api, address: str, pod: str, asker: GatewayIdentity) -> bool:
-    """`address` and `pod` are as that gateway's identity gave them."""
+    """Whether another gateway is provably gone. `address` and `pod` are as that gateway's identity gave them."""
     if address == asker.address:
         return True
     if pod.count("/") != 2:

@@ -65,7 +65,9 @@ def lacks_provisioner(claim: Json) -> bool:
 
 
 def _is_outdated_request(claim: Json, wanted: Json) -> bool:
-    """A claim's class and mode cannot be changed, so a mistake in them would otherwise lock its user out for good.
+    """Whether a claim that never got a volume asks for another class or mode than the settings now do.
+
+    A claim's class and mode cannot be changed, so a mistake in them would otherwise lock its user out for good.
 
     Only a claim that is just as we made it counts. One that is restored from a backup has our annotations too.
     """

@@ -19,7 +19,7 @@ class StillTerminating(ApiError):
 
 
 async def is_intact(api: Api, name: str, kernel_id: str, cluster_role: str) -> bool:
-    """In one round trip, where making sure of it takes several. With no `cluster_role`, it needs no binding."""
+    """Check in one round trip that the kernel's namespace is in place, with its binding if it has a `cluster_role`."""
     wanted = [path("namespaces", name=name), *([path("rolebindings", name, cluster_role)] if cluster_role else [])]
     namespace, *binding = await asyncio.gather(*map(api.get, wanted))
     if namespace is None or not all(binding):

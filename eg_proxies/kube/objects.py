@@ -16,7 +16,7 @@ def belongs_to(item: Json, kernel_id: str) -> bool:
 
 
 def check_user(item: Json, noun: str, user: str) -> None:
-    """Before a namespace or a home is used again. One that an operator has made names no user."""
+    """Refuse a namespace or a home that is another user's. One that an operator has made names no user."""
     if item["metadata"].get("annotations", {}).get(USER_ANNOTATION, user) != user:
         raise Refusal(f"{noun} {item['metadata']['name']} is another user's.", 403, Failure.REFUSED)
 
@@ -68,7 +68,7 @@ async def remove_companions(
 
 
 async def remove_claims(api: Api, namespace: str, kernel_id: str, claims: list[tuple[str, str, str]]) -> bool:
-    """A claim and its volume, each as plural, name and UID. False if another pod has begun to use the claim."""
+    """Delete a claim and its volume, each given as plural, name and UID. False if another pod uses the claim."""
     pods = map(read_pod, await api.items(path("pods", namespace), f"kernel_id!={kernel_id}"))
     if {need for pod in pods for need in pod.needs} & {claim[:2] for claim in claims}:
         return False
@@ -78,7 +78,7 @@ async def remove_claims(api: Api, namespace: str, kernel_id: str, claims: list[t
 
 
 async def remove_application(api: Api, namespace: str, name: str) -> None:
-    """Raises a retryable ApiError for as long as the SparkApplication exists."""
+    """Delete a SparkApplication. Raises a retryable ApiError for as long as it exists."""
     where = path("sparkapplications", namespace, name)
     if found := await api.get(where, METADATA_ONLY):
         await api.delete(where, found["metadata"]["uid"])

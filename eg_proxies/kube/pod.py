@@ -151,7 +151,7 @@ def read_pod(pod: Json) -> Pod:
 
 
 def _kernel_container(containers: list[Json]) -> Json:
-    """A service mesh may inject its sidecar in first place, so look for the one that was given the kernel's id."""
+    """Find the container that was given the kernel's id, since a service mesh may put its sidecar first."""
     given_id = (item for item in containers if any(entry["name"] == "KERNEL_ID" for entry in item.get("env", ())))
     return next(given_id, containers[0])
 
@@ -180,7 +180,7 @@ def _memory(container: Json, section: str) -> int:
 
 
 def _address(status: Json) -> str:
-    """EG's launchers listen on IPv4 only, which on a dual-stack cluster may be a pod's second address."""
+    """The pod's IPv4 address, which on a dual-stack cluster may be its second. EG's launchers listen on no other."""
     addresses = [entry["ip"] for entry in status.get("podIPs", ())]
     return str(next((address for address in addresses if ":" not in address), status.get("podIP", "")))
 

@@ -11,7 +11,9 @@ PULL_SECRET_TYPES = ("kubernetes.io/dockerconfigjson", "kubernetes.io/dockercfg"
 
 
 async def copy_pull_secret(api: Api, name: str, source: str, namespace: str) -> None:
-    """A Secret that the site has put in `namespace` under that name is left as it is.
+    """Make or refresh the copy of a pull secret in `namespace`.
+
+    A Secret that the site has put in `namespace` under that name is left as it is.
 
     The copy is read before the original, so that of two launches around a rotation, the older cannot undo the newer.
     """
@@ -32,7 +34,10 @@ async def copy_pull_secret(api: Api, name: str, source: str, namespace: str) -> 
 
 
 def check_original(original: Json | None, name: str, namespace: str) -> Json:
-    """No other kind of Secret is copied, since a kernel's role may be able to read the copy."""
+    """Return the Secret if it is a pull secret, or else refuse.
+
+    No other kind of Secret is copied, since a kernel's role may be able to read the copy.
+    """
     if original is None:
         message = f"Pull secret {name} does not exist in namespace {namespace}. An operator must create it there."
     elif original["type"] not in PULL_SECRET_TYPES:

@@ -65,7 +65,10 @@ class PodReflector:
             )
 
     def _forget_versions(self, scope: str) -> None:
-        """A list follows every break in the watch, during which etcd may have been restored to a lower revision."""
+        """Have the caches believe the coming list, whatever its versions.
+
+        A list follows every break in the watch, during which etcd may have been restored to a lower revision.
+        """
         for cache in self._within(scope):
             cache.forget_versions()
 
@@ -75,7 +78,10 @@ class PodReflector:
                 cache.observe(pod, deleted)
 
     def _listed(self, scope: str, uids: set[str]) -> None:
-        """A pod that a list lacks may be newer than the list, so only a second read can call it deleted."""
+        """Check on the pods that a list lacked.
+
+        A pod that a list lacks may be newer than the list, so only a second read can call it deleted.
+        """
         self._has_listed = True
         for cache in self._within(scope):
             if cache not in self._checks and any(pod.uid not in uids for pod in cache.present()):

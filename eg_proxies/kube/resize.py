@@ -25,7 +25,7 @@ class NotInPlace(ExpectedError):
 
 
 async def resize(pods: PodCache, pod: Pod, request: int | None, limit: int) -> None:
-    """Returns once the API server has taken it, and `applied` must follow. Raises NotInPlace or a Refusal."""
+    """Ask the API server for the new limit. `applied` must follow. Raises NotInPlace or a Refusal."""
     try:
         await within(API_WAIT, persistently()(_patch, pods, pod, request or limit, limit), pods.api.slack)
     except asyncio.TimeoutError:

@@ -22,7 +22,10 @@ def _wait(state: RetryCallState) -> float:
 
 
 def any_error(_: ApiError) -> bool:
-    """For work in the background, with nobody to refuse. Even a 403 passes once an operator has mended the role."""
+    """Have `persistently` repeat even a refusal.
+
+    For work in the background, with nobody to refuse. Even a 403 passes once an operator has mended the role.
+    """
     return True
 
 
@@ -30,7 +33,10 @@ def persistently(
     on_error: Callable[[ApiError], object] | None = None,
     when: Callable[[ApiError], bool] = lambda error: error.retryable,
 ) -> AsyncRetrying:
-    """Use as `await persistently()(function, *arguments)`."""
+    """Repeat a call with back-off while `when` accepts its ApiError.
+
+    Use as `await persistently()(function, *arguments)`.
+    """
 
     def report(state: RetryCallState) -> None:
         if on_error and isinstance(error := _error(state), ApiError):

@@ -50,7 +50,7 @@ class Shortage:
 
 
 def held_by(pod: Json) -> Amounts:
-    """Anything else is 0. A container's limit stands in for a request that it lacks."""
+    """What a pod counts for in a quota or on a node. A container's limit stands in for a request that it lacks."""
     held: dict[str, Decimal] = defaultdict(Decimal, pods=Decimal(1))
     for container in pod["spec"]["containers"]:
         resources = container.get("resources") or {}
@@ -62,7 +62,10 @@ def held_by(pod: Json) -> Amounts:
 
 
 def in_quota(words: str, namespace: str) -> Shortage | None:
-    """The API server lists only what is exceeded: `requested: cpu=2, used: cpu=7, limited: cpu=8`."""
+    """Read a quota's refusal.
+
+    The API server lists only what is exceeded: `requested: cpu=2, used: cpu=7, limited: cpu=8`.
+    """
     if not (found := re.search(r"requested: (\S+), used: (\S+), limited: (\S*\w)", words)):
         return None
     requested, used, limited = map(_quota_amounts, found.groups())
@@ -70,7 +73,10 @@ def in_quota(words: str, namespace: str) -> Shortage | None:
 
 
 def on_nodes(pod: Json, words: str) -> Shortage | None:
-    """`words` say why it is not scheduled. A pod with a nominated node has had room made for it already."""
+    """Read what the nodes lack for a pod.
+
+    `words` say why it is not scheduled. A pod with a nominated node has had room made for it already.
+    """
     names = [f"requests.{name}" for name in re.findall(r"Insufficient ([\w./-]*\w)", words)]
     names += ["pods"] * ("Too many pods" in words)
     if not names or pod["status"].get("nominatedNodeName"):

@@ -42,7 +42,10 @@ class Timeouts:
 
 
 def _kind(method: str, path: str) -> _Kind:
-    """A webhook slows only one kind of call, so the quick replies to the others must not shorten its timeout."""
+    """The kind of a call, each of which has a timeout of its own.
+
+    A webhook slows only one kind of call, so the quick replies to the others must not shorten its timeout.
+    """
     parts = path.split("/")[4 if path.startswith("/apis/") else 3 :] or [""]  # resources and names, in turn
     is_named = len(parts) % 2 == 0
     return method, parts[-2 if is_named else -1], is_named

@@ -8,12 +8,15 @@ from eg_proxies.model.types import Json
 
 
 async def relabel(api: Api, pod: Pod, changes: Json) -> Json:
-    """`changes` has labels and annotations. The ApiError's status is 409 if the pod has changed since it was read."""
+    """Claim a waiting pod.
+
+    `changes` has labels and annotations. The ApiError's status is 409 if the pod has changed since it was read.
+    """
     metadata = changes | {"resourceVersion": str(pod.version)}
     return await api.patch(path("pods", pod.namespace, pod.name), {"metadata": metadata})
 
 
 async def delete_unclaimed(api: Api, metadata: Json) -> None:
-    """For a pod that was listed as waiting, in any gateway's pool."""
+    """Delete a pod that was listed as waiting in any gateway's pool, unless it has changed since."""
     where = path("pods", metadata["namespace"], metadata["name"])
     await api.delete(where, metadata["uid"], GRACE, version=metadata["resourceVersion"])

@@ -16,7 +16,7 @@ SHORTEST_STREAM = 1.0
 
 
 class Watch:
-    """`on_object` gets each object and whether it was deleted.
+    """Lists and watches one collection until it is stopped. `on_object` gets each object and whether it was deleted.
 
     A list cannot report deletions, so `on_list` gets the UIDs that it held, to be compared with those known.
     `before_list` is called before each list, whose versions may be lower than those seen so far.

@@ -54,7 +54,7 @@ class Attempts:
         return self._ends - self._clock()
 
     def allow(self, seconds: float) -> None:
-        """For time that has a timeout of its own, as a restore has."""
+        """Add time to the launch, for a step that has a timeout of its own, as a restore has."""
         self._ends += seconds
 
     def timed_out(self, words: str, status: int = 504, reason: Failure = Failure.TIMEOUT) -> Refusal:
@@ -63,7 +63,7 @@ class Attempts:
         return Refusal(f"{words.rstrip('.')}. {after}{earlier}", status, reason)
 
     def plan_next(self, why: Termination, pod: Pod | None) -> float:
-        """Once that pod has stopped. Returns how long to pause, or raises a Refusal if there is to be no other."""
+        """Plan the next pod, once that one has stopped. Returns how long to pause, or raises a Refusal."""
         pause = 0.0
         self.setback, self.may_claim = why.message, False
         if why is NOT_CLAIMED:  # the plan's own name is unused, and a first start stays one
@@ -82,7 +82,10 @@ class Attempts:
         return pause
 
     def _learn_from(self, last_line: str) -> None:
-        """A pod's status shows the end of its log only once it has been stopped. A kernel may also be merely slow."""
+        """Act on the last line of a kernel that never opened its ports.
+
+        A pod's status shows the end of its log only once it has been stopped. A kernel may also be merely slow.
+        """
         if full := _DISK_FULL.search(last_line):
             # IPython cannot start without a profile folder, and the user needs a kernel to delete files with.
             self._variables, self.notice = {"IPYTHONDIR": "/tmp/.ipython"}, notices.home_full(full[0])

@@ -24,10 +24,12 @@ class _Circuit:
 
 
 class Breaker:
-    """A failure counts only against launches that would fail the same way.
+    """Counts failures, and refuses a launch that is bound to meet the same one.
 
-    A pull depends on the image and on whose credentials are used. An exit may depend on anything that the
-    user sent, so it counts against the same variables, and against other users once two have met it.
+    A failure counts only against launches that would fail the same way.
+
+    A pull depends on the image and on whose credentials are used. An exit may depend on anything that the user sent, so
+    it counts against the same variables, and against other users once two have met it.
     """
 
     def __init__(self, clock: Callable[[], float], on_trip: Callable[[], None]) -> None:

@@ -49,7 +49,7 @@ class PodCleaner:
 
     @property
     def pods_left(self) -> list[Pod]:
-        """Of a kernel that should have none."""
+        """The pods that are not confirmed gone, of a kernel that should have none."""
         return self._unconfirmed() if self.footprint.may_have_pods else []
 
     @property
@@ -72,7 +72,10 @@ class PodCleaner:
         return any(pod.uid not in covered for pod in self._unconfirmed())
 
     def track(self, footprint: Footprint) -> None:
-        """A cleanup of an earlier launch is dropped. It is still running only if another replica has overtaken it."""
+        """Take charge of a new launch's footprint.
+
+        A cleanup of an earlier launch is dropped. It is still running only if another replica has overtaken it.
+        """
         if self.busy and footprint.pod_name == self.footprint.pod_name:
             return
         if self._task:
@@ -81,7 +84,7 @@ class PodCleaner:
         self.footprint, self._cleanup, self._task = footprint, None, None
 
     def delete_pods(self, *, again: bool = False) -> "asyncio.Future[None]":
-        """Begin, unless that has been done. The future is done when it is confirmed."""
+        """Begin to delete the pods, unless that has been done. The future is done when they are confirmed gone."""
         task = self._task
         broke = task is not None and task.done() and (task.cancelled() or task.exception())
         if again:
@@ -131,7 +134,10 @@ class PodCleaner:
         return Refusal(f"{what}, so no second pod is started.", 504, Failure.STUCK)
 
     async def delete_all(self, *, owns_namespace: bool, with_claims: bool, again: bool) -> None:
-        """The kernel is over. `with_claims` lets volume claims go with a namespace that was made for it."""
+        """Remove all that a kernel which has ended has in the cluster.
+
+        `with_claims` lets volume claims go with a namespace that was made for it.
+        """
         api, namespace, kernel_id = self._pods.api, self._pods.namespace, self._pods.kernel_id
 
         async def namespace_too() -> None:
@@ -172,5 +178,5 @@ class PodCleaner:
         return self._settings().on_deletion_timeout == "force"
 
     def _unconfirmed(self) -> list[Pod]:
-        """A finalizer keeps the record of a pod that has been forced away."""
+        """The pods that may still run. One that we have forced away does not count, though a finalizer keeps it."""
         return [pod for pod in self._pods.present() if not (confirmed(pod) or (self._forces and pod.forced))]

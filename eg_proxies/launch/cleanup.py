@@ -68,7 +68,9 @@ class Effort:
 
 
 class Cleanup:
-    """While `is_exclusive()` holds, no other replica can start a pod, so this deletes every pod of the kernel.
+    """The removal of what one launch has left. It goes on until the kubelet confirms it.
+
+    While `is_exclusive()` holds, no other replica can start a pod, so this deletes every pod of the kernel.
 
     At other times it deletes only the launch's own pod, and those that it met while that held.
     """

@@ -35,7 +35,10 @@ NO_REPLY = "The Kubernetes API server cannot be reached, or is slow to answer"
 
 
 class Creation:
-    """A refill of the warm pool has no `room`. It does not wait for a quota, whose next room may be a user's."""
+    """Makes one launch's objects, and waits out the API server and a quota that is about to have room.
+
+    A refill of the warm pool has no `room`. It does not wait for a quota, whose next room may be a user's.
+    """
 
     def __init__(
         self, clock: Clock, tasks: Tasks, pods: PodCache, plan: Plan, footprint: Footprint, room: QuotaRoom | None
@@ -52,7 +55,7 @@ class Creation:
         self.api_trouble = ""  # why a call is being tried again
 
     async def call(self, make: Callable[[], Awaitable[T]]) -> T:
-        """A call that goes on until the API server answers it."""
+        """Repeat a call until the API server answers it. Raises a Refusal."""
 
         async def attempt() -> T:
             return await make()
@@ -70,7 +73,10 @@ class Creation:
             self.api_trouble = ""
 
     async def create_all(self, manifests: list[Json], owner: OwnerMetadata, cluster_role: str) -> None:
-        """The role binding is made beside the rest, since each call in a row counts with a slow API server."""
+        """Make the namespace, what the pod needs in it, and then the manifests in order.
+
+        The role binding is made beside the rest, since each call in a row counts with a slow API server.
+        """
         api, name, plan = self._pods.api, self._pods.namespace, self._plan
         role = cluster_role if plan.settings.kernel.service_account_token else ""
         binding = await self._prepare_namespace(owner, role)
@@ -94,7 +100,7 @@ class Creation:
         await unless(create(), bind())
 
     async def _prepare_namespace(self, owner: OwnerMetadata, role: str) -> Json | None:
-        """Returns the metadata of the role binding that it may still need."""
+        """Make or check the namespace. Returns the metadata of the role binding that it may still need."""
         api, name, plan = self._pods.api, self._pods.namespace, self._plan
         if plan.placement.owns_namespace:
             if not plan.is_first and await self.call(lambda: is_intact(api, name, self._pods.kernel_id, role)):
@@ -108,7 +114,7 @@ class Creation:
         return {"name": f"{role}-{plan.env['KERNEL_SERVICE_ACCOUNT_NAME']}"} if self._namespace_is_ours else None
 
     async def _prepare_contents(self) -> None:
-        """What the pod needs in its namespace. No Secret is copied to a namespace that a client or a site provides."""
+        """Make the pull secrets and the home. No Secret is copied to a namespace that a client or a site provides."""
         api, name, plan = self._pods.api, self._pods.namespace, self._plan
         for secret in plan.settings.kernel.image_pull_secrets or () if self._namespace_is_ours else ():
             await self._make(partial(copy_pull_secret, api, secret, plan.rules.gateway_namespace, name))
@@ -142,7 +148,7 @@ class Creation:
             self.waiting_for = _no_driver(self._pods.namespace)
 
     async def _make(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """A call whose reply a cleanup will wait for."""
+        """Make a call that creates something, whose reply a cleanup will wait for."""
 
         def attempt() -> "asyncio.Future[T]":
             task = self._tasks.spawn(make())

@@ -89,12 +89,18 @@ def _exited(what: str, pod: Pod, container: Container, env: Mapping[str, str]) -
 
 
 def _failure_of(pod: Pod, container: Container) -> type[Refusal]:
-    """A failure inside another image, such as a sidecar's, says nothing about the kernel's."""
+    """The kind of refusal for a container that has failed.
+
+    A failure inside another image, such as a sidecar's, says nothing about the kernel's.
+    """
     return ImageFailure if container.image == pod.main.image else Refusal
 
 
 def exited_before_callback(exited: Refusal, pod: Pod, address: str) -> Refusal:
-    """EG's Python and R images exit with 0 whatever happened, and their launchers try the call only once."""
+    """Add to an exit's refusal that the launcher had not called back.
+
+    EG's Python and R images exit with 0 whatever happened, and their launchers try the call only once.
+    """
     mesh = (
         " If a service mesh carries that call, have its proxy start first, "
         "as Istio's holdApplicationUntilProxyStarts does."
@@ -134,7 +140,7 @@ def waiting_for(pod: Pod) -> tuple[str, str]:
 
 
 def progress_of(pod: Pod) -> str:
-    """The same, for the person whose cell waits for the pod."""
+    """What a pod waits for, in words for the person whose cell waits for it."""
     label, words = waiting_for(pod)
     if pod.deleting:
         return f"Waiting for {f'node {pod.node}' if pod.node else 'Kubernetes'} to remove the kernel's last pod"
@@ -148,12 +154,14 @@ def progress_of(pod: Pod) -> str:
 
 
 def scheduler_words(unschedulable: Reason) -> str:
-    """Without the part in which it goes on to say why it cannot make room."""
+    """Why the scheduler has not placed a pod, without the part on why it cannot make room."""
     return re.split(" no new claims to deallocate| preemption:", unschedulable.message)[0] or unschedulable.reason
 
 
 def over_ceiling(pods: Sequence[Pod], policy: Policy) -> str | None:
-    """A launch script may ignore our variables, and Spark adds executors later: judge the pods that exist.
+    """Say how a kernel's pods pass a ceiling, if they do.
+
+    A launch script may ignore our variables, and Spark adds executors later: judge the pods that exist.
 
     A kernel's pods share the ceilings for memory and GPUs. The CPU ceiling is for the kernel's own.
     """
@@ -174,7 +182,10 @@ def over_ceiling(pods: Sequence[Pod], policy: Policy) -> str | None:
 
 
 def no_storage(claim: str, storage_class: str | None) -> Refusal:
-    """The stock role may read neither storage classes nor events, so the causes cannot be told apart."""
+    """The refusal for a home that no provisioner will make.
+
+    The stock role may read neither storage classes nor events, so the causes cannot be told apart.
+    """
     if storage_class:
         why = f"Storage class {storage_class} does not exist, or has no volume to give"
     else:

@@ -16,7 +16,7 @@ Claim = tuple[str, str, str]  # a volume or its claim: the resource, the name an
 
 @dataclass(eq=False, slots=True)
 class Footprint:
-    """Only its own methods set its fields."""
+    """The objects, the script and the calls of one launch. Only its own methods set its fields."""
 
     pod_name: str
     may_have_pods: bool = False

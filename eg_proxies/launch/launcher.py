@@ -1,4 +1,17 @@
-"""The launch of one pod, from the queue until its kernel answers."""
+"""The launch of one pod, from the queue until its kernel answers.
+
+A launch guarantees three things:
+
+- It ends within its timeout: with a kernel that has answered, with a Refusal that names what it was waiting for, or
+  with a ReplacePodError if another pod may do better. What can never come right fails at once (`monitor.py`).
+- It creates and claims nothing until `on_admitted` has returned. Its caller stores the pod's name there, so that
+  another gateway can clean up if this one is killed.
+- Its `footprint` covers all that it may have made, even by a call that is still in flight. So it can be cancelled at
+  any moment, and never deletes anything itself: `cleaner.py` does.
+
+It first asks the warm pool for a pod. Failing that, it passes the breaker, waits for a place among the pending pods
+(`admission.py`), checks its user's memory, and creates its objects (`creation.py`).
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -132,7 +145,10 @@ class Launch:
         return f"Waiting for the Kubernetes API server: {trouble}" if trouble else ""
 
     async def run(self, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
-        """Nothing is created until `on_admitted` has returned. Raises a Refusal, or a ReplacePodError."""
+        """Get a pod whose kernel answers.
+
+        Nothing is created until `on_admitted` has returned. Raises a Refusal, or a ReplacePodError.
+        """
         try:
             return await within(self._attempts.time_left, self._steps(on_admitted))
         except (Refusal, asyncio.TimeoutError) as error:
@@ -174,7 +190,10 @@ class Launch:
             return await self._create(manifests, owner, on_admitted)
 
     async def _claim(self, held: HeldPod, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
-        """It adds no pending pod and pulls no image, so neither the queue nor the breaker applies."""
+        """Take a pod from the warm pool.
+
+        It adds no pending pod and pulls no image, so neither the queue nor the breaker applies.
+        """
         try:
             self.footprint.intend(held.name)
             await on_admitted()

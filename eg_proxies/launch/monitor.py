@@ -59,7 +59,10 @@ class StartupMonitor:
         raise await self._pods.first(self._verdict)
 
     async def ask(self) -> NoReturn:
-        """Some obstacles show only in events, which the stock chart may not read."""
+        """Poll the API server for what a pod's status does not tell, and raise a Refusal for it.
+
+        Some obstacles show only in events, which the stock chart may not read.
+        """
         rounds = 0
         while True:
             await asyncio.sleep(ASK_EVERY)
@@ -106,7 +109,10 @@ class StartupMonitor:
                 raise Refusal(message, 400, Failure.MISSING_OBJECT)
 
     async def _check_storage(self) -> None:
-        """A claim that only waits for its first pod is no obstacle to the scheduler, so it does not get this far."""
+        """Refuse a home that no provisioner has taken on.
+
+        A claim that only waits for its first pod is no obstacle to the scheduler, so it does not get this far.
+        """
         pod, home = self.pod, self._plan.home
         if not (home and pod and pod.unschedulable and "unbound immediate" in pod.unschedulable.message):
             return

@@ -36,12 +36,18 @@ def namespace_to_keep(placement: Placement, user: str, settings: KernelSettings,
 
 
 def home_in(placement: Placement, user: str, settings: KernelSettings) -> Home | None:
-    """A kernel from before homes were turned on gets none, since its namespace would take the home with it."""
+    """The user's home, if the kernel can have one.
+
+    A kernel from before homes were turned on gets none, since its namespace would take the home with it.
+    """
     return None if placement.owns_namespace else Home.of(user, settings)
 
 
 def check_username(username: str, settings: KernelSettings, gateway_user: str) -> None:
-    """Enterprise Gateway gives its own account's name to every start that has none, before a proxy can see that."""
+    """Refuse a start with no username, if the kernelspec keeps users' files apart.
+
+    Enterprise Gateway gives its own account's name to every start that has none, before a proxy can see that.
+    """
     per_user = [settings.namespace, settings.volumes, settings.volume_mounts, settings.env_from, settings.pod_overrides]
     if (settings.home_size or names_user(per_user)) and (not username.strip() or username == gateway_user):
         own = f", or is the gateway's own name, {username}" if username.strip() else ""

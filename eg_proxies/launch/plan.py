@@ -178,13 +178,13 @@ class Plan:
         return []
 
     def checked(self) -> "Plan":
-        """For a dry run. A real launch meets a broken template when it builds its manifests."""
+        """Build the manifests for a dry run, to meet a broken template as a real launch would."""
         self.manifests(OwnerMetadata({}, {}))
         return self
 
 
 def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, placement: Placement | None) -> Plan:
-    """`placement` is None at a kernel's first start. Raises a Refusal."""
+    """Check a start, and plan one pod for it. `placement` is None at a kernel's first start. Raises a Refusal."""
     settings, kind = spec.settings.checked(), spec.kind
     sent = allowed_part(start.sent, settings.kernel.client_may_choose, rules.inherited)
     request = checked({name: value for name, value in sent.items() if name not in CREDENTIALS})
@@ -241,7 +241,10 @@ def _variables(spec: Kernelspec, start: StartRequest, request: dict[str, str], r
 
 
 def _check_token(settings: Settings, kind: LaunchKind) -> None:
-    """A guardrail that cannot be applied refuses the launch, so that it is never passed over in silence."""
+    """Refuse `service_account_token=false` for a pod that the gateway does not make.
+
+    A guardrail that cannot be applied refuses the launch, so that it is never passed over in silence.
+    """
     if not settings.kernel.service_account_token:
         why = "Spark needs the token for its executors" if kind.is_spark else "a launch script makes this pod"
         adopt = "" if kind.is_spark else ", or convert it with eg-proxies adopt --in-process"
@@ -249,7 +252,7 @@ def _check_token(settings: Settings, kind: LaunchKind) -> None:
 
 
 def wake_timeout(settings: Settings, launch_timeout: float) -> float:
-    """A site that allows its starts longer than the default needs as long for its wakes."""
+    """How long a wake may take. A site that allows its starts longer than the default needs as long for its wakes."""
     timeout = settings.kernel.wake_timeout
     is_default = timeout == WAKE_TIMEOUT and settings.origin("wake_timeout") is Origin.DEFAULT
     return max(timeout, launch_timeout) if is_default else timeout or math.inf

@@ -36,7 +36,7 @@ class Script(asyncio.SubprocessProtocol):
         return self._transport is not None and not self._exited.is_set()
 
     async def run(self) -> None:
-        """Returns when it has succeeded. If this is cancelled, the script runs on until `kill`."""
+        """Run it, and raise a Refusal unless it succeeds. If this is cancelled, the script runs on until `kill`."""
         try:
             self._transport, _ = await asyncio.get_running_loop().subprocess_exec(
                 lambda: self,

@@ -61,7 +61,10 @@ class Demand:
 
 
 class UserLocks:
-    """This gateway's own launches queue here, since to a gateway any lock of its own in the cluster looks stale."""
+    """One lock for each user, within this gateway.
+
+    This gateway's own launches queue here, since to a gateway any lock of its own in the cluster looks stale.
+    """
 
     def __init__(self) -> None:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -71,7 +74,10 @@ class UserLocks:
 
 
 class MemoryReservation:
-    """`release` must follow `take`, once the pod exists or has its new limit, or that has failed."""
+    """One launch's or one resize's turn to count a user's memory and add to it.
+
+    `release` must follow `take`, once the pod exists or has its new limit, or that has failed.
+    """
 
     def __init__(
         self,
@@ -95,7 +101,10 @@ class MemoryReservation:
         self._token = ""  # empty unless it has the local lock
 
     async def take(self, call: Callable[[Callable[[], _Counting]], _Counting], seconds: float) -> None:
-        """`call` repeats a call until the API server answers it. Raises a Refusal if the user has no room."""
+        """Wait for the user's lock, and count.
+
+        `call` repeats a call until the API server answers it. Raises a Refusal if the user has no room.
+        """
         most, needed = self._demand.most, self._demand.needed
         if not most:
             return
@@ -139,7 +148,10 @@ class MemoryReservation:
 
 
 def no_room(most: int, needed: int, others: list[UserKernel]) -> str:
-    """Whoever knows a kernel's whole id can use that kernel, so only its beginning is given, as JupyterLab shows it."""
+    """Tell a user who is over their memory which kernels to shut down.
+
+    Whoever knows a kernel's whole id can use that kernel, so only its beginning is given, as JupyterLab shows it.
+    """
     others = sorted(others, key=lambda each: (each.is_stopping, -each.memory, each.started))
     used = sum(each.memory for each in others)
     lacking, to_stop = needed + used - most, []
@@ -169,7 +181,10 @@ def _described(kernel: UserKernel) -> str:
 
 
 async def kernels_of(api: Api, user: str, installation: str, namespace: str) -> list[UserKernel]:
-    """Those that have a pod with a limit. If the gateway may not list pods everywhere, those in `namespace`."""
+    """List a user's kernels that have a pod with a limit, as the API server has them.
+
+    If the gateway may not list pods everywhere, it looks only in `namespace`.
+    """
     try:
         pods = await _candidates(api, user, "")
     except ApiError as error:

@@ -24,12 +24,12 @@ class HeldPod(Protocol):
         """Make it that kernel's. The last of the three is its kernel info. Raises a ReplacePodError."""
 
     def release(self) -> None:
-        """It waits on, unless `claim` was called."""
+        """Give up the hold. The pod waits on, unless `claim` was called."""
 
 
 class WarmPods(Protocol):
     def hold(self, plan: Plan, owner: OwnerMetadata) -> HeldPod | None:
-        """None if this launch has to create its own pod."""
+        """Set a waiting pod aside for this launch, or return None if it has to create its own."""
 
     async def give_way(self, shortage: Shortage) -> bool:
         """Delete as many waiting pods as make the room that a user's pod lacks. Returns whether there were any."""

@@ -63,14 +63,17 @@ def storage_asked(access_mode: str, storage_class: str | None) -> str:
 
 
 def lasting_namespace(name: str, user: str | None) -> Json:
-    """`user` is None for a namespace that all users share."""
+    """The manifest of a namespace that outlasts its kernels. `user` is None for a namespace that all users share."""
     annotations = {} if user is None else {USER_ANNOTATION: user}
     metadata = {"name": name, "labels": {NAMESPACE_LABEL: VERSION}, "annotations": annotations}
     return {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
 
 
 def beside_other_kernels(pod: Json) -> Json:
-    """For a home that attaches to one node at a time. The first pod may go anywhere, since it matches its own term."""
+    """Send a pod to the node of its user's other kernels.
+
+    For a home that attaches to one node at a time. The first pod may go anywhere, since it matches its own term.
+    """
     labels = pod["metadata"]["labels"] | {HOME_LABEL: VERSION}
     selector = {"matchLabels": {name: labels[name] for name in (HOME_LABEL, USER_LABEL)}}
     required = "requiredDuringSchedulingIgnoredDuringExecution"

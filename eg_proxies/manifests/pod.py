@@ -174,7 +174,10 @@ def with_settings(pod: Json, env: Mapping[str, str], settings: KernelSettings, v
 
 
 def _overridden(pod: Json, overrides: Json) -> Json:
-    """A template may name the kernel's container after the pod, so in the overrides it is always `kernel`."""
+    """Apply `pod_overrides`.
+
+    A template may name the kernel's container after the pod, so in the overrides it is always `kernel`.
+    """
     own_name = pod["spec"]["containers"][0].get("name", KERNEL_CONTAINER)
     pod["spec"]["containers"][0]["name"] = own_name
     containers = overrides["spec"].get("containers") if isinstance(overrides.get("spec"), dict) else None
@@ -199,7 +202,10 @@ def _overridden(pod: Json, overrides: Json) -> Json:
 
 
 def as_waiting(pod: Json) -> Json:
-    """Autoscalers may evict it. It keeps a kernel's labels, so that a site's network and admission policies apply."""
+    """Mark a pod as one of the warm pool.
+
+    Autoscalers may evict it. It keeps a kernel's labels, so that a site's network and admission policies apply.
+    """
     metadata = OwnerMetadata({POOL_LABEL: "waiting"}, dict.fromkeys(NOT_SAFE_TO_EVICT, "true")).on(pod["metadata"])
     del metadata["annotations"][DO_NOT_DISRUPT]
     return pod | {"metadata": metadata}

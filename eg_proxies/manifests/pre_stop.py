@@ -15,5 +15,5 @@ _COMMAND = ["sh", "-c", f'sleep 1; cd /; python -c "$0"; exec sleep {LONGEST_HOL
 
 
 def add_pre_stop(container: Json) -> None:
-    """A site's own hook is left in place."""
+    """Add the hook, unless the site has one of its own."""
     container["lifecycle"] = {"preStop": {"exec": {"command": _COMMAND}}} | (container.get("lifecycle") or {})

@@ -52,7 +52,10 @@ def _heap_within(limit: int, language: str) -> int:
 
 
 def script_variables(env: Mapping[str, str], policy: Policy) -> dict[str, str]:
-    """EG's run.sh copies these into Spark's options, which take no `Gi` and only whole cores."""
+    """Write the limits as Spark reads them.
+
+    EG's run.sh copies these into Spark's options, which take no `Gi` and only whole cores.
+    """
     env = {name: value for name, value in env.items() if name not in ("KERNEL_MEMORY", "KERNEL_CPUS")}
     if size := policy.memory.limit or policy.memory.request:
         env["KERNEL_MEMORY_LIMIT"] = f"{_heap_within(size, env['KERNEL_LANGUAGE'])}M"  # Spark reads M as MiB

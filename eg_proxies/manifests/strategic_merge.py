@@ -26,7 +26,7 @@ _DIRECTIVE = "$patch"
 
 
 def merged(original: Json, patch: Json) -> Json:
-    """New items of a list go last, so the kernel's container stays first.
+    """Apply the patch. New items of a list go last, so the kernel's container stays first.
 
     Raises ValueError with a phrase that completes "The patch ...".
     """

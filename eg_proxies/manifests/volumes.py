@@ -28,7 +28,10 @@ class Volumes:
 
     @classmethod
     def of(cls, env: Mapping[str, str], settings: KernelSettings, home: Home | None) -> "Volumes":
-        """Raises a Refusal if one of them has the name or the path of one in the variables."""
+        """Gather the settings' volumes.
+
+        Raises a Refusal if one of them has the name or the path of one in the variables.
+        """
         user = user_slug(env["KERNEL_USERNAME"])
         volumes, mounts = with_user(settings.volumes or [], user), with_user(settings.volume_mounts or [], user)
         if home:
@@ -43,7 +46,7 @@ class Volumes:
         return cls(volumes, mounts, home)
 
     def as_variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        """For a pod that a launch script or the Spark operator makes."""
+        """Add them to the volume variables, for a pod that a launch script or the Spark operator makes."""
         return {
             variable: json.dumps([*(read(env, variable, parse_objects) or []), *ours], ensure_ascii=False)
             for variable, ours in zip(VOLUME_LISTS, (self.volumes, self.mounts), strict=True)
@@ -51,7 +54,7 @@ class Volumes:
         }
 
     def add_to(self, spec: Json) -> None:
-        """They take the place of a template's own, where those have the same name or path."""
+        """Add them to a pod. They take the place of a template's own, where those have the same name or path."""
         for owner, field, key, ours in (
             (spec, "volumes", "name", self.volumes),
             (spec["containers"][0], "volumeMounts", "mountPath", self.mounts),
@@ -61,7 +64,10 @@ class Volumes:
 
 
 def check_filled(kernelspec_env: Mapping[str, str]) -> None:
-    """Nothing renders a kernelspec's `env` as a template, so all users would share a folder of that very name."""
+    """Refuse a placeholder in a kernelspec's volume variables.
+
+    Nothing renders a kernelspec's `env` as a template, so all users would share a folder of that very name.
+    """
     for variable in VOLUME_LISTS:
         if found := _UNFILLED.search(kernelspec_env.get(variable, "")):
             setting = variable.removeprefix("KERNEL_").lower()

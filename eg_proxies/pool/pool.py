@@ -1,4 +1,14 @@
-"""One kernelspec's warm pool: keeping it full and current, and handing its pods to launches."""
+"""One kernelspec's warm pool: keeping it full and current, and handing its pods to launches.
+
+A pod is in one place at a time: starting or waiting, held for a launch, or leaving. `hold` moves it with no `await`,
+so two launches never get the same one. A pod that a claim has touched never waits again, since its kernel may have a
+user's variables. The pool plans afresh every few seconds, and replaces the pods that no longer match the kernelspec.
+
+The pool must never cost a user a pod. Its launches have the lowest priority, wait for neither a node nor a quota, and
+back off after any loss, so that the room which was freed for a user's pod is not taken again.
+
+`pool_plan.py` says whether a pod can serve a launch, and `waiting_pod.py` starts, claims and deletes one.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -57,7 +67,10 @@ class RefillTimer:
         self.put_off(min(now + AFTER_CLAIM, self._latest))
 
     def failed(self) -> bool:
-        """False for a failure within the last one's back-off, so that pods which are lost together count once."""
+        """Back off, and return whether this failure counts.
+
+        False for a failure within the last one's back-off, so that pods which are lost together count once.
+        """
         if (now := self._clock()) < self._backs_off_until:
             return False
         self.backoff = min(MAX_BACKOFF, max(FIRST_BACKOFF, 2 * self.backoff))
@@ -100,7 +113,7 @@ class WarmPool:
         return len(self._pods) - len(self.ready)
 
     def hold(self, plan: Plan, owner: OwnerMetadata) -> "Hold | None":
-        """The pod that has waited longest. A start that no pod could serve is counted as that, and not as `empty`."""
+        """Set aside the pod that has waited longest. A start that no pod could serve does not count as `empty`."""
         pod = next(iter(self.ready), None)
         if not (self.plan and self._may_patch):
             self.count_miss(Miss.UNAVAILABLE if self._is_planned else Miss.EMPTY)
@@ -130,13 +143,13 @@ class WarmPool:
         self._changed.set()
 
     def put_back(self, pod: WaitingPod) -> None:
-        """It was held for a launch that never touched it."""
+        """Let a pod wait on that was held for a launch which never touched it."""
         self._held.remove(pod)
         self._add(pod)
         self._retire()
 
     def discard(self, pod: WaitingPod, error: BaseException | None = None) -> None:
-        """After an `error` the refill pauses, for twice as long as the last time."""
+        """Delete a pod in the background. After an `error` the refill pauses, for twice as long as the last time."""
         if (task := self._pods.pop(pod, None)) is None and pod not in self._held:
             return
         self._held.discard(pod)

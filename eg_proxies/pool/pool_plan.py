@@ -35,7 +35,7 @@ _OWN_KEYS = ("kernel_id", USER_LABEL, POOL_LABEL)  # the labels and annotations 
 
 @dataclass(frozen=True)
 class PoolPlan:
-    """Two are equal if their pods could stand in for each other."""
+    """What one pool's pods are like. Two are equal if their pods could stand in for each other."""
 
     sample: Json  # such a pod, under a fixed name and id
     imports: list[str]
@@ -55,7 +55,10 @@ class PoolPlan:
 
 
 def plan_pool(plan: Plan) -> PoolPlan:
-    """`plan` is that of a start which sends only a username. The Refusal says what is missing, and the remedy."""
+    """Plan a kernelspec's pool.
+
+    `plan` is that of a start which sends only a username. The Refusal says what is missing, and the remedy.
+    """
     off = "Set warm_pool to 0 for this kernelspec"
     if not plan.is_python or plan.kind.is_spark:
         raise Refusal(f"Only plain Python kernels can wait in a pool. {off}.")
@@ -81,7 +84,10 @@ def plan_pool(plan: Plan) -> PoolPlan:
 
 
 def _replanned(plan: Plan, user: str, kernel_id: str) -> Plan:
-    """As Jupyter does, it fills in the kernelspec's `env` from what was sent."""
+    """Plan the same start for another user and id.
+
+    As Jupyter does, it fills in the kernelspec's `env` from what was sent.
+    """
     spec, sent = plan.kernelspec, {**plan.rules.inherited, **plan.start.sent, "KERNEL_USERNAME": user}
     personal = {name: text for name, text in spec.env.items() if "KERNEL_USERNAME" in text and name not in sent}
     filled = {name: Template(text).safe_substitute(sent) for name, text in personal.items()}
@@ -105,7 +111,7 @@ class Miss(str, Enum):
 
 
 class MismatchError(ExpectedError):
-    """Its message names what differs, and no value."""
+    """A waiting pod cannot serve a launch. Its message names what differs, and no value."""
 
     def __init__(self, reason: Miss, what: str) -> None:
         super().__init__(what)

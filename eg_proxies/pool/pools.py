@@ -21,7 +21,10 @@ LIST_EVERY = 1.0  # however many launches ask
 
 
 class WarmPools:
-    """With no `planner` it keeps none, as in a program whose event loop runs only during its own calls."""
+    """The pools, by kernelspec.
+
+    With no `planner` it keeps none, as in a program whose event loop runs only during its own calls.
+    """
 
     def __init__(self, cluster: Cluster, planner: Planner | None) -> None:
         self._cluster = cluster
@@ -60,7 +63,10 @@ class GivingWay:
         self._listed_at = -math.inf
 
     async def delete_for(self, shortage: Shortage, pools: Iterable[PoolPlan]) -> bool:
-        """Returns whether it found any to delete. Their own pool backs off, as whenever it loses a pod."""
+        """Delete as many as ease the shortage.
+
+        Returns whether it found any to delete. Their own pool backs off, as whenever it loses a pod.
+        """
         cluster = self._cluster
         try:
             async with self._lock:
@@ -78,7 +84,7 @@ class GivingWay:
         return bool(chosen)
 
     async def _list(self, pools: Iterable[PoolPlan]) -> list[Json]:
-        """The newest first, which may still be starting."""
+        """List the waiting pods. The newest come first, which may still be starting."""
         pods = []
         for namespace, installation in sorted({(each.namespace, self._cluster.installation(each)) for each in pools}):
             selector = f"{POOL_LABEL},{INSTALLATION_LABEL}={installation}"

@@ -53,7 +53,10 @@ class Cluster:
 
 
 class WaitingPod:
-    """While it waits it has an id of its own, so that it is launched, watched and deleted as a kernel's pod is."""
+    """A pod with a running kernel that is nobody's yet.
+
+    While it waits it has an id of its own, so that it is launched, watched and deleted as a kernel's pod is.
+    """
 
     def __init__(self, cluster: Cluster, made_for: PoolPlan, give_way: Callable[["WaitingPod"], None]) -> None:
         self._cluster = cluster
@@ -69,7 +72,10 @@ class WaitingPod:
         cluster.reflector.add(self._pods)
 
     async def start(self) -> list[str]:
-        """Returns the imports that failed. It raises an ExpectedError or asyncio.TimeoutError."""
+        """Launch it, and import the modules.
+
+        Returns the imports that failed. It raises an ExpectedError or asyncio.TimeoutError.
+        """
         launcher, plan = self._cluster.launcher, self._plan
         attempts = Attempts(launcher.clock, plan, plan.wake_timeout)
         installation = self._cluster.installation(self.made_for)
@@ -85,7 +91,7 @@ class WaitingPod:
         return [printable(str(line)) for line in failures]
 
     async def watch(self) -> None:
-        """It only raises, once the pod is of no more use."""
+        """Watch the pod and its kernel, and raise once they are of no more use."""
 
         async def probe() -> NoReturn:
             assert self.launched
@@ -96,7 +102,9 @@ class WaitingPod:
         await unless(probe(), self._watch_pod())
 
     async def claim(self, variables: dict[str, str], wanted: Json, footprint: Footprint) -> Json:
-        """Returns the pod with the metadata of `wanted`. It raises as `start` does, and `delete` must then follow.
+        """Make it a kernel's.
+
+        Returns the pod with the metadata of `wanted`. It raises as `start` does, and `delete` must then follow.
 
         The kernel is asked first. A pod on a lost node must not get the labels, as a second pod would then wait for it.
         """
@@ -114,7 +122,7 @@ class WaitingPod:
         return claimed
 
     async def delete(self) -> None:
-        """It returns once the kubelet has confirmed that."""
+        """Delete the pod, and return once the kubelet has confirmed that."""
         cluster, settings = self._cluster, self._plan.settings.kernel
         tasks, metrics = cluster.launcher.tasks, cluster.launcher.metrics
         if self._launch:
@@ -154,7 +162,10 @@ class WaitingPod:
             await self._pods.first(lambda: diagnose(self._pod))
 
     async def _watch_scheduling(self, launch: Launch) -> NoReturn:
-        """A refill does not wait for a node, or it would take the room that is freed for a user's pod."""
+        """Raise a Refusal if no node has room.
+
+        A refill does not wait for a node, or it would take the room that is freed for a user's pod.
+        """
 
         def unscheduled() -> Reason | None:
             return launch.pod.unschedulable if launch.pod else None
