@@ -63,6 +63,7 @@ class KernelManagerAdapter:
         manager, registry, kernel_id = self._manager, self.runtime.registry, self._options.kernel_id
         try:
             plan = plan_for(proxy, command, env, None)
+            await registry.require_lock(plan.timeout)
             record = KernelRecord(user=plan.user, namespace=plan.placement.namespace, first_name=plan.name)
             self._take_over(registry.add(self._options, plan.settings, record, self))
             if self.runtime.store:

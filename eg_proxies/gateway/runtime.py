@@ -82,11 +82,17 @@ class Runtime:
         self.registry = KernelRegistry(
             log, operator, api, launcher, self.history, store, saves, namespace, self._finished, planner
         )
+        if store:
+            store.on_kept = self._flush
         self.metrics.registry.register(Gauges(self.registry, launcher.admission, launcher.breaker))
 
     def start_refused(self, kernel_id: str, kernelspec: str, env: object, why: Refusal) -> None:
         user = env.get("KERNEL_USERNAME", "") if isinstance(env, dict) else ""
         self.registry.recorder(kernel_id, user, kernelspec).failed(FailureEvent.REFUSED, why)
+
+    def _flush(self, kernel_id: str) -> None:
+        if kernel := self.registry.kernels.get(kernel_id):
+            kernel.session.flush()
 
     def _finished(self, kernel_id: str) -> None:
         if self.store:

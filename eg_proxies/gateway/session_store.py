@@ -1,43 +1,47 @@
 """EG's session store, read afresh and written off the event loop.
 
-EG itself would write and delete our kernels' sessions on the loop, and delete any that it fails to revive.
-It is made to leave them to this.
+EG itself would write and delete our kernels' sessions on the loop, and delete any that it fails to revive. It is made
+to leave them to this. An update is one step among this gateway's threads. With the file store or a subclass of it, and
+a volume whose locks reach other hosts, it is also one step among gateways, which `sessions/lock.py` builds on.
 """
 
-import asyncio
 import copy
-import fcntl
 import json
-import os
+import threading
 import uuid
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+import zlib
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from enterprise_gateway.services.sessions.kernelsessionmanager import KERNEL_SESSIONS_DIR_NAME, FileKernelSessionManager
+from enterprise_gateway.services.sessions.kernelsessionmanager import FileKernelSessionManager
 
-from eg_proxies.gateway.compatibility import require
+from eg_proxies.kube.threads import DaemonThreads
 from eg_proxies.model.types import Json
+from eg_proxies.sessions.file_locks import file_lock, has_shared_locks
 from eg_proxies.sessions.record import KEY, State, StoredSession, StoreError, read_session, write_session
 from eg_proxies.sessions.store import Change
 
 T = TypeVar("T")
 
 THREADS = 8
+STRIPES = 64  # the sessions share this many locks, whose files are never deleted
 
 
 class GatewaySessionStore:
     def __init__(self, app: Any) -> None:
         self._shared = app.kernel_manager
         self._store = store = app.kernel_session_manager
-        require(store, "_sessions", "_sessionsByUser")
-        if self._folder:
-            self._folder.mkdir(
-                parents=True, exist_ok=True
-            )  # its absence later is a store that fails, and not an empty one
-        self._threads = ThreadPoolExecutor(THREADS, "eg-proxies-sessions")
+        self._app = app
+        # EG makes the folder. Its absence later is a store that fails, and not an empty one.
+        self._lock_folder = Path(store._get_sessions_loc()) if isinstance(store, FileKernelSessionManager) else None
+        # A subclass's sessions pass through its own methods, which may change or move them.
+        self._folder = self._lock_folder if type(store) is FileKernelSessionManager else None
+        self._threads = DaemonThreads(THREADS, "eg-proxies-sessions")
+        self._stripes = [threading.Lock() for _ in range(STRIPES)]
+        self.on_kept: Callable[[str], None] = lambda _: None  # asks for a write of that kernel's session
         self._sessions: dict[str, Json] = {}  # EG's own part of each of our kernels' sessions
         self._unwritten: dict[str, Json] = {}  # those of them that have changed
         self.left_out: dict[str, str] = {}  # why each session could not be revived
@@ -52,14 +56,15 @@ class GatewaySessionStore:
         return str(self._folder.parent) if self._folder else None
 
     def keep(self, kernel_id: str, session: Json) -> None:
-        """EG's part of the session, with whatever a site's subclass adds to it. It goes out with the next write."""
+        """Take EG's part of the session, with whatever a site's subclass adds to it, for the next write."""
         self._sessions[kernel_id] = self._unwritten[kernel_id] = session
+        self.on_kept(kernel_id)
 
     def keep_process_info(self, kernel_id: str, process_info: Json) -> None:
         self.keep(kernel_id, self._sessions[kernel_id] | {"process_info": process_info})
 
     def revived(self, kernel_id: str, *, counts: bool) -> None:
-        """EG leaves a revived kernel out of `max_kernels_per_user`."""
+        """Take over a revived kernel's session, and list it under its user, which EG forgets to do."""
         session = self._sessions[kernel_id] = self._store._sessions[kernel_id]
         self.left_out.pop(kernel_id, None)
         kernels = self._store._sessionsByUser.setdefault(session["username"], [])
@@ -78,12 +83,22 @@ class GatewaySessionStore:
 
     # What the core calls
 
+    @property
+    def has_replicas(self) -> bool:
+        return bool(self._app.availability_mode == "replication")
+
+    async def is_atomic(self) -> bool:
+        return await self._run(lambda: self._has_file_locks)
+
+    async def versions(self) -> dict[str, object]:
+        return await self._run(self._versions)
+
     async def read(self, kernel_id: str) -> StoredSession | None:
-        session = await self._run(self._read, kernel_id)
+        session = await self._run(self._read_whole, kernel_id)
         return read_session(session) if session else None
 
-    async def read_all(self) -> dict[str, StoredSession]:
-        return await self._run(self._read_all)
+    async def read_all(self, but: Container[str] = ()) -> dict[str, StoredSession]:
+        return await self._run(self._read_all, but)
 
     async def update(self, kernel_id: str, change: Change) -> StoredSession | None:
         known, unwritten = self._sessions.get(kernel_id), self._unwritten.get(kernel_id)
@@ -112,7 +127,7 @@ class GatewaySessionStore:
         await self._run(delete)
 
     async def revive(self, kernel_id: str) -> bool:
-        session = await self._run(self._read, kernel_id)
+        session = await self._run(self._read_whole, kernel_id)
         if session and kernel_id not in self._shared:
             self._store._sessions[kernel_id] = session
             try:
@@ -140,12 +155,17 @@ class GatewaySessionStore:
 
     async def _run(self, function: Callable[..., T], *arguments: object) -> T:
         try:
-            return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+            return await self._threads.run(partial(function, *arguments))
         except StoreError:
             raise
         except Exception as error:  # a site's own store may raise anything, and its text may hold credentials
-            why = getattr(error, "strerror", None) if self._folder else None
+            why = getattr(error, "strerror", None) if self._lock_folder else None
             raise StoreError(f"the session store failed ({why or type(error).__name__})") from None
+
+    def _read_whole(self, kernel_id: str) -> Json | None:
+        """Read a session, and never half of one. A subclass of the file store writes its files in place."""
+        with self._locked(kernel_id) if self._lock_folder and not self._folder else nullcontext():
+            return self._read(kernel_id)
 
     def _read(self, kernel_id: str) -> Json | None:
         if file := self._file(kernel_id):  # EG's own reader makes an unreadable file look absent
@@ -164,10 +184,22 @@ class GatewaySessionStore:
         session: Json | None = sessions.get(kernel_id)
         return session
 
-    def _read_all(self) -> dict[str, StoredSession]:
+    def _versions(self) -> dict[str, object]:
+        versions: dict[str, object] = {}
+        if not self._folder:
+            sessions: Json = {}
+            self._holding(sessions).load_sessions()
+            return {kernel_id: hash(repr(session)) for kernel_id, session in sessions.items()}
+        for file in (each for each in self._folder.iterdir() if each.suffix == ".json"):
+            with suppress(FileNotFoundError):
+                status = file.stat()
+                versions[file.stem] = status.st_ino, status.st_mtime_ns, status.st_size
+        return versions
+
+    def _read_all(self, but: Container[str]) -> dict[str, StoredSession]:
         sessions: Json = {}
         if self._folder:
-            for file in self._folder.glob("*.json"):
+            for file in (each for each in self._folder.glob("*.json") if each.stem not in but):
                 with suppress(OSError, ValueError, AttributeError):
                     sessions[file.stem] = self._read(file.stem)
         else:
@@ -175,7 +207,7 @@ class GatewaySessionStore:
         found = {}
         for kernel_id, session in sessions.items():
             with suppress(StoreError):
-                if session and KEY in session.get("process_info", ()):
+                if session and kernel_id not in but and KEY in session.get("process_info", ()):
                     found[kernel_id] = read_session(session)
         return found
 
@@ -192,24 +224,15 @@ class GatewaySessionStore:
 
     @contextmanager
     def _locked(self, kernel_id: str) -> Iterator[None]:
-        """Makes a read and a write one step between replicas. Other stores than files offer nothing for that."""
-        while file := self._file(kernel_id):
-            try:
-                opened = file.open("r+b")
-            except FileNotFoundError:
-                break
-            with opened:
-                with suppress(OSError):  # a file system that has no locks
-                    fcntl.flock(opened, fcntl.LOCK_EX)
-                if _is_same_file(opened.fileno(), file):  # or it was replaced while this waited
-                    yield
-                    return
-        yield
+        """Keep this gateway's other threads off the session, and other gateways too where the store allows."""
+        stripe = zlib.crc32(kernel_id.encode()) % STRIPES
+        folder = self._lock_folder if self._has_file_locks else None
+        with self._stripes[stripe], file_lock(folder, stripe) if folder else nullcontext():
+            yield
 
-    @property
-    def _folder(self) -> Path | None:
-        is_files = type(self._store) is FileKernelSessionManager
-        return Path(self._store.persistence_root, KERNEL_SESSIONS_DIR_NAME) if is_files else None
+    @cached_property
+    def _has_file_locks(self) -> bool:
+        return self._lock_folder is not None and has_shared_locks(self._lock_folder)
 
     def _file(self, kernel_id: str) -> Path | None:
         return self._folder and self._folder / f"{kernel_id}.json"
@@ -219,10 +242,3 @@ class GatewaySessionStore:
         store = copy.copy(self._store)
         store._sessions = sessions
         return store
-
-
-def _is_same_file(descriptor: int, file: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), file.stat())
-    except FileNotFoundError:
-        return False

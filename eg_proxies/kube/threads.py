@@ -1,5 +1,10 @@
-"""Threads for calls that may block for a minute. Those of a ThreadPoolExecutor would delay the gateway's exit."""
+"""The thread pool for calls that may block: to the API server, the session store and the folder of saves.
 
+Its threads are daemons, so that a call that hangs never delays the gateway's exit, as one in a ThreadPoolExecutor does.
+Each of those users has a bound of its own, so that a volume that hangs cannot take the threads that delete pods.
+"""
+
+import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,7 +15,7 @@ T = TypeVar("T")
 
 
 class DaemonThreads:
-    """It starts a thread only when none is idle, up to `most`."""
+    """Runs calls in up to `most` threads. It starts one only when none is idle."""
 
     def __init__(self, most: int, name: str) -> None:
         self._most = most
@@ -19,8 +24,11 @@ class DaemonThreads:
         self._idle = threading.Semaphore(0)
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
 
+    async def run(self, call: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.submit(call))
+
     def submit(self, call: Callable[[], T]) -> "Future[T]":
-        """A call whose future is cancelled while it waits for a thread is never made."""
+        """Queue the call. If its future is cancelled while it waits for a thread, it is never made."""
         future: Future[T] = Future()
         self._calls.put((call, future))
         if not self._idle.acquire(blocking=False) and self._count < self._most:

@@ -28,7 +28,7 @@ from eg_proxies.sessions.record import PODLESS, State, StoredSession, StoreError
 from eg_proxies.sessions.store import SessionStore
 from eg_proxies.telemetry.recorder import Recorder
 
-LONGEST_PAUSE = 150.0
+MAX_PAUSE = 150.0
 
 
 class Sweeper:
@@ -75,15 +75,13 @@ class Sweeper:
                 if self._grace:
                     await self._sweep()
                     with suppress(asyncio.TimeoutError):  # a store that hangs must not end the sweep for pods
-                        await within(LONGEST_PAUSE, self.saves.sweep(self._grace))
+                        await within(MAX_PAUSE, self.saves.sweep(self._grace))
             except (ApiError, StoreError) as error:
                 self._since.clear()
                 self._log.debug("eg-proxies could not look for orphans: %s", error)
             except Exception as error:  # such as an object that someone has edited, which must not end all sweeping
                 log_unexpected(self._log, "looking for orphans", error)
-            await is_set_within(
-                self._grace_changed, min(max(self._grace / 4, 1), LONGEST_PAUSE) if self._grace else None
-            )
+            await is_set_within(self._grace_changed, min(max(self._grace / 4, 1), MAX_PAUSE) if self._grace else None)
 
     async def _sweep(self) -> None:
         gone: dict[GatewayIdentity, bool] = {}
@@ -140,7 +138,10 @@ class Sweeper:
         return not await self._revive(self._store, kernel_id)
 
     async def _revive(self, store: SessionStore, kernel_id: str) -> bool:
-        """Or no gateway would ever cull it. Returns whether the store lists it, or may."""
+        """Load a kernel whose gateway has gone, so that its idle timeout applies.
+
+        Returns whether the store lists it, or may.
+        """
         try:
             return await store.revive(kernel_id)
         except StoreError as error:
@@ -148,8 +149,8 @@ class Sweeper:
             return True
 
     async def _revive_neglected(self, store: SessionStore) -> None:
-        """A kernel with no pod, in a shared namespace, has nothing in the cluster by which the sweep could find it."""
-        for kernel_id, stored in (await store.read_all()).items():
+        """Load the kernels that are overdue by their sessions. One with no pod may have nothing else to be found by."""
+        for kernel_id, stored in (await store.read_all(but=set(self._own))).items():
             if kernel_id not in self._own and 0 < _due_at(stored) < self._clock() - self._grace:
                 await self._revive(store, kernel_id)
 
@@ -175,9 +176,10 @@ class Sweeper:
                 recorder.forgotten(_orphaned(f"namespace {name}"))
 
     async def _remove_expired_locks(self) -> None:
-        where = path("configmaps", self._namespace)
-        for item in await self._allowed(where, f"{LOCK_LABEL},{self._label}") or ():
-            if Holder.read(item["data"]).expires < self._clock():
+        where, now = path("configmaps", self._namespace), self._clock()
+        items = await self._allowed(where, f"{LOCK_LABEL},{self._label}") or []
+        for item in items:
+            if (holder := Holder.read(item["data"])).expires < now and holder.renewed_by(items).expires < now:
                 await self._api.delete(f"{where}/{item['metadata']['name']}", item["metadata"]["uid"])
 
 

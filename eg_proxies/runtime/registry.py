@@ -10,7 +10,6 @@ from eg_proxies.config.precedence import Settings
 from eg_proxies.kernel.host import Host, KernelOptions
 from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kube.api import Api
-from eg_proxies.kube.lock import ConfigMapLock
 from eg_proxies.kube.reflector import PodReflector
 from eg_proxies.launch.launcher import Launcher
 from eg_proxies.launch.plan import Plan
@@ -22,9 +21,10 @@ from eg_proxies.pool.waiting_pod import Cluster
 from eg_proxies.runtime.orphans import Sweeper
 from eg_proxies.runtime.stray_saves import StraySaves
 from eg_proxies.saves.stores import SaveStores
-from eg_proxies.sessions.lock import KernelLock
+from eg_proxies.sessions.lock import KernelLock, Locks
 from eg_proxies.sessions.record import KernelRecord, StoredSession
 from eg_proxies.sessions.store import SessionStore
+from eg_proxies.sessions.sync import poll_sessions
 from eg_proxies.telemetry.history import History
 from eg_proxies.telemetry.recorder import Recorder
 from eg_proxies.telemetry.spans import RENEW_EVERY
@@ -68,6 +68,20 @@ class KernelRegistry:
         self._launcher = replace(launcher, pool=self.pools)
         self.kernels: dict[str, Kernel] = {}  # those too that have ended, until nothing of them is left
         launcher.tasks.spawn(self._keep_metering())
+        self._locks = (
+            Locks(log, launcher.clock, launcher.tasks, api, store, launcher.gateway, namespace) if store else None
+        )
+        if self._locks:
+            launcher.tasks.spawn(self._locks.choose_at_start_up())
+        if store and store.has_replicas:
+            launcher.tasks.spawn(
+                poll_sessions(store, lambda: {name: each.session for name, each in self.kernels.items()})
+            )
+
+    async def require_lock(self, timeout: float) -> None:
+        """Raise a Refusal if a new kernel would be shared with replicas that could not be kept off it."""
+        if self._locks:
+            await self._locks.require(timeout)
 
     def add(self, options: KernelOptions, settings: Settings, record: KernelRecord, host: Host) -> Kernel:
         kernel_id, launcher, installation = options.kernel_id, self._launcher, self._installation
@@ -75,7 +89,6 @@ class KernelRegistry:
             raise Refusal("The gateway is stopping. Try again in a moment.", 503, Failure.CANCELLED)
         if kernel_id in self.kernels:
             raise Refusal(f"KERNEL_ID={kernel_id} is in use, by a kernel that is starting or being removed.", 409)
-        config_map = ConfigMapLock(self._api, kernel_id, [self._namespace, record.namespace], installation)
         store, clock = self._store, launcher.clock
         kernel = self.kernels[kernel_id] = Kernel(
             options,
@@ -90,7 +103,7 @@ class KernelRegistry:
             installation=installation,
             recorder=self.recorder(kernel_id, record.user, options.kernelspec),
             store=store,
-            lock=KernelLock(clock, self._api, store, launcher.gateway, kernel_id, config_map) if store else None,
+            lock=KernelLock(self._locks, kernel_id, installation) if self._locks else None,
             saves=self._saves,
             on_finished=lambda: self._remove(kernel_id),
         )

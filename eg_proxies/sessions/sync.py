@@ -1,25 +1,32 @@
 """Keeps one kernel's stored session up to date, and notices what other replicas have done to it.
 
-All writes happen in the background, so a store that stalls holds up no cell. A write never replaces a record that
-another replica stored and this one has not followed yet.
+- All writes happen in the background, so a store that stalls holds up no cell.
+- A write never replaces a record that another replica stored and this one has not followed yet. The record changes
+  in a turn (`turns.py`). Usage changes at any time, so where the store has no atomic update, it takes the lock too.
+- A kernel in which nothing changes costs the store nothing. One poll for the whole gateway finds the sessions that
+  other replicas have changed, and a gateway that has no replicas needs none, since each turn reads afresh.
 """
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from logging import Logger
 
+from eg_proxies.kube.api import ApiError
 from eg_proxies.model.causes import Termination
 from eg_proxies.model.memory import MemorySample, latest_of
-from eg_proxies.model.tasks import Tasks, is_set_within
+from eg_proxies.model.tasks import Tasks
 from eg_proxies.model.types import Clock
+from eg_proxies.sessions.lock import KernelLock, NoLock
 from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, Presence, State, StoredSession, StoreError
 from eg_proxies.sessions.store import SessionStore
 
 SAVE_DELAY = 1.0  # how stale the stored idle clock may be, and the pause after a failure
 READ_EVERY = 15.0  # for what leaves no trace on a pod: another replica's notebooks, or its DELETE of a sleeping kernel
-PRESENCE_LASTS = 60.0
+LOCKED_SAVE_DELAY = 15.0  # how stale the stored idle clock may be where each write costs a ConfigMap
+PRESENCE_LASTS = 60.0  # how long a killed replica's notebooks count as open
+ASLEEP_PRESENCE_LASTS = 600.0  # the same on a sleeping kernel, where they decide nothing, and renewals would add up
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,17 +76,35 @@ class _Write:
         presence = {name: each for name, each in stored.presence.items() if each.until > self.now}
         own, count = presence.pop(self.gateway, None), self.usage.connections
         if count:
-            fresh = own and own.count == count and own.until - self.now > PRESENCE_LASTS / 2
-            presence[self.gateway] = own if own and fresh else Presence(count, self.now + PRESENCE_LASTS)
+            fresh = own and own.count == count and not _is_fading(own, self.now)
+            lasts = ASLEEP_PRESENCE_LASTS if stored.record.state is State.SUSPENDED else PRESENCE_LASTS
+            presence[self.gateway] = own if own and fresh else Presence(count, self.now + lasts)
         return presence
+
+
+def _is_fading(presence: Presence, now: float) -> bool:
+    return presence.until - now <= PRESENCE_LASTS / 2
 
 
 def is_ahead(stored: StoredSession, followed: int, gateway: str) -> bool:
     return stored.generation > followed and stored.writer != gateway
 
 
+async def poll_sessions(store: SessionStore, loaded: Callable[[], Mapping[str, "SessionSync"]]) -> None:
+    """List the store every READ_EVERY, and have each loaded kernel whose session has changed read it."""
+    seen: dict[str, object] = {}
+    while True:
+        await asyncio.sleep(READ_EVERY)
+        with suppress(StoreError):
+            versions = await store.versions() if loaded() else {}
+            before, seen = seen, {}
+            for kernel_id, session in loaded().items():
+                seen[kernel_id] = versions.get(kernel_id)
+                session.polled(has_changed=kernel_id not in before or before[kernel_id] != seen[kernel_id])
+
+
 class SessionSync:
-    """Without a store it does nothing. `on_change` is called after each look at the store."""
+    """One kernel's session. Without a store it does nothing. `on_change` is called after each look at the store."""
 
     def __init__(
         self,
@@ -107,6 +132,8 @@ class SessionSync:
         self._timer: asyncio.TimerHandle | None = None
         self._written: Usage | None = None
         self._trouble = ""
+        self._flushes = self._flushed = 0  # how many were asked for, and how many have been written
+        self.lock: KernelLock | None = None  # which the kernel's `Turns` supplies
         self.saved = asyncio.Event()  # the store has the record, or has one that takes its place
         self.saved.set()
         self.latest: StoredSession | None = None  # as last seen. None until the session has been stored.
@@ -114,7 +141,7 @@ class SessionSync:
 
     @property
     def is_open(self) -> bool:
-        """From the kernel's first success, or its revival, if there is a store."""
+        """True from the kernel's first success, or its revival, if there is a store."""
         return self._task is not None
 
     @property
@@ -126,7 +153,7 @@ class SessionSync:
 
     @property
     def is_left_in_transition(self) -> bool:
-        """By another gateway."""
+        """True if another gateway stored a record that is half way to or from a pod."""
         return bool(self.latest and self.latest.record.state in IN_TRANSITION and self.latest.writer != self._gateway)
 
     @property
@@ -141,7 +168,7 @@ class SessionSync:
                 self.save(self._record)
 
     def follow(self, stored: StoredSession) -> None:
-        """The kernel has taken that record as its own."""
+        """Note that the kernel has taken that record as its own."""
         self.latest, self._record, self._followed = stored, stored.record, stored.generation
         self.saved.set()
 
@@ -152,13 +179,27 @@ class SessionSync:
             self._wanted.set()
 
     def check_usage(self) -> None:
-        """A notebook that opens or closes is stored at once, and anything else within SAVE_DELAY."""
+        """Store the usage if it has changed: at once for a notebook that opens or closes, and otherwise soon."""
         if not self.is_open or (usage := self._usage()) == self._written:
             return
-        if self._written is None or usage.connections != self._written.connections:
+        written = self._written
+        if written is None or usage.connections != written.connections:
             self._wanted.set()
-        elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(SAVE_DELAY, self._wanted.set)
+        elif self._is_guarded and replace(usage, last_active=written.last_active, memory=written.memory) == written:
+            self._sync_within(max(SAVE_DELAY, written.last_active + LOCKED_SAVE_DELAY - self._clock()))
+        else:
+            self._sync_within(SAVE_DELAY)
+
+    def flush(self) -> None:
+        """Write the session soon even if our part of it is the same, since the gateway's part has changed."""
+        self._flushes += 1
+        self._wanted.set()
+
+    def polled(self, *, has_changed: bool) -> None:
+        """Read the session if it has changed, and renew the presence of this replica's notebooks if that is due."""
+        own = self.latest.presence.get(self._gateway) if self.latest else None
+        if has_changed or (own and _is_fading(own, self._clock())):
+            self._wanted.set()
 
     async def is_taken(self) -> bool:
         """Before a first start: whether the store has another kernel of this id. Raises StoreError."""
@@ -171,14 +212,14 @@ class SessionSync:
         return found is not None
 
     async def until_read_elsewhere(self) -> None:
-        """For a session that has ended. A replica that has notebooks open deletes it once it has read that."""
+        """Wait until a replica with open notebooks has read that the session has ended, and so has deleted it."""
         ends = self._clock() + READ_EVERY + SAVE_DELAY
         with suppress(StoreError):
             while self.connections_elsewhere and self._clock() < ends and await self.read():  # noqa: ASYNC110
                 await asyncio.sleep(SAVE_DELAY / 4)
 
     def store_again(self) -> None:
-        """For a session that has been lost."""
+        """Create the session again, after the store has lost it."""
         self.latest = None
         self.save(self._record)
 
@@ -197,6 +238,18 @@ class SessionSync:
                 await asyncio.sleep(SAVE_DELAY)
         return None
 
+    @property
+    def _is_guarded(self) -> bool:
+        return self.lock is not None and self.lock.guards_writes
+
+    def _sync_within(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        if self._timer and self._timer.when() <= loop.time() + seconds:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer = loop.call_later(seconds, self._wanted.set)
+
     def _stop(self) -> None:
         for each in (self._task, self._timer):
             if each:
@@ -204,7 +257,7 @@ class SessionSync:
 
     async def _run(self) -> None:
         while True:
-            await is_set_within(self._wanted, READ_EVERY)
+            await self._wanted.wait()
             self._wanted.clear()
             if self._timer:
                 self._timer.cancel()
@@ -216,12 +269,11 @@ class SessionSync:
                 self._wanted.set()
 
     async def _sync(self) -> None:
-        assert self._store
         record, changed, is_new = self._record, not self.saved.is_set(), self.latest is None
         self._written = usage = self._usage()
         write = _Write(self._gateway, self._clock(), record, usage, self._followed, changed, may_create=is_new)
         try:
-            stored = await self._store.update(self._kernel_id, write.apply)
+            stored = await self._write(write)
         except StoreError as error:
             self._warn(error)
             return
@@ -232,6 +284,24 @@ class SessionSync:
         if self._record is record and (stored or self.latest):
             self.saved.set()
 
+    async def _write(self, write: _Write) -> StoredSession | None:
+        """Apply the write, and return what is stored. One of usage alone is put off while it cannot have the lock."""
+        assert self._store
+        flushes = self._flushes
+        guard: AbstractAsyncContextManager[None] = nullcontext()
+        if self.lock and self._is_guarded and not write.changed:
+            stored = await self._store.read(self._kernel_id)
+            if not (stored and (flushes > self._flushed or write.apply(stored))):
+                return stored
+            guard = self.lock.for_write()
+        try:
+            async with guard:
+                stored = await self._store.update(self._kernel_id, write.apply)
+            self._flushed = flushes
+        except (ApiError, NoLock, asyncio.TimeoutError) as error:
+            self._sync_within(READ_EVERY if isinstance(error, NoLock) else SAVE_DELAY)
+        return stored
+
     def _note(self, stored: StoredSession | None) -> None:
         if stored is None:
             return
@@ -240,6 +310,9 @@ class SessionSync:
             self.latest = stored
         if stored.writer == self._gateway:
             self._followed = max(self._followed, stored.generation)
+        for name, presence in stored.presence.items():
+            if name != self._gateway and (left := presence.until - self._clock()) > 0:
+                self._sync_within(left + SAVE_DELAY)  # by when a killed replica's notebooks have stopped counting
 
     def _warn(self, error: StoreError) -> None:
         if str(error) != self._trouble:

@@ -1,4 +1,9 @@
-"""A replica's turn at a kernel: it takes the lock, reads the session afresh, acts, saves, and gives the lock back."""
+"""A replica's turn at a kernel: it takes the lock, reads the session afresh, acts, saves, and gives the lock back.
+
+A turn guarantees that a gateway acts on the newest record, and that the next one finds what it has done. So the lock is
+given back only once the session is saved, and a turn whose lock has run out must be taken again before it goes on. The
+lock always expires, since its holder may be killed. `lock.py` has the kinds of lock, and `sync.py` the writes.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,7 +13,7 @@ from typing import TypeVar
 
 from eg_proxies.kube.api import ApiError
 from eg_proxies.kube.lock import Held
-from eg_proxies.kube.retries import persistently
+from eg_proxies.kube.retries import any_error, persistently
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, is_set_within, within
 from eg_proxies.sessions.lock import KernelLock
@@ -48,6 +53,7 @@ class Turns:
         self._slack = slack
         self._active = False
         self._releasing: asyncio.Task[None] | None = None
+        session.lock = lock
 
     @property
     def patience(self) -> float:
@@ -56,12 +62,16 @@ class Turns:
 
     @property
     def is_exclusive(self) -> bool:
+        """True while no other replica can be acting on the kernel."""
         if not (self._lock and self._session.is_open):
             return True
         return self._active and self._lock.time_left > 0 and not self._session.is_behind
 
     async def begin(self, seconds: float, patience: float) -> bool:
-        """Returns whether the store holds the session. `end` must follow, even if this raises its Refusal."""
+        """Take the lock, read the session, and return whether the store holds it.
+
+        `end` must follow, even if this raises its Refusal.
+        """
         assert self._lock
         lock = self._lock
 
@@ -101,8 +111,9 @@ class Turns:
             await self.extend(0)
 
     def end(self) -> None:
+        """End the turn. The lock is given back in the background."""
         self._active = False
-        if self._releasing:  # the next does its work too
+        if self._releasing:  # the new release task also frees the earlier tokens
             self._releasing.cancel()
         if self._lock and self._session.is_open:
             self._releasing = self._tasks.spawn(self._release(self._lock.releaser(), self._lock.time_left))
@@ -112,16 +123,16 @@ class Turns:
             await asyncio.wait([self._releasing], timeout=timeout)
 
     async def _release(self, release: Callable[[], Awaitable[None]], time_left: float) -> None:
-        """Only once the session is saved, or the next replica would take a new pod for a stray and delete it."""
+        """Give the lock back once the session is saved, or another replica would delete a new pod as a stray."""
         await is_set_within(self._session.saved, time_left)
-        with suppress(ApiError, Refusal):
+        with suppress(Refusal):
             await _insist(None, release)
 
 
 async def _insist(
     patience: float | None, step: Callable[[], Awaitable[T]], slack: Callable[[], float] = lambda: 0
 ) -> T:
-    """Repeats it through a lock that is held, and through failures of the API server or the store."""
+    """Repeat `step` through a lock that is held, and through failures of the API server or the store."""
     trouble = ApiError(0, "the Kubernetes API server or the session store does not answer")
 
     async def attempt() -> T:
@@ -137,6 +148,6 @@ async def _insist(
         trouble = error
 
     try:
-        return await within(patience, persistently(note)(attempt), slack)
+        return await within(patience, persistently(note, any_error)(attempt), slack)
     except asyncio.TimeoutError:
         raise NoTurn(trouble) from None

@@ -66,7 +66,8 @@ class FakeCluster:
         if self.forbids_configmaps and "/configmaps" in where:
             raise ApiError(403, "configmaps is forbidden")
         if where == path("selfsubjectaccessreviews"):
-            return {"status": {"allowed": self.may_patch}}
+            is_for_lock = body["spec"]["resourceAttributes"]["resource"] == "configmaps"
+            return {"status": {"allowed": not self.forbids_configmaps if is_for_lock else self.may_patch}}
         if method == "POST":
             return self._create(where, body)
         if method == "PATCH" and where.endswith("/resize"):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from bisect import bisect_right
+from collections import defaultdict
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
@@ -107,32 +108,55 @@ def _settle(future, result):
 
 
 class Store:
-    """One gateway's way to the sessions, which pass through their JSON form. As with files, an update is one step."""
+    """One gateway's way to the sessions, which pass through their JSON form.
+
+    An atomic update is one step, as with files. Any other has a delay between its read and its write, as with a
+    webhook, during which only this gateway's own writes are kept out.
+    """
 
     def __init__(self, gateway):
         self._gateway = gateway
+        self._world = gateway.world
         self._sessions = gateway.world.sessions
+        self._own_writes = defaultdict(asyncio.Lock)
+        self.has_replicas = gateway.world.has_replicas
         self.stalled_until = self.failing_until = 0
+        self.delays = [0.002, 0.02, 0.02, 0.3]
+        self.calls = 0
+
+    async def is_atomic(self):
+        await self._reach()
+        return self._world.has_atomic_store
+
+    async def versions(self):
+        await self._reach()
+        return dict(self._sessions)
 
     async def read(self, kernel_id):
         await self._reach()
         return self.peek(kernel_id)
 
-    async def read_all(self):
+    async def read_all(self, but=()):
         await self._reach()
-        return {kernel_id: self.peek(kernel_id) for kernel_id in self._sessions}
+        return {kernel_id: self.peek(kernel_id) for kernel_id in self._sessions if kernel_id not in but}
 
     async def update(self, kernel_id, change):
         await self._reach()
-        found = self.peek(kernel_id)
-        if new := change(found):
-            self._sessions[kernel_id] = read_session(json.loads(json.dumps(write_session({"process_info": {}}, new))))
+        async with self._own_writes[kernel_id]:
+            found = self.peek(kernel_id)
+            if new := change(found):
+                if not self._world.has_atomic_store:
+                    await asyncio.sleep(self._world.random.choice(self.delays))
+                self._world.about_to_store(kernel_id, found, new)
+                written = json.loads(json.dumps(write_session({"process_info": {}}, new)))
+                self._sessions[kernel_id] = read_session(written)
         await asyncio.sleep(0.001)
         return new or found
 
     async def delete(self, kernel_id):
         await self._reach()
-        self._sessions.pop(kernel_id, None)
+        async with self._own_writes[kernel_id]:
+            self._sessions.pop(kernel_id, None)
 
     async def revive(self, kernel_id):
         await self._reach()
@@ -143,6 +167,7 @@ class Store:
         return self._sessions.get(kernel_id)
 
     async def _reach(self):
+        self.calls += 1
         await asyncio.sleep(max(0.002, self.stalled_until - now()))
         if now() < self.failing_until or not self._gateway.alive:
             raise StoreError("the session store failed")
@@ -232,6 +257,7 @@ class FakeGateway:
     async def start(self, kernel_id):
         host = Host(self, kernel_id)
         plan = host.plan(None)
+        await self.registry.require_lock(plan.timeout)
         record = KernelRecord(user=plan.user, namespace=plan.placement.namespace, first_name=plan.name)
         self.loaded[kernel_id] = now()
         await self.registry.add(_options(kernel_id), plan.settings, record, host).start(plan)

@@ -13,8 +13,8 @@ OPERATIONS = 500
 MOST_KERNELS = 3
 SITES = [
     {"replicas": 1},
-    {"replicas": 1, "persists": True},
-    {"replicas": 2, "persists": True},
+    {"replicas": 1, "persists": True, "standalone": True},
+    {"replicas": 2, "persists": True, "atomic": False},
     {"replicas": 2, "persists": True},
     {"replicas": 2, "persists": True, "configmaps": False},
 ]

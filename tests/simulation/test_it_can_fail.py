@@ -11,9 +11,14 @@ from eg_proxies.model.causes import Cause
 from eg_proxies.pool.pool import WarmPool
 from eg_proxies.sessions.lock import KernelLock
 
+from .fake_gateway import Store
 from .test_random_runs import simulate
 
 POD_ENDED = notices.pod_ended
+
+
+async def _always(*_):
+    return True
 
 
 async def _no_lock(*_):
@@ -47,7 +52,7 @@ BUGS = {
         (WarmPool, "claimed", lambda pool, pod: pool.put_back(pod)),
         "claimed twice|deleted from under its gateway",
     ),
-    "replicas go unlocked without the right to create ConfigMaps": (
+    "replicas go unlocked": (
         (KernelLock, "_take_in_session", _no_lock),
         "two live pods|deleted from under its gateway|does not recover.*Another replica",
     ),
@@ -60,4 +65,18 @@ def test_a_bug_that_is_put_back_is_caught_and_its_seed_is_named(bug, monkeypatch
     monkeypatch.setattr(*patch)
     with pytest.raises(AssertionError, match=rf"(?s)({violation}).*Seed \d+ failed"):
         for seed in range(4, 100, 5):  # two replicas, with the lock in the session
+            simulate(seed)
+
+
+LOCK_BUGS = {
+    "it holds the lock": (Store, "is_atomic", _always),
+    "usage is written to it with no lock": (KernelLock, "guards_writes", False),
+}
+
+
+@pytest.mark.parametrize("bug", LOCK_BUGS)
+def test_a_store_with_no_atomic_update_shows_the_bugs_that_it_invites(bug, monkeypatch):
+    monkeypatch.setattr(*LOCK_BUGS[bug])
+    with pytest.raises(AssertionError, match=r"replaced a newer record|two live pods"):
+        for seed in range(2, 100, 5):
             simulate(seed)

@@ -7,8 +7,10 @@ from dataclasses import replace
 import pytest
 
 from eg_proxies.kube.paths import path
-from eg_proxies.model.errors import Refusal
+from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.sessions.lock import NoLock
 from eg_proxies.sessions.record import State
+from eg_proxies.sessions.sync import READ_EVERY
 
 from .scenarios import HOUR, SLEEPY, opened, scenario
 from .virtual_time import now
@@ -29,8 +31,8 @@ async def test_a_store_that_stalls_holds_up_no_cell(world):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("configmaps", [True, False])
-def test_a_restart_with_no_deletion_timeout_keeps_its_lock_however_long_it_waits(configmaps, seed):
+@pytest.mark.parametrize("atomic", [True, False])
+def test_a_restart_with_no_deletion_timeout_keeps_its_lock_however_long_it_waits(atomic, seed):
     async def story(world):
         world.cluster.is_quick = True
         kernel, _, pod = await opened(world, deletion_timeout="never")
@@ -42,7 +44,7 @@ def test_a_restart_with_no_deletion_timeout_keeps_its_lock_however_long_it_waits
         await sleep(5)
         assert (cell.replies, cell.notices, len(world.cluster.pods)) == (["ok"], [], 2)
 
-    run(story, seed, replicas=2, persists=True, configmaps=configmaps)
+    run(story, seed, replicas=2, persists=True, atomic=atomic)
 
 
 @scenario(replicas=2, persists=True)
@@ -164,3 +166,108 @@ async def test_the_id_of_a_kernel_that_sleeps_on_another_replica_is_taken(world)
     cell = notebook.run()
     await sleep(5)
     assert (cell.replies, len(world.cluster.pods)) == (["ok"], 2)
+
+
+@scenario(replicas=2, persists=True, atomic=False, configmaps=False)
+async def test_replicas_that_could_have_no_lock_start_no_kernel_until_they_get_the_right(world):
+    world.specs["refused"] = world.settings(), {"KERNEL_USERNAME": "ada"}
+    for gateway in world.gateways:
+        with pytest.raises(NoLock):
+            await gateway.start("refused")
+    assert (world.cluster.pods, world.sessions) == ({}, {})
+    world.cluster.forbids_configmaps = False
+    assert await world.start(world.gateways[1])
+
+
+@scenario(persists=True, atomic=False)
+async def test_a_replica_that_has_no_lock_keeps_the_kernels_that_it_finds_and_can_delete_them(world):
+    kernel, _, pod = await opened(world)
+    await sleep(5)
+    world.cluster.forbids_configmaps = True
+    notebook = world.open(world.replace(world.gateways[0]), kernel.options.kernel_id)
+    with pytest.raises(NoLock):
+        await world.restart(notebook.kernel)
+    cell = notebook.run()
+    await sleep(15)
+    assert (cell.replies, cell.pods) == (["ok"], [pod.name])
+    await world.delete(notebook.kernel)
+    await sleep(60)
+    assert (pod.live, world.sessions) == (False, {})
+
+
+@scenario(persists=True, atomic=False, configmaps=False, standalone=True)
+async def test_a_standalone_gateway_needs_neither_kind_of_lock(world):
+    kernel, notebook, pod = await opened(world)
+    await world.restart(kernel)
+    cell = notebook.run()
+    await sleep(5)
+    assert (cell.replies, pod.live) == (["ok"], False)
+
+
+@scenario(persists=True, atomic=False)
+async def test_an_api_server_that_is_down_at_start_up_is_no_lack_of_rights(world):
+    [gateway] = world.gateways
+    gateway.network.cut_until = gateway.calm_since = now() + 100
+    world.specs["early"] = world.settings(), {"KERNEL_USERNAME": "ada"}
+    with pytest.raises(Refusal) as refused:
+        await gateway.start("early")
+    assert (type(refused.value), refused.value.reason) == (Refusal, Failure.SESSION)
+    await sleep(200)
+    kernel, _, _ = await opened(world)
+    await world.restart(kernel)
+    await sleep(5)
+    assert "ConfigMap" in [item["kind"] for item in world.cluster.deletions]
+
+
+@scenario(replicas=2, persists=True, atomic=False)
+async def test_a_slow_write_of_usage_does_not_undo_another_replicas_restart(world):
+    first, second = world.gateways
+    kernel, _, pod = await opened(world)
+    await sleep(5)
+    first.store.delays, second.store.delays = [0.002], [5]
+    world.open(second, kernel.options.kernel_id)
+    await sleep(0.5)
+    await world.restart(kernel)
+    await sleep(20)
+    assert world.sessions[kernel.options.kernel_id].record.pod_name == kernel.record.pod_name != pod.name
+
+
+@scenario(replicas=2, persists=True, atomic=False)
+async def test_a_renewed_config_map_keeps_out_the_other_replica_and_its_sweep(world):
+    kernel, notebook, _ = await opened(world, **SLEEPY, wake_timeout=HOUR)
+    other = world.open(world.gateways[1], kernel.options.kernel_id)
+    await sleep(HOUR + 60)
+    world.cluster.quick_start = 900
+    first = notebook.run()
+    await sleep(1)
+    second = other.run()
+    await sleep(1000)
+    assert (first.replies, second.replies, second.pods, len(world.cluster.pods)) == (["ok"], ["ok"], first.pods, 2)
+
+
+@pytest.mark.parametrize("standalone", [True, False])
+@pytest.mark.parametrize("atomic", [True, False])
+def test_sleeping_and_quiet_kernels_cost_the_store_nothing(atomic, standalone):
+    async def story(world):
+        world.cluster.is_quick = True
+        [gateway] = world.gateways
+        for timeout in [10, "never"] * 4:
+            await world.start(gateway, SHARED, **SLEEPY | {"cull_idle_timeout": timeout})
+        await sleep(120)
+        before = gateway.store.calls
+        await sleep(HOUR)
+        sweeps, polls = HOUR // 60, 0 if standalone else HOUR // READ_EVERY
+        assert gateway.store.calls - before <= sweeps + polls + 2
+
+    run(story, persists=True, atomic=atomic, standalone=standalone)
+
+
+@scenario(replicas=2, persists=True)
+async def test_the_poll_finds_that_another_replica_has_deleted_a_sleeping_kernel(world):
+    kernel, notebook, _ = await opened(world, **SLEEPY)
+    notebook.close()
+    other = world.gateways[1].kernel(kernel.options.kernel_id)
+    await sleep(2 * HOUR)
+    await world.delete(kernel)
+    await sleep(READ_EVERY + 1)
+    assert other.ending

@@ -88,7 +88,7 @@ class Notebook:
 
 
 class World:
-    def __init__(self, seed, *, replicas=1, persists=False, configmaps=True, pool=0):
+    def __init__(self, seed, *, replicas=1, persists=False, atomic=True, configmaps=True, standalone=False, pool=0):
         self.random = random.Random(seed)
         random.seed(seed)  # for the jitter of the core's retries
         self.violations = []
@@ -104,6 +104,7 @@ class World:
         self.emptied = {}  # when it was last pressed with success
         self._pods_with_cells, self._began = set(), {}
         self._persists = persists
+        self.has_atomic_store, self.has_replicas = atomic, not standalone
         # The settings of the waiting pods. A kernel can claim one if its own pod would be the same.
         self.pool = {"warm_pool": pool, "namespace": SHARED, "save_variables": True} if pool else {}
         self.cluster = FakeCluster(self.random, self._cell_began)
@@ -202,6 +203,12 @@ class World:
                 self._check_stuck(pod)
         assert not self.violations, self.violations
 
+    def about_to_store(self, kernel_id, read, new):
+        """Only a deletion, which goes ahead with no lock, may meet another write half way."""
+        stored = self.sessions.get(kernel_id)
+        if read and stored and State.ENDED not in (stored.record.state, new.record.state):
+            self.expect(stored.record == read.record, "a write replaced a newer record")
+
     def leftovers(self):
         """What remains, once every kernel has been deleted."""
         own = {path("pods", NAMESPACE, gateway.slot) for gateway in self.gateways}
@@ -219,6 +226,7 @@ class World:
         count = len(self.gateways)  # each has a meter, and a sweep and a watch which wait on an event each
         pools = Counter(dict.fromkeys(["WarmPool._keep_full", "Event.wait"], tasks["WarmPool._keep_full"]))
         own = ["KernelRegistry._keep_metering", "Sweeper.run", "Watch._run", "Event.wait", "Event.wait"]
+        own += ["poll_sessions"] if self._persists and self.has_replicas else []
         return left + list(tasks - Counter(own * count) - pools)
 
     def _check_shown(self, kernel, calm_for):

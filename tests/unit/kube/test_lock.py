@@ -25,6 +25,9 @@ class Attempt:
     async def take(self):
         return await self._lock.take(self._holder, NOW, self._identity)
 
+    async def renew(self):
+        await self._lock.renew(self._holder)
+
     async def release(self):
         await self._lock.release({self._holder.token})
 
@@ -92,23 +95,21 @@ async def test_a_lock_that_expired_before_its_reply_came_is_not_held(api):
         await mine.take()
 
 
-async def test_without_rights_it_moves_to_the_next_namespace_but_not_in_an_outage(api):
-    api.refuse = lambda method, where: DOWN if "/gateway/" in where else None
+async def test_a_renewed_lock_outlasts_its_first_expiry_and_is_released_whole(api):
+    mine = Attempt(api, "a")
+    await mine.take()
+    expire(api)
+    await mine.renew()
+    for _ in range(2):
+        with pytest.raises(Held, match="at a"):
+            await Attempt(api, "b").take()
+    await mine.release()
+    assert api.objects == {}
+
+
+async def test_a_lock_that_is_refused_is_taken_nowhere_else(api):
+    api.refuse = lambda method, where: DOWN
     with pytest.raises(ApiError):
         await Attempt(api, "a").take()
-    assert holders(api) == []
     api.refuse = lambda method, where: ApiError(403, "forbidden") if "/gateway/" in where else None
-    await Attempt(api, "a").take()
-    assert holders(api) == [("team", "a")]
-
-
-@pytest.mark.parametrize("has_right", [True, False])
-async def test_a_restarting_api_server_that_refuses_everything_is_no_lack_of_rights(api, has_right):
-    loop = asyncio.get_running_loop()
-    back = loop.time() + 3
-
-    def refuse(method, where):
-        return ApiError(403, "no") if loop.time() < back or ("configmaps" in where and not has_right) else None
-
-    api.refuse = refuse
-    assert bool(await Attempt(api, "a").take()) is has_right
+    assert (await Attempt(api, "a").take(), api.objects) == (None, {})
