@@ -71,6 +71,10 @@ class GatewaySettings:
         "How many of the gateway's pods may be pending, deleted ones stuck in a pull included. 0 is no bound.",
     )
     max_queued_launches: int = _setting(COUNT, 256, "How many starts may wait for one of those places. 0 is no bound.")
+    max_sleeping_kernels: int = _setting(
+        COUNT, 10_000, "How many kernels may be without a pod before new starts are refused. 0 is no bound."
+    )
+    max_sleeping_kernels_per_user: int = _setting(COUNT, 1_000, "The same for one user's kernels and starts.")
     history_path: str | None = _setting(
         TEXT, None, "The history's SQLite file. Unset, it is `eg-proxies/history.sqlite` in Jupyter's data directory."
     )

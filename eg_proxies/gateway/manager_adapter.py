@@ -3,7 +3,7 @@
 import asyncio
 import signal
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from datetime import datetime, timezone
 from typing import Any
 
@@ -63,6 +63,8 @@ class KernelManagerAdapter:
         manager, registry, kernel_id = self._manager, self.runtime.registry, self._options.kernel_id
         try:
             plan = plan_for(proxy, command, env, None)
+            if self.runtime.limits:
+                self.runtime.limits.check_start(plan.user)
             await registry.require_lock(plan.timeout)
             record = KernelRecord(user=plan.user, namespace=plan.placement.namespace, first_name=plan.name)
             self._take_over(registry.add(self._options, plan.settings, record, self))
@@ -129,6 +131,8 @@ class KernelManagerAdapter:
     # From the kernel to EG
 
     def check_launch(self, placement: Placement) -> None:
+        if self.runtime.limits:
+            self.runtime.limits.check_wake(self.kernel.record)
         proxy = self._manager.process_proxy
         proxy.configured_settings().checked()
         if not proxy.is_extended:  # a site's `launch_process` may supply what the kernelspec lacks
@@ -138,6 +142,13 @@ class KernelManagerAdapter:
 
     @asynccontextmanager
     async def launching(self, placement: Placement) -> AsyncIterator[Plan]:
+        limits = self.runtime.limits
+        with limits.place_for(self._options.kernel_id) if limits else nullcontext():
+            async with self._relaunching(placement) as plan:
+                yield plan
+
+    @asynccontextmanager
+    async def _relaunching(self, placement: Placement) -> AsyncIterator[Plan]:
         manager = self._manager
         with as_refusal():
             manager._get_process_proxy()  # each pod has a proxy of its own

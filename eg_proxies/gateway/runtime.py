@@ -14,6 +14,7 @@ from enterprise_gateway.services.processproxies import k8s
 
 from eg_proxies.config.precedence import Settings
 from eg_proxies.gateway.access_guard import AccessGuard
+from eg_proxies.gateway.kernel_limits import KernelLimits
 from eg_proxies.gateway.response_server import response_server
 from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.kube.api import Api
@@ -55,6 +56,7 @@ class Runtime:
         self.loop = asyncio.get_event_loop()
         self.store = store
         self.guard = guard
+        self.limits: KernelLimits | None = None  # a gateway's, once it is joined
         self.responses = response_server(self.loop)
         self.metrics = Metrics()
         file, limit = history_file(operator.gateway.history_path), operator.gateway.history_limit

@@ -11,6 +11,7 @@ from eg_proxies.config.precedence import needing_our_manager, resolve, traitlets
 from eg_proxies.config.signatures import ADMIN_TOKEN
 from eg_proxies.gateway.access_guard import AccessGuard
 from eg_proxies.gateway.hooks import before_exit, hook_kernel_manager, hook_restart_route, hook_revival
+from eg_proxies.gateway.kernel_limits import KernelLimits
 from eg_proxies.gateway.kernelspecs import OfferedKernelspecs
 from eg_proxies.gateway.library import library_runtime
 from eg_proxies.gateway.pool_planning import plan_waiting_pod, pooled_kernelspecs
@@ -45,6 +46,7 @@ def join_gateway(app: Any) -> Runtime:
     # EG hands its whole environment to a stock kernel whose start sends no variables.
     os.environ.pop(ADMIN_TOKEN, None)
     access.install(app.log, runtime.metrics, partial(runtime.start_refused, ""))
+    runtime.limits = KernelLimits(app, runtime.registry.kernels, operator.gateway)
     hook_kernel_manager(app.kernel_manager, store)
     if store:
         hook_revival(app.kernel_manager, store)
