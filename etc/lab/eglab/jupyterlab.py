@@ -42,7 +42,7 @@ _NOTEBOOK = "jupyterapp.shell.currentWidget"
 @contextmanager
 def chromium() -> Iterator[Browser]:
     """Playwright occupies this thread's event loop until it stops, so this must not outlive a test."""
-    program = shutil.which("chromium")
+    program = shutil.which("chromium-headless-shell")
     assert program, "Chromium is not installed. Run: make prepare"
     with (
         sync_playwright() as playwright,
@@ -72,6 +72,9 @@ class JupyterLab:
             self.folder = self.home / "notebooks"
             self.folder.mkdir()
             (self.home / "overrides.json").write_text(json.dumps(_SETTINGS))
+            (self.home / "page_config.json").write_text(json.dumps({"buildCheck": False}))
+            # jsonschema does without this optional package, whose import is two fifths of the server's start.
+            (self.home / "rfc3987_syntax.py").write_text("raise ImportError")
             with (self.home / "log").open("w") as log:
                 process = self._spawn(gateway, env or {}, log.fileno())
             stack.callback(process.wait)
@@ -89,10 +92,12 @@ class JupyterLab:
             f"--ServerApp.root_dir={self.folder}",
             f"--LabApp.app_settings_dir={self.home}",
             "--LabApp.extension_manager=readonly",  # the default one calls PyPI
+            "--LanguageServerManager.autodetect=False",  # which runs npm
         ]
         defaults = {
             "PATH": f"{JUPYTERLAB}/bin:/usr/bin:/bin",
             "HOME": str(self.home),
+            "PYTHONPATH": str(self.home),
             "KERNEL_USERNAME": "ada",
             "JUPYTER_TOKEN": self.token,
             "JUPYTER_GATEWAY_AUTH_TOKEN": gateway.env.get("EG_AUTH_TOKEN", ""),

@@ -68,20 +68,20 @@ def older_gateway() -> None:
 
 
 def browser() -> None:
-    """Puts a `chromium` on the lab's PATH, for Playwright to drive."""
+    """Puts Chromium's headless shell on the lab's PATH. It opens a notebook on less CPU than the whole browser."""
     if platform.freedesktop_os_release()["ID"] == "debian":
-        fetch.apt("chromium")
+        fetch.apt("chromium-headless-shell")
         return
 
     # Ubuntu's package is a snap, which cannot start inside the lab's namespaces.
     folder = TOOLS / "browser"
 
     def download() -> None:
-        command = [sys.executable, "-m", "playwright", "install", "--with-deps", "--no-shell", "chromium"]
+        command = [sys.executable, "-m", "playwright", "install", "--with-deps", "--only-shell", "chromium"]
         subprocess.run(command, env=os.environ | {"PLAYWRIGHT_BROWSERS_PATH": str(folder)}, check=True)
-        (folder / "chromium").symlink_to(next(folder.glob("chromium-*/*/chrome")))
+        (folder / "chromium-headless-shell").symlink_to(next(folder.glob("chromium*/*/*headless?shell")))
 
-    fetch.once(folder, "playwright", download)
+    fetch.once(folder, "playwright's headless shell", download)
 
 
 def r() -> None:
