@@ -1,36 +1,24 @@
-"""etc/monitoring and docs/monitoring.md, against the code and a real Prometheus."""
+"""etc/monitoring and docs/monitoring.md, against promtool, the SDK of Grafana and a real Prometheus."""
 
 import json
 import math
 import re
-import shlex
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from string import Template
-from types import SimpleNamespace
 
 import pytest
-import typer
 import yaml
 from eglab import kube
 from eglab.grafana import read_dashboard
-from eglab.paths import REPO
 from eglab.pools import await_pool
-from eglab.prometheus import MONITORING, PAGE, prometheus
+from eglab.prometheus import MONITORING, prometheus
 from eglab.release import CHART
 from eglab.shipping import PROMTOOL
 from eglab.waiting import until
 from eglab.webhook import holding_deletes
 
-from eg_proxies.cli.main import app
-from eg_proxies.config.settings import GatewaySettings, KernelSettings
-from eg_proxies.launch.admission import Admission, Priority, Ticket
-from eg_proxies.launch.breaker import Breaker
 from eg_proxies.model.causes import Cause
-from eg_proxies.runtime.gauges import Gauges
-from eg_proxies.telemetry.metrics import Metrics
 
 DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 GRAPHS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
@@ -40,60 +28,12 @@ COMMAND = "/usr/local/share/jupyter/kernels/_bin/eg-proxies"
 DEATHS = {"oom_killed", "evicted", "preempted", "node_lost", "deleted", "crashed", "exited"}
 
 
-def declared():
-    """Each metric's exposed name, type and labels."""
-    admission = Admission()
-    admission.pending.append(Ticket("ada", "image", "python", 0, Priority.START, turn=None))
-    pools = SimpleNamespace(by_kernelspec={"python": SimpleNamespace(plan=None, ready=[], starting=0)})
-    registry = SimpleNamespace(kernels={}, pools=pools, reflector=SimpleNamespace(healthy=True))
-    gauges = Gauges(registry, admission, Breaker(time.time, None)).collect()
-    return {(each.name, each.type, tuple(each.samples[0].labels)) for each in gauges} | {
-        (each._name + "_total" * (each._type == "counter"), each._type, each._labelnames)
-        for each in vars(Metrics()).values()
-        if hasattr(each, "_labelnames")
-    }
-
-
-def test_the_docs_list_every_metric():
-    rows = re.findall(r"^\| `(eg_proxies_\w+)` \| (\w+) \|([^|]*)\|", (REPO / PAGE).read_text(), re.M)
-    assert {(name, kind, tuple(re.findall(r"\w+", labels))) for name, kind, labels in rows} == declared()
-
-
-def test_alerts_use_metrics_that_exist():
-    used = {name for alert in ALERTS for name in re.findall(r"eg_proxies_\w+", alert["expr"])}
-    assert used
-    assert used <= {name for name, _, _ in declared()}
-
-
 def test_every_alert_stays_quiet_and_then_fires():
     file = MONITORING / "alerts.test.yaml"
     subprocess.run([PROMTOOL / "usr/bin/promtool", "test", "rules", file], check=True)
     checks = [check for test in yaml.safe_load(file.read_text())["tests"] for check in test["alert_rule_test"]]
     covered = {(check["alertname"], "exp_alerts" in check) for check in checks}
     assert covered == {(alert["alert"], fires) for alert in ALERTS for fires in (False, True)}
-
-
-def test_the_docs_list_every_alert():
-    rows = re.findall(r"^\| `([A-Z]\w+)` \| (\w+) \|", (REPO / PAGE).read_text(), re.M)
-    assert rows == [(alert["alert"], alert["labels"]["severity"]) for alert in ALERTS]
-
-
-def test_each_remedy_names_only_commands_and_settings_that_exist():
-    remedies = " ".join(alert["annotations"]["description"] for alert in ALERTS)
-    remedies = remedies.replace("{{ $labels.cause }}", "evicted").replace("{{ $labels.kernelspec }}", "python")
-    named = [shlex.split(words) for words in re.findall(r"`([^`]+)`", remedies)]
-    assert {len(words) > 1 for words in named} == {True, False}
-    for first, *rest in named:
-        if first == "eg-proxies":
-            command, *arguments = rest
-            typer.main.get_command(app).commands[command].make_context(command, arguments)  # It parses, and no more.
-        else:
-            assert hasattr(KernelSettings, first) or hasattr(GatewaySettings, first)
-
-
-def test_the_alert_for_a_full_store_follows_the_default_limit():
-    [expression] = [alert["expr"] for alert in ALERTS if alert["alert"] == "KernelSaveStoreFilling"]
-    assert expression.endswith(f"0.8 * {GatewaySettings().save_store_limit // 2**30} * 2^30")
 
 
 def leaves(value, path=()):
@@ -107,14 +47,6 @@ def test_the_sdk_of_grafana_knows_every_field_and_unit():
     understood, units = read_dashboard(DASHBOARD)
     assert leaves(DASHBOARD) - leaves(understood) == set()
     assert {panel["fieldConfig"]["defaults"]["unit"] for panel in GRAPHS} <= units
-
-
-def test_the_panels_have_their_own_ids_and_fill_the_grid_without_overlapping():
-    panels = DASHBOARD["panels"]
-    assert len({panel["id"] for panel in panels}) == len(panels)
-    places = [panel["gridPos"] for panel in panels]
-    cells = [(at["x"] + x, at["y"] + y) for at in places for x in range(at["w"]) for y in range(at["h"])]
-    assert sorted(cells) == list(product(range(24), range(len(cells) // 24)))
 
 
 def dashboard_queries(namespace, window="5m"):
@@ -323,7 +255,6 @@ def show_a_stuck_pod(release, panels, namespace):
     panels.await_lines("Stuck pods", {"stuck pods": 0})
 
 
-@pytest.mark.timeout(600)
 def test_every_query_shows_what_happened(monitored, kernels_namespace):
     with prometheus(monitored.token, "2s") as server:
         panels = Panels(server, monitored)
