@@ -5,8 +5,13 @@ PREPARE := PYTHONPATH=etc/lab $(BIN)/python -m eglab.prepare
 # Inside the lab all is prepared already, and neither apt nor a download would work.
 PREPARE_UNLESS_INSIDE := $(if $(LAB_NODE),true,$(PREPARE))
 IN_LAB := etc/lab/cluster with
-# Two at a time, then those that disturb the whole cluster.
-EVERY_TEST := $(BIN)/pytest -n 2 --dist loadgroup -m "not alone"; first=$$?; $(BIN)/pytest -m alone && exit $$first
+BEGAN := $(shell date +%s)
+# tests/conftest.py explains the two rounds. A test in the lab waits about half of its time, so five fill two cores.
+ROUND := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations=20
+FIRST_ROUND := $(ROUND) -n 5 -m "not alone and not off_cluster" --ignore=tests/unit --ignore=tests/simulation
+SECOND_ROUND := $(ROUND) -n 3 -m "alone or off_cluster"
+TOTAL := took=$$(($$(date +%s) - $(BEGAN))); echo "make test took $$((took / 60)) min $$((took % 60)) s. Its budget is 20 min."
+EVERY_TEST := failed=0; $(FIRST_ROUND) || failed=1; $(SECOND_ROUND) || failed=1; $(TOTAL); exit $$failed
 
 .PHONY: help demo lab test test-cgroup2 check unit simulate bench soak prepare
 

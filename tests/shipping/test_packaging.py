@@ -67,6 +67,7 @@ def test_the_oldest_environment_is_what_the_package_declares():
     assert f'"kubernetes>={OLDEST_CLIENT},!=36.0.0"' in declared
 
 
+@pytest.mark.off_cluster
 def test_unit_tests_pass_on_the_oldest_versions():
     assert " passed" in run(OLDEST / "bin/pytest", "-q", "-p", "no:cacheprovider", "tests/unit", cwd=REPO)
 
