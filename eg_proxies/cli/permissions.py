@@ -4,9 +4,11 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import closing
 
 from eg_proxies.cli.findings import Finding, Status
+from eg_proxies.cli.kernel_locks import examine_locks
 from eg_proxies.cli.warm_pools import examine_pools
 from eg_proxies.kube.access import Access, Right
 from eg_proxies.kube.api import ApiError
+from eg_proxies.kube.lock import LOCK_VERBS
 from eg_proxies.launch.plan import Plan
 from eg_proxies.specs.gateway_config import GatewayConfig
 
@@ -21,9 +23,10 @@ async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], plans: 
     try:
         with closing(Access()) as access:
             findings = [Finding("ok", "API server", f"Kubernetes {await access.server_version()}")]
-            findings += [finding async for finding in _rights(access, namespaces, plans)]
+            findings += [finding async for finding in _rights(access, _needs(gateway, namespaces, plans))]
             findings += [await _resizing(access, namespace, plans) for namespace in namespaces or [""]]
             findings += [finding async for finding in examine_pools(access, gateway, plans)]
+            findings += await examine_locks(access, gateway)
             if not namespaces:
                 role = gateway.environ.get("EG_KERNEL_CLUSTER_ROLE", "cluster-admin")
                 findings.append(await _kernel_role(access, role, gateway.namespace))
@@ -33,10 +36,11 @@ async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], plans: 
     return findings
 
 
-def _needs(namespaces: list[str], plans: list[Plan]) -> Iterator[tuple[Right, Status, str]]:
-    has_homes, locks, secrets = any(plan.home for plan in plans), "Session persistence cannot lock a kernel", _TEMPLATES
+def _needs(gateway: GatewayConfig, namespaces: list[str], plans: list[Plan]) -> Iterator[tuple[Right, Status, str]]:
+    has_homes, secrets = any(plan.home for plan in plans), _TEMPLATES
     if any(plan.settings.kernel.max_memory_per_user for plan in plans):
-        locks += ", and simultaneous starts on two replicas can pass max_memory_per_user"
+        loss = "Simultaneous starts on two replicas can pass max_memory_per_user"
+        yield Right("configmaps", LOCK_VERBS, gateway.namespace), "warning", loss
     if any(plan.settings.kernel.image_pull_secrets for plan in plans):
         secrets += ", and pull secrets cannot be copied"
     if not namespaces:
@@ -48,15 +52,15 @@ def _needs(namespaces: list[str], plans: list[Plan]) -> Iterator[tuple[Right, St
         yield Right("pods", (*_MANAGE, "watch"), namespace), "problem", "Kernels cannot be managed"
         if any(plan.kind.uses_operator for plan in plans):
             yield Right("sparkapplications", ("get", "create", "delete"), namespace), "problem", "Spark cannot start"
-        yield Right("configmaps", _MANAGE, namespace), "warning", locks
+        yield Right("configmaps", _MANAGE, namespace), "warning", _TEMPLATES
         yield Right("secrets", _MANAGE, namespace), "warning", secrets
         yield Right("services", _MANAGE, namespace), "warning", _TEMPLATES
         claims = Right("persistentvolumeclaims", ("get", "create"), namespace)
         yield (claims, "problem", "Homes cannot be made") if has_homes else (claims, "warning", _TEMPLATES)
 
 
-async def _rights(access: Access, namespaces: list[str], plans: list[Plan]) -> AsyncIterator[Finding]:
-    for right, status, loss in _needs(namespaces, plans):
+async def _rights(access: Access, needs: Iterator[tuple[Right, Status, str]]) -> AsyncIterator[Finding]:
+    for right, status, loss in needs:
         where = _where(right.namespace)
         if denied := await access.denied(right):
             role = "Role" if right.namespace else "ClusterRole"

@@ -5,7 +5,7 @@ import time
 import pytest
 from eglab import kube, node
 from eglab.kernelspecs import MANAGED
-from eglab.scenes import await_nothing_left, await_state, history, name_of, never_two_pods, quota, row
+from eglab.scenes import await_nothing_left, await_state, history, name_of, never_two_pods, quota, row, sleep
 from eglab.waiting import until
 
 BRIEF = {"cull_idle_timeout": 4, "cull_warning": "off", "idle_action": "shutdown"}
@@ -174,7 +174,17 @@ def test_the_gateways_culler_keeps_all_but_kernels_with_a_timeout_of_ours(make_g
     assert row(gateway, ours)["state"] == "running"
 
 
-def test_a_suspended_kernel_counts_against_max_kernels_per_user(make_gateway):
-    gateway = make_gateway({"EG_MAX_KERNELS_PER_USER": "1"})
-    await_state(gateway, gateway.start_kernel(KERNEL_CULL_IDLE_TIMEOUT="1"), "suspended")
-    assert "max kernels per user" in gateway.launch().json["message"]
+def test_a_sleeping_kernel_takes_no_place_needs_one_to_wake_and_has_a_limit_of_its_own(make_gateway):
+    gateway = make_gateway({"EG_MAX_KERNELS_PER_USER": "1", "EG_PROXIES_MAX_SLEEPING_KERNELS_PER_USER": "2"})
+    first = gateway.start_kernel()
+    notebook = gateway.notebook(first)
+    assert (notebook.run("x = 42; x").text, gateway.launch().status) == ("42", 403)
+    sleep(gateway, first, notebook)
+
+    second = gateway.start_kernel()
+    assert (notebook.run("x").reply["status"], gateway.restart(first).status) == ("error", 500)
+    assert (gateway.restart(second).status, kube.pods(first)) == (200, [])
+    sleep(gateway, second, gateway.notebook(second))
+    assert gateway.launch().status == 403
+    assert gateway.delete(gateway.start_kernel("stock_python")).status == 204
+    assert notebook.run("x").text == "42"

@@ -1,6 +1,8 @@
 """Two gateways in replication mode, which share a kernel."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 from eglab import kube
@@ -18,8 +20,10 @@ UNTIL_INTERRUPTED = "import time; print(flush=True); time.sleep(600)"
 
 
 @pytest.fixture
-def store(tmp_path):
-    return FileStore(tmp_path)
+def store(request, tmp_path):
+    """Files hold the lock themselves. With a webhook, it is a ConfigMap."""
+    with WebhookStore() if getattr(request, "param", "") == "webhook" else nullcontext(FileStore(tmp_path)) as store:
+        yield store
 
 
 @pytest.fixture
@@ -38,8 +42,8 @@ def first_pod():
 def pair(make_gateway, store, proxy, namespace, first_pod):
     """The first reaches the API server through the proxy."""
     env = store.env | {"EG_NAMESPACE": namespace}
-    first = make_gateway(env | {"HOSTNAME": first_pod}, api_port=proxy.port, start=False)
-    pair = first, make_gateway(env, start=False)
+    first = make_gateway(env | {"HOSTNAME": first_pod}, store.options, api_port=proxy.port, start=False)
+    pair = first, make_gateway(env, store.options, start=False)
     for gateway in pair:
         gateway.spec("sleepy", cull_idle_timeout=4)
         gateway.spec("unsaved", save_variables=False)
@@ -76,6 +80,7 @@ def runs_newest(ledger, gateway, kernel):
     return (shown["state"], shown["pod"]) == ("running", name_of(ledger.pods(kernel)[-1]))
 
 
+@pytest.mark.parametrize("store", ["file", "webhook"], indirect=True)
 def test_each_follows_the_others_restarts_deaths_and_deletes(pair, store, ledger, namespace):
     kernel, notebooks = shared(pair)
     assert pair[1].restart(kernel).status == 200
@@ -134,6 +139,14 @@ def test_replicas_take_turns_without_the_right_to_create_configmaps(make_gateway
     assert side_by_side(*(lambda each=each: each.restart(kernel).status for each in pair)) == [200, 200]
     check_both_reach(pair, ledger, kernel, notebooks, 4)
     assert records(pair, kernel) == [("end", "restarted")] * 3
+
+
+@pytest.mark.parametrize("store", ["webhook"], indirect=True)
+def test_a_replica_that_could_have_no_lock_starts_no_kernel(make_gateway, make_namespace, store):
+    gateway = make_gateway(store.env | {"EG_NAMESPACE": make_namespace()}, store.options, only_in=make_namespace())
+    assert (gateway.launch().status, store.sessions) == (503, {})
+    findings = json.loads(gateway.cli("doctor", "--json").stdout)
+    assert [each["status"] for each in findings if each["subject"] == "locks"] == ["problem"]
 
 
 def test_a_restart_or_an_interrupt_loads_the_kernel_off_the_event_loop(make_gateway, namespace):
@@ -208,6 +221,7 @@ def test_a_restart_stuck_on_one_replica_undoes_no_delete_and_does_not_outlive_it
     assert (cell.text, ledger.overlaps(kernel, deleted)) == (name_of(kube.pod(kernel)), [])
 
 
+@pytest.mark.parametrize("store", ["webhook"], indirect=True)
 def test_a_delete_that_gets_no_turn_removes_the_pod_that_the_other_replica_started(pair, proxy, store, namespace):
     first, second = pair
     kernel = first.start_kernel("sleepy", KERNEL_NAMESPACE=namespace)

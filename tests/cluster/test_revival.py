@@ -209,7 +209,7 @@ def test_a_session_that_cannot_be_understood_is_named_and_kept(make_gateway, tmp
     gateway = make_gateway(store.env, options)
     kernels = side_by_side(*[gateway.start_kernel] * 3)
     gateway.kill()
-    *odd, sound = (file.stem for file in store.file("any").parent.iterdir())  # in the order of their revival
+    *odd, sound = (file.stem for file in store.file("any").parent.glob("*.json"))  # in the order of their revival
     for kernel in odd:
         store.file(kernel).write_text(store.file(kernel).read_text().replace('"running"', '"hibernating"'))
     gateway.start()

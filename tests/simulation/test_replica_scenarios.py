@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from eg_proxies.kube.lock import Holder
 from eg_proxies.kube.paths import path
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.sessions.lock import NoLock
@@ -271,3 +272,17 @@ async def test_the_poll_finds_that_another_replica_has_deleted_a_sleeping_kernel
     await world.delete(kernel)
     await sleep(READ_EVERY + 1)
     assert other.ending
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_a_session_that_still_holds_the_lock_of_a_gateway_that_is_gone_opens(atomic):
+    async def story(world):
+        world.cluster.is_quick = True
+        kernel, _, pod = await opened(world)
+        kernel_id, gateway = kernel.options.kernel_id, world.replace(world.gateways[0])
+        lock = Holder("token", "elsewhere", "gateway/gone/uid", now() + HOUR)
+        world.sessions[kernel_id] = replace(world.sessions[kernel_id], lock=lock)
+        await world.restart(gateway.kernel(kernel_id))
+        assert not pod.live
+
+    run(story, persists=True, atomic=atomic)
