@@ -4,9 +4,8 @@ import asyncio
 from dataclasses import dataclass
 from functools import cached_property
 
-from eg_proxies.kube.api import Api, ApiError
+from eg_proxies.kube.api import MAX_TIMEOUT, Api, ApiError, Timeouts
 from eg_proxies.kube.paths import group_of, path
-from eg_proxies.kube.timeouts import LONGEST, Timeouts
 from eg_proxies.model.types import Json
 
 
@@ -33,7 +32,7 @@ class Access(Api):
     @cached_property
     def timeouts(self) -> Timeouts:
         """Long timeouts from the first, since none of these calls is tried again."""
-        return Timeouts(asyncio.get_running_loop().time, first=LONGEST / 2)
+        return Timeouts(asyncio.get_running_loop().time, first=MAX_TIMEOUT / 2)
 
     async def create(self, path: str, body: Json, query: dict[str, str] | None = None) -> Json:
         """Make a dry run of a create, and return the object as admission would leave it."""

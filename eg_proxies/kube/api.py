@@ -11,7 +11,7 @@ call signatures change between versions, and reject valid manifests, so they are
 import asyncio
 import json
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -21,7 +21,6 @@ import urllib3
 from kubernetes import client, config
 
 from eg_proxies.kube.threads import DaemonThreads
-from eg_proxies.kube.timeouts import Timeouts
 from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.types import Json
 
@@ -33,6 +32,57 @@ PAGE = 100
 METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1, application/json"
 # The API server passes on as a 500 what etcd, or its gRPC client, says of an object that is too large to store.
 _TOO_LARGE = ("request is too large", "larger than max")
+
+FIRST_TIMEOUT = 4.0
+FIRST_CREATE_TIMEOUT = 12.0  # an admission webhook may take 10 s
+TIMEOUT_GROWTH = 3
+MAX_TIMEOUT = 60.0  # the API server's own limit for a request
+LATENCY_KEPT = 300.0
+
+_Kind = tuple[str, str, bool]  # the method, the resource, and whether the path names one object
+
+
+class Timeouts:
+    """How long a call waits for the API server.
+
+    A short timeout soon finds a dead connection. But a busy control plane or an admission webhook may take many
+    seconds, and hanging up cancels the request. So timeouts begin short, lengthen on each retry, and follow the
+    slowest replies.
+    """
+
+    def __init__(self, clock: Callable[[], float], first: float = FIRST_TIMEOUT) -> None:
+        self._clock = clock
+        self._first = first
+        self._lengthened: dict[_Kind, float] = {}
+        self._latency = self._measured_at = 0.0
+
+    @property
+    def latency(self) -> float:
+        """About how long the slowest of the recent replies took."""
+        return self._latency if self._clock() - self._measured_at < LATENCY_KEPT else 0
+
+    def of(self, method: str, path: str) -> float:
+        first = max(self._first, FIRST_CREATE_TIMEOUT if method == "POST" else 0)
+        return min(MAX_TIMEOUT, max(first, 2 * self.latency, self._lengthened.get(_kind(method, path), 0)))
+
+    def answered(self, method: str, path: str, seconds: float) -> None:
+        self._lengthened.pop(_kind(method, path), None)
+        if seconds > self.latency / 2:
+            self._latency, self._measured_at = seconds, self._clock()
+
+    def expired(self, method: str, path: str, timeout: float) -> None:
+        kind = _kind(method, path)
+        self._lengthened[kind] = max(self._lengthened.get(kind, 0), TIMEOUT_GROWTH * timeout)
+
+
+def _kind(method: str, path: str) -> _Kind:
+    """The kind of a call, each of which has a timeout of its own.
+
+    A webhook slows only one kind of call, so the quick replies to the others must not shorten its timeout.
+    """
+    parts = path.split("/")[4 if path.startswith("/apis/") else 3 :] or [""]  # resources and names, in turn
+    is_named = len(parts) % 2 == 0
+    return method, parts[-2 if is_named else -1], is_named
 
 
 class ApiError(ExpectedError):

@@ -10,7 +10,7 @@ from eg_proxies.config.precedence import Settings
 from eg_proxies.kernel.host import Host, KernelOptions
 from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kube.api import Api
-from eg_proxies.kube.reflector import PodReflector
+from eg_proxies.kube.watch import PodReflector
 from eg_proxies.launch.launcher import Launcher
 from eg_proxies.launch.plan import Plan
 from eg_proxies.manifests.names import installation_label

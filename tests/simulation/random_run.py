@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from eg_proxies.kube.timeouts import LONGEST
+from eg_proxies.kube.api import MAX_TIMEOUT
 from eg_proxies.model.errors import Refusal
 
 from .virtual_time import later, now
@@ -152,7 +152,7 @@ class RandomRun:
             return None
         seconds = self.any(TROUBLES)
         setattr(part, attribute, now() + seconds)
-        self.gateway.troubled_until(now() + seconds + 12 + (LONGEST if attribute == "cut_until" else 0))
+        self.gateway.troubled_until(now() + seconds + 12 + (MAX_TIMEOUT if attribute == "cut_until" else 0))
         return f"for {seconds} s"
 
     # Each operation returns what it acted on, or None if there was nothing.

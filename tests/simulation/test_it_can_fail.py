@@ -4,7 +4,7 @@ import pytest
 
 from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kernel.transitions import Transitions
-from eg_proxies.launch.cleanup import Cleanup
+from eg_proxies.launch.cleaner import Cleanup
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.message import Message
 from eg_proxies.model.causes import Cause

@@ -14,8 +14,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from kubernetes.config import incluster_config
 
-from eg_proxies.kube import timeouts
-from eg_proxies.kube.api import Api, ApiError
+from eg_proxies.kube.api import Api, ApiError, Timeouts
 from eg_proxies.kube.objects import create_once
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.retries import persistently
@@ -182,7 +181,7 @@ async def test_every_failure_is_an_api_error_after_one_request(
 
 
 async def test_a_hung_server_times_out_while_the_loop_runs_on(api, server, monkeypatch):
-    monkeypatch.setattr(timeouts, "LONGEST", 0.3)
+    monkeypatch.setattr("eg_proxies.kube.api.MAX_TIMEOUT", 0.3)
     server.replies.append(silence)
     call = asyncio.ensure_future(api.create("/pods", POD))
     await asyncio.sleep(0)
@@ -196,7 +195,7 @@ async def test_a_retry_waits_longer_than_the_call_that_timed_out(api, server):
         time.sleep(1)
         reply(POD)(handler)
 
-    api.timeouts = timeouts.Timeouts(time.monotonic, first=0.1)
+    api.timeouts = Timeouts(time.monotonic, first=0.1)
     server.replies += [slow] * 10
     assert await persistently()(api.delete, "/api/v1/namespaces/team/pods/jo-1", "uid-1") == POD
     assert (len(server.requests) > 1, api.slack() >= 3) == (True, True)

@@ -1,5 +1,5 @@
+from eg_proxies.kube.api import LATENCY_KEPT, Timeouts
 from eg_proxies.kube.paths import path
-from eg_proxies.kube.timeouts import LATENCY_KEPT, Timeouts
 
 POD, LOCK = path("pods", "team", "jo-1"), path("configmaps", "team", "lock")
 

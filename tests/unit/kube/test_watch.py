@@ -6,11 +6,11 @@ import logging
 import pytest
 from tenacity import wait_fixed
 
-from eg_proxies.kube import reflector, retries, watch
+from eg_proxies.kube import retries, watch
 from eg_proxies.kube.api import ApiError
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.kube.reflector import PodReflector
+from eg_proxies.kube.watch import PodReflector
 
 from ..builders import raw_pod, terminated
 from ..fake_api import DOWN, eventually
@@ -179,7 +179,7 @@ async def test_without_cluster_rights_each_namespace_is_watched_while_it_has_ker
     await eventually(lambda: len(asyncio.all_tasks()) == tasks - 1)
 
 
-@pytest.mark.parametrize(("refusals", "watched"), [(3, EVERYWHERE), (reflector.MAX_REFUSALS, path("pods", "team"))])
+@pytest.mark.parametrize(("refusals", "watched"), [(3, EVERYWHERE), (retries.MAX_REFUSALS, path("pods", "team"))])
 async def test_a_restarting_servers_403s_are_not_taken_for_lost_rights(api, cache, refusals, watched):
     errors = iter([FORBIDDEN] * refusals)
     api.refuse = lambda method, where: next(errors, None)
