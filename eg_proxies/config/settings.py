@@ -96,7 +96,18 @@ class GatewaySettings:
         """Where saved variables lie: a folder, or an `s3://`, `gs://` or `az://` URL. Unset, it is `eg-proxies/saves`
         beside the persisted sessions if those are files, and otherwise in Jupyter's data directory.""",
     )
-    save_store_limit: int = _setting(SIZE, 10 * 2**30, "How large all the saves in that location may be together.")
+    save_store_limit: int | None = _setting(
+        SIZE,
+        None,
+        """How large all the saves in that location may be together.
+        Unset, a folder takes what its disk can spare, and a bucket has no bound.""",
+    )
+    max_save_share: float = _setting(
+        kinds.SHARE, 0.8, "The most that one user's saves may take of the room that other users leave."
+    )
+    max_concurrent_saves: int = _setting(
+        COUNT, 4, "How many saves run at once. Drains have four times as many places of their own. 0 is no bound."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,8 +175,10 @@ class KernelSettings:
         False,
         "Whether a Python kernel's variables are saved when it gives up its pod, and restored in the next.",
     )
-    max_save_size: int = _setting(SIZE, 2 * 2**30, "The most that one save holds. The largest variables are left out.")
-    save_timeout: float = _setting(DURATION, 120, "How long a save may take, and how long a restore may take.")
+    max_save_size: int | None = _setting(
+        SIZE, None, "The most that one save holds. Unset, only the store's room bounds it."
+    )
+    save_timeout: float = _setting(DURATION, 120, "How long a save may take, and how long a restore may stand still.")
     on_state_loss: str = _setting(
         kinds.ON_STATE_LOSS,
         "continue",

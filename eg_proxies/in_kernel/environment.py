@@ -93,6 +93,27 @@ def _write_cells(shell: Any, cells: tuple[list[str], list[str], dict[str, Any]])
     linecache.cache.update(lines)
 
 
+def held_objects(shell: Any) -> dict[str, dict[int, Any]]:
+    """For each save that was restored only in part, the shared objects that its missing parts need, by number."""
+    held: dict[str, dict[int, Any]] = shell.meta.setdefault("eg_proxies_held", {})
+    return held
+
+
+def _read_held(shell: Any) -> dict[str, dict[int, str]]:
+    hidden = shell.user_ns_hidden
+    names = {id(value): name for name, value in list(shell.user_ns.items()) if hidden.get(name) is not value}
+    return {
+        save: {number: names[id(value)] for number, value in objects.items() if id(value) in names}
+        for save, objects in held_objects(shell).items()
+        if objects
+    }
+
+
+def _write_held(shell: Any, saves: dict[str, dict[int, str]]) -> None:
+    for save, names in saves.items():
+        held_objects(shell)[save] = {n: shell.user_ns[name] for n, name in names.items() if name in shell.user_ns}
+
+
 # The names are part of the saved format. Variables may need the first group in order to load.
 BEFORE_VARIABLES = {
     "the execution count": Item(lambda shell: shell.execution_count, _write_count),
@@ -106,4 +127,5 @@ AFTER_VARIABLES = {
     "the variables that modules hold too": Item(variables_in_modules, put_back),
     "the state of the random generators": Item(_read_generators, _write_generators),
     "the text of earlier cells": Item(_read_cells, _write_cells),
+    "the links to variables that are still saved": Item(_read_held, _write_held),
 }

@@ -6,13 +6,15 @@ import json
 import select
 import socket
 import struct
+import time
 from typing import Any
 
 HEAD = struct.Struct("!cI")
-LARGEST = 2**20
+MAX_PAYLOAD = 2**20
 CLOSING_ROOM = 2**15  # what the frames that end a part and the save may take beyond the room
 
 # A save is a sequence of parts, and then END. A part is BEGIN, the DATA of one pickle, and DONE or ABORT.
+# END says what the save left out, or is null.
 BEGIN, DATA, DONE, ABORT, END = b"b", b"d", b"o", b"a", b"z"
 SAVED_KINDS = (BEGIN, DATA, DONE, ABORT, END)
 # The kernel gives the size that it expects. The gateway answers with how large the save could be now, how far the
@@ -36,6 +38,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
+        self.waited = 0.0  # seconds spent reading
 
     def is_closed(self) -> bool:
         """The watchdog's signal may call this from within itself, which a shared poll object would refuse."""
@@ -50,6 +53,7 @@ class Channel:
             raise Disconnected from None
 
     def fill(self, target: memoryview) -> None:
+        began = time.monotonic()
         while target:
             try:
                 count = self._connection.recv_into(target)
@@ -58,6 +62,7 @@ class Channel:
             if not count:
                 raise Disconnected
             target = target[count:]
+        self.waited += time.monotonic() - began
 
     def read(self, size: int) -> bytearray:
         self.fill(memoryview(data := bytearray(size)))

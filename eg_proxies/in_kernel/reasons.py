@@ -9,11 +9,15 @@ import tempfile
 import threading
 import types
 import weakref
+from contextlib import suppress
 from pickle import PicklingError
+from typing import Any, Iterable
 
 from eg_proxies.in_kernel.watchdog import Hung, OutOfTime
 
-LONGEST = 100
+MAX_WORDS = 100
+MAX_NAMED = 20
+MAX_NAME = 60
 
 # Most of these would pickle without complaint, and come back as something else or tied to what no longer exists.
 _BY_TYPE = (
@@ -42,6 +46,37 @@ class NoRoom(BaseException):
     """Its message is the reason, as the gateway has worded it."""
 
 
+class NotWhole(BaseException):
+    """A save that had to be whole has met a shortfall."""
+
+
+class Losses:
+    """What was left out and why, and the first thing that fell short. A value's own nature is no shortfall."""
+
+    def __init__(self, *, must_be_whole: bool = False) -> None:
+        self._must_be_whole = must_be_whole
+        self._reasons: dict[str, str] = {}
+        self._shortfall: str | None = None
+
+    def add(self, names: Iterable[str], why: str, error: BaseException) -> None:
+        self._reasons.update(dict.fromkeys(names, why))
+        shortfalls = {MemoryError: "memory", OutOfTime: "time", NoRoom: "room"}
+        self._shortfall = self._shortfall or shortfalls.get(type(error))
+        if self._shortfall and self._must_be_whole:
+            raise NotWhole
+
+    def summary(self) -> dict[str, Any]:
+        named = [[name[:MAX_NAME], why] for name, why in list(self._reasons.items())[:MAX_NAMED]]
+        return {"left_out": named, "unnamed": len(self._reasons) - len(named), "shortfall": self._shortfall}
+
+
+def is_closed_file(value: Any) -> bool:
+    """Whether it is a file with nothing left to lose, as the `f` of a `with` block is."""
+    with suppress(Exception):  # as when a text file has been detached from its buffer
+        return issubclass(type(value), io.IOBase) and bool(value.closed)
+    return False
+
+
 def unsaveable(kind: type) -> str:
     """What to call a value of this type if it must not be saved, and "" otherwise."""
     if issubclass(kind, (io.StringIO, io.BytesIO)):
@@ -51,20 +86,21 @@ def unsaveable(kind: type) -> str:
     return next(filter(None, [*by_type, *by_module]), "")
 
 
-def is_for_lack_of_room(error: BaseException) -> bool:
-    """As against the value's own nature, which no other attempt would change."""
-    return isinstance(error, (MemoryError, OutOfTime, NoRoom))
+def is_by_nature(error: BaseException) -> bool:
+    """Whether the error shows that the value could never be pickled."""
+    is_refusal = isinstance(error, (TypeError, PicklingError)) and str(error).startswith("cannot pickle")
+    return is_refusal or isinstance(error, LeftOut)
 
 
 def why_not_saved(error: BaseException, value: object, culprit: object) -> str:
     """`culprit` is the last object that the pickler met."""
     if isinstance(error, LeftOut):
         what = str(error)
-    elif isinstance(error, (TypeError, PicklingError)) and str(error).startswith("cannot pickle"):
+    elif is_by_nature(error):
         kind = type(culprit)
         is_plain = kind.__module__ == "builtins" or kind.__module__.startswith("_")
         name = kind.__name__ if is_plain else f"{kind.__module__}.{kind.__name__}"
-        what = f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"[:LONGEST]
+        what = f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"[:MAX_WORDS]
     else:
         return _what_went_wrong(error, "saving")
     return what if culprit is value else f"holds {what}"
@@ -72,7 +108,7 @@ def why_not_saved(error: BaseException, value: object, culprit: object) -> str:
 
 def why_not_loaded(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name:
-        return f"module {error.name[:LONGEST]} is not in the new pod"
+        return f"module {error.name[:MAX_WORDS]} is not in the new pod"
     return str(error) if isinstance(error, LeftOut) else _what_went_wrong(error, "loading")
 
 
@@ -87,4 +123,4 @@ def _what_went_wrong(error: BaseException, doing: str) -> str:
         return f"{doing} it needs more memory"
     if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
         return "nested too deeply"
-    return f"{doing} it raised {type(error).__name__[:LONGEST]}"
+    return f"{doing} it raised {type(error).__name__[:MAX_WORDS]}"

@@ -1,24 +1,34 @@
-"""Loads a save that the gateway streams, one part after another, into a kernel that has run no cell yet."""
+"""Loads a save that the gateway streams, one part after another.
+
+A first restore fills a kernel that has run no cell. A late one brings the parts that an earlier one could not load into
+a kernel that is in use. It changes no name that is bound, and nothing of the notebook's setup.
+
+The objects that a missing part shares with the loaded ones are held meanwhile, as its variable would have held them.
+So a late value shares them still. They outlast a later save if they are variables themselves.
+"""
 
 from __future__ import annotations
 
 import io
 import pickle
+import time
 from functools import partial
-from types import ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from IPython import get_ipython
 
 from eg_proxies.in_kernel import frames
-from eg_proxies.in_kernel.environment import AFTER_VARIABLES, BEFORE_VARIABLES
-from eg_proxies.in_kernel.frames import Channel
+from eg_proxies.in_kernel.environment import AFTER_VARIABLES, BEFORE_VARIABLES, held_objects
+from eg_proxies.in_kernel.frames import Channel, Disconnected, encode
 from eg_proxies.in_kernel.module_objects import live_object
-from eg_proxies.in_kernel.reasons import LeftOut, why_not_loaded
-from eg_proxies.in_kernel.session import connected, report
+from eg_proxies.in_kernel.reasons import MAX_NAME, LeftOut, Losses, why_not_loaded
+from eg_proxies.in_kernel.session import connected
 from eg_proxies.in_kernel.watchdog import Watchdog
 
 PATIENCE = 30.0  # a node that has just pulled the image may take long over one large library
+
+_IMPORTABLE = (ModuleType, type, FunctionType, BuiltinFunctionType)
 
 
 class FrameReader(io.RawIOBase):
@@ -29,6 +39,7 @@ class FrameReader(io.RawIOBase):
         self._watchdog = watchdog
         self._left = 0  # of the frame that is being read
         self._ending = b""
+        self.size = 0
 
     def readable(self) -> bool:
         return True
@@ -43,7 +54,7 @@ class FrameReader(io.RawIOBase):
         return count
 
     def skip_rest(self) -> bool:
-        """Returns whether the part was written to its end. If not, the save's report has named its variables."""
+        """Read to the part's end, and return whether it was written whole. If not, the save names its variables."""
         while not self._ending:
             self._channel.read(self._left)
             self._next_frame()
@@ -51,58 +62,149 @@ class FrameReader(io.RawIOBase):
 
     def _next_frame(self) -> None:
         kind, self._left = self._channel.read_head()
-        if kind != frames.DATA:
+        if kind == frames.DATA:
+            self.size += self._left
+        else:
             self._channel.read(self._left)
             self._left, self._ending = 0, kind
 
 
 class Restoration:
-    def __init__(self, shell: Any, channel: Channel, watchdog: Watchdog) -> None:
+    """`only` is None for a first restore. For a late one it has the numbers of the parts to load, or none for all."""
+
+    def __init__(self, shell: Any, channel: Channel, watchdog: Watchdog, save: str, only: list[int] | None) -> None:
         self._shell = shell
         self._channel = channel
         self._watchdog = watchdog
-        self._shared: dict[int, Any] = {}
-        self._lost: dict[range, str] = {}  # the numbers of each shared part that did not load, and why
-        self.count = 0
-        self.left_out: dict[str, str] = {}
+        self._save = save
+        self._is_late, self._only = only is not None, set(only or ())
+        self._shared: dict[int, Any] = dict(held_objects(shell).get(save, {})) if self._is_late else {}
+        self._lost: dict[range, BaseException] = {}  # the numbers of each shared part that did not load, and why
+        self._shared_parts: list[tuple[dict[str, Any], int]] = []  # each header, and the size that was loaded
+        self._sizes: dict[int, int] = {}  # of each variable's part that was loaded
+        self._bound: dict[str, Any] = {}
+        self._missing: set[int] = set()
+        self._losses = Losses()
 
-    def read_part(self, header: dict[str, Any]) -> None:
+    def run(self) -> dict[str, Any]:
+        """Load what is wanted, and return the report."""
+        position = 0
+        try:
+            while (frame := self._channel.read_json())[0] == frames.BEGIN:
+                self._read_part({"part": position, **frame[1]})
+                position += 1
+        except Disconnected:
+            for name in self._bound:  # or the next attempt would find these names in use
+                self._shell.user_ns.pop(name, None)
+            raise
+        self._hold_shared()
+        shared_size = sum(size for header, size in self._shared_parts if _serves(header, set(self._sizes)))
+        return {
+            "count": sum(type(value) is not ModuleType for value in self._bound.values()),
+            "size": sum(self._sizes.values()) + shared_size,
+            "missing": sorted(self._missing),
+            **self._with_earlier_losses(frame[1]),
+        }
+
+    def _read_part(self, header: dict[str, Any]) -> None:
         reader = FrameReader(self._channel, self._watchdog)
-        error = self._watchdog.attempt(partial(self._load, header, reader))
-        if reader.skip_rest() and error:
-            why = why_not_loaded(error)
-            if "shared" in header:
-                self._lost[range(*header["shared"])] = why
-            else:
-                self.left_out.update(dict.fromkeys(header.get("names") or [header["item"]], why))
+        is_wanted = self._wants(header)
+        error = self._watchdog.attempt(partial(self._load, header, reader)) if is_wanted else None
+        if not reader.skip_rest():
+            return
+        if "shared" in header:
+            self._shared_parts.append((header, reader.size if is_wanted else 0))
+            if error:
+                self._lost[range(*header["shared"])] = error
+        elif error:
+            self._losses.add(header.get("names") or [header["item"]], why_not_loaded(error), error)
+            if "names" in header:
+                self._missing.add(header["part"])
+        elif is_wanted and "names" in header:
+            self._sizes[header["part"]] = reader.size
+
+    def _wants(self, header: dict[str, Any]) -> bool:
+        if not self._is_late or "item" in header:
+            return not self._is_late
+        if "names" in header:
+            return not self._only or header["part"] in self._only
+        is_held = all(number in self._shared for number in range(*header["shared"]))
+        return not is_held and (not self._only or _serves(header, self._only))
 
     def _load(self, header: dict[str, Any], reader: FrameReader) -> None:
         class Unpickler(pickle.Unpickler):
             persistent_load = self._resolve
 
-        value = Unpickler(io.BufferedReader(reader)).load()
+        load = Unpickler(io.BufferedReader(reader)).load
         if "shared" in header:
-            self._shared.update(enumerate(value, header["shared"][0]))
+            for number, value in enumerate(load(), header["shared"][0]):
+                self._shared.setdefault(number, value)
         elif "item" in header:
-            {**BEFORE_VARIABLES, **AFTER_VARIABLES}[header["item"]].write(self._shell, value)
+            {**BEFORE_VARIABLES, **AFTER_VARIABLES}[header["item"]].write(self._shell, load())
         else:
-            self._shell.user_ns.update(dict.fromkeys(header["names"], value))
-            self.count += 0 if type(value) is ModuleType else len(header["names"])
+            namespace = self._shell.user_ns
+            taken = [name for name in header["names"] if self._is_late and self._is_bound(name)]
+            # A name that the user has imported again is no obstacle.
+            can_match = all(isinstance(namespace[name], _IMPORTABLE) for name in taken)
+            value = load() if can_match else None
+            for name in taken:
+                if namespace[name] is not value or not can_match:
+                    raise LeftOut(f"the name {name[:MAX_NAME]} is in use: rename or delete it")
+            values = dict.fromkeys((name for name in header["names"] if name not in taken), value)
+            self._bound.update(values)
+            namespace.update(values)
+
+    def _is_bound(self, name: str) -> bool:
+        namespace, hidden = self._shell.user_ns, self._shell.user_ns_hidden
+        return name in namespace and not (name in hidden and hidden[name] is namespace[name])
 
     def _resolve(self, reference: int | str) -> Any:
         if isinstance(reference, str):
             return live_object(self._shell, reference)
         if reference not in self._shared:
-            raise LeftOut(next(why for numbers, why in self._lost.items() if reference in numbers))
-        return self._shared[reference]
+            raise next(error for numbers, error in self._lost.items() if reference in numbers)
+        value = self._shared[reference]
+        if self._is_late and _is_notebooks_class(value):
+            live = self._shell.user_ns.get(value.__qualname__)
+            return live if _is_notebooks_class(live) else value
+        return value
+
+    def _hold_shared(self) -> None:
+        held = held_objects(self._shell)
+        held.pop(self._save, None)
+        if self._missing:
+            needed = (header["shared"] for header, _ in self._shared_parts if _serves(header, self._missing))
+            numbers = (number for bounds in needed for number in range(*bounds))
+            held[self._save] = {number: self._shared[number] for number in numbers if number in self._shared}
+
+    def _with_earlier_losses(self, at_save: dict[str, Any] | None) -> dict[str, Any]:
+        at_load = self._losses.summary()
+        if not at_save:
+            return at_load
+        earlier = [pair for pair in at_save["left_out"] if not (self._is_late and self._is_bound(pair[0]))]
+        return {
+            "left_out": earlier + at_load["left_out"],
+            "unnamed": at_save["unnamed"] + at_load["unnamed"],
+            "shortfall": at_load["shortfall"] or at_save["shortfall"],
+        }
 
 
-def main(descriptor: int, token: str, seconds: float, memory_limit: int) -> None:
-    """If the save ends early, the gateway replaces this pod, so nothing needs to be undone."""
-    with connected(descriptor, token, 2 * seconds) as channel:
-        watchdog = Watchdog(seconds, min(PATIENCE, seconds / 4), memory_limit, channel.is_closed)
-        restoration = Restoration(get_ipython(), channel, watchdog)
+def _serves(header: dict[str, Any], parts: set[int]) -> bool:
+    """Whether one of those parts needs that shared part. One that does not list its users may serve any."""
+    return not parts.isdisjoint(header.get("users", parts))
+
+
+def _is_notebooks_class(value: object) -> bool:
+    return issubclass(type(value), type) and value.__module__ == "__main__"
+
+
+def main(token: str, seconds: float, memory_limit: int, save: str, only: list[int] | None) -> None:
+    """`seconds` is for the kernel's own work. The time for which it waits for the bytes does not count."""
+    with connected(token, seconds) as channel:
+        patience = min(PATIENCE, seconds / 4)
+        watchdog = Watchdog(
+            seconds, patience, memory_limit, channel.is_closed, lambda: time.monotonic() - channel.waited
+        )
         with watchdog.running():
-            while (frame := channel.read_json())[0] == frames.BEGIN:
-                restoration.read_part(frame[1])
-        report(channel, restoration.count, 0, restoration.left_out)
+            report = Restoration(get_ipython(), channel, watchdog, save, only).run()
+        channel.send(encode(frames.REPORT, report))

@@ -13,14 +13,14 @@ from eg_proxies.in_kernel import frames
 from eg_proxies.in_kernel.environment import AFTER_VARIABLES, BEFORE_VARIABLES, Item
 from eg_proxies.in_kernel.frames import Channel, encode
 from eg_proxies.in_kernel.pickling import PROTOCOL
-from eg_proxies.in_kernel.reasons import NoRoom, why_not_saved
-from eg_proxies.in_kernel.session import connected, report
+from eg_proxies.in_kernel.reasons import Losses, NoRoom, NotWhole, why_not_saved
+from eg_proxies.in_kernel.session import connected
 from eg_proxies.in_kernel.survey import Part, Survey
 from eg_proxies.in_kernel.watchdog import Watchdog
 
 PATIENCE = 10.0
 KILL_WAIT = 30.0  # after which the kernel carries on, since its gateway must have died
-PART_OVERHEAD = 512  # bytes for a part's frames, and for the names of its classes, which each part repeats
+PART_OVERHEAD = 96  # bytes for a part's frames
 
 
 class FrameWriter:
@@ -38,13 +38,13 @@ class FrameWriter:
         self._make_room(len(frame), len(frame))
         self._send(frame)
 
-    def mark(self, kind: bytes) -> None:
-        self._send(encode(kind, None))
+    def mark(self, kind: bytes, content: object = None) -> None:
+        self._send(encode(kind, content))
 
     def write(self, data: Any) -> None:
         whole = memoryview(data).cast("B")
-        for start in range(0, len(whole), frames.LARGEST):
-            piece = whole[start : start + frames.LARGEST]
+        for start in range(0, len(whole), frames.MAX_PAYLOAD):
+            piece = whole[start : start + frames.MAX_PAYLOAD]
             self._make_room(frames.HEAD.size + len(piece), frames.HEAD.size + len(whole) - start)
             with self._watchdog.moving_bytes():
                 self._send(frames.HEAD.pack(frames.DATA, len(piece)))
@@ -67,39 +67,40 @@ class FrameWriter:
         self.size += len(data)
 
 
-def main(descriptor: int, token: str, seconds: float, memory_limit: int, is_trial: bool) -> None:
-    with connected(descriptor, token, 2 * seconds) as channel:
+def main(token: str, seconds: float, memory_limit: int, is_trial: bool, must_be_whole: bool) -> None:
+    with connected(token, seconds) as channel:
         watchdog = Watchdog(seconds, min(PATIENCE, seconds / 4), memory_limit, channel.is_closed)
+        losses = Losses(must_be_whole=must_be_whole)
         with watchdog.running():
-            with watchdog.refusing_large_allocations():
-                _save(get_ipython(), channel, watchdog, is_trial)
+            try:
+                with watchdog.refusing_large_allocations():
+                    count, size = _save(get_ipython(), channel, watchdog, losses, is_trial)
+            except NotWhole:
+                channel.send(encode(frames.REPORT, {"count": 0, "size": 0, **losses.summary()}))
+                return
+            channel.send(encode(frames.REPORT, {"count": count, "size": size, **losses.summary()}))
             # A cell that ran between the save and the end of the pod would be lost without a word.
             if not is_trial and channel.read_json()[0] == frames.KEEP_WAITING:
                 time.sleep(KILL_WAIT)
 
 
-def _save(shell: Any, channel: Channel, watchdog: Watchdog, is_trial: bool) -> None:
-    left_out: dict[str, str] = {}
-    before, after = (_pickled(shell, items, watchdog, left_out) for items in (BEFORE_VARIABLES, AFTER_VARIABLES))
-    survey = Survey(shell, watchdog)
+def _save(shell: Any, channel: Channel, watchdog: Watchdog, losses: Losses, is_trial: bool) -> tuple[int, int]:
+    """Return how many variables were kept, and their size."""
+    before, after = (_pickled(shell, items, watchdog, losses) for items in (BEFORE_VARIABLES, AFTER_VARIABLES))
+    survey = Survey(shell, watchdog, losses)
     overhead = sum(map(len, before.values())) + PART_OVERHEAD * (len(survey.parts) + len(before) + len(after))
-    writer = FrameWriter(channel, watchdog, survey.size + overhead)
+    writer = FrameWriter(channel, watchdog, survey.size + overhead + sum(map(len, after.values())))
     survey.fit(writer.room - overhead, writer.why_full)
-
-    size = survey.size
     if not is_trial:
-        _write_items(writer, before, left_out)
+        _write_items(writer, before, losses)
         for part in survey.parts:
             _write_part(writer, survey, part)
-        _write_items(writer, after, left_out)
-        writer.mark(frames.END)
-        size = writer.size
-    left_out = {**{name: each.why_left_out for each in survey.variables for name in each.names}, **left_out}
-    count = sum(len(each.names) for each in survey.kept if not each.is_import)
-    report(channel, count, size, {name: why for name, why in left_out.items() if why}, lacked_room=survey.lacked_room)
+        _write_items(writer, after, losses)
+        writer.mark(frames.END, losses.summary())
+    return sum(len(each.names) for each in survey.kept if not each.is_import), survey.size
 
 
-def _pickled(shell: Any, items: dict[str, Item], watchdog: Watchdog, left_out: dict[str, str]) -> dict[str, bytes]:
+def _pickled(shell: Any, items: dict[str, Item], watchdog: Watchdog, losses: Losses) -> dict[str, bytes]:
     pickles = {}
 
     def read(name: str) -> None:
@@ -107,20 +108,21 @@ def _pickled(shell: Any, items: dict[str, Item], watchdog: Watchdog, left_out: d
 
     for name in items:
         if error := watchdog.attempt(partial(read, name)):
-            left_out[name] = why_not_saved(error, None, None)
+            losses.add([name], why_not_saved(error, None, None), error)
     return pickles
 
 
-def _write_items(writer: FrameWriter, pickles: dict[str, bytes], left_out: dict[str, str]) -> None:
+def _write_items(writer: FrameWriter, pickles: dict[str, bytes], losses: Losses) -> None:
     for name, data in pickles.items():
         began = writer.size
         try:
             writer.begin({"item": name})
             writer.write(data)
+            writer.mark(frames.DONE)
         except NoRoom as error:
-            left_out[name] = str(error)
-        if writer.size > began:
-            writer.mark(frames.ABORT if name in left_out else frames.DONE)
+            losses.add([name], str(error), error)
+            if writer.size > began:
+                writer.mark(frames.ABORT)
 
 
 def _write_part(writer: FrameWriter, survey: Survey, part: Part) -> None:
@@ -128,6 +130,6 @@ def _write_part(writer: FrameWriter, survey: Survey, part: Part) -> None:
         try:
             writer.begin(part.header)
         except NoRoom as error:
-            survey.leave_out(part.users, str(error), for_lack_of_room=True)
+            survey.leave_out(part.users, str(error), error)
         else:
             writer.mark(frames.DONE if survey.dump(part, writer) else frames.ABORT)

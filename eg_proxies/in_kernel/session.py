@@ -1,4 +1,4 @@
-"""What saving and restoring share: taking the gateway's connection, and the report that ends both."""
+"""Takes the gateway's connection, for a save or a restore."""
 
 from __future__ import annotations
 
@@ -8,29 +8,25 @@ import time
 from contextlib import contextmanager, suppress
 from typing import Iterator
 
-from eg_proxies.in_kernel.frames import REPORT, Channel, Disconnected, encode
+from IPython import get_ipython
+
+from eg_proxies.in_kernel.frames import Channel, Disconnected
+from eg_proxies.in_kernel.listen import SERVERS
 
 ACCEPT_WAIT = 10.0
 TOKEN_WAIT = 1.0
-MOST_NAMED = 20
-LONGEST_NAME = 60
+COMMIT_WAIT = 60.0  # for the gateway to put a complete save's name in the session
 
 
 @contextmanager
-def connected(descriptor: int, token: str, seconds: float) -> Iterator[Channel]:
-    """`descriptor` is what `listen.py` left. Only the gateway knows the token, which came in a signed message."""
-    with socket.socket(fileno=descriptor) as server:
+def connected(token: str, seconds: float) -> Iterator[Channel]:
+    """Accept on the port that `listen.py` opened. Only the gateway knows the token, which came in a signed message."""
+    with get_ipython().meta[SERVERS].pop(token) as server:
         connection = _accept(server, token.encode())
     with connection, suppress(Disconnected):
-        connection.settimeout(seconds)
+        connection.settimeout(2 * seconds + COMMIT_WAIT)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         yield Channel(connection)
-
-
-def report(channel: Channel, count: int, size: int, left_out: dict[str, str], *, lacked_room: bool = False) -> None:
-    named = [[name[:LONGEST_NAME], why] for name, why in list(left_out.items())[:MOST_NAMED]]
-    content = {"count": count, "size": size, "left_out": named, "unnamed": len(left_out) - len(named)}
-    channel.send(encode(REPORT, {**content, "lacked_room": lacked_room}))
 
 
 def _accept(server: socket.socket, token: bytes) -> socket.socket:

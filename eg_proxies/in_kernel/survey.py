@@ -8,6 +8,7 @@ in order of how many variables use them.
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,10 +17,11 @@ from typing import Any, Callable
 
 from eg_proxies.in_kernel.module_objects import live_names
 from eg_proxies.in_kernel.pickling import ValuePickler
-from eg_proxies.in_kernel.reasons import is_for_lack_of_room, why_not_saved
+from eg_proxies.in_kernel.reasons import Losses, NoRoom, is_by_nature, is_closed_file, why_not_saved
 from eg_proxies.in_kernel.watchdog import Watchdog
 
 SHARE_OF_TIME = 1 / 3  # a value that takes longer to try out could not be written in the rest either
+MAX_LISTED_USERS = 10_000  # in a shared part's header, which is one frame
 WORTH_SHARING = 1024  # a shorter string or tuple is simply written again
 
 _SCALARS = frozenset({type(None), bool, int, float})
@@ -34,7 +36,7 @@ class Variable:
     bit: int  # a set of variables is the sum of their bits
     names: list[str] = field(default_factory=list)
     size: int = 0  # of its pickle, with all that it shares
-    why_left_out: str = ""
+    is_kept: bool = True
 
     @property
     def is_import(self) -> bool:
@@ -46,7 +48,7 @@ class Part:
     header: dict[str, Any]
     content: Any
     users: int  # the variables that need it
-    size: int = 0  # an estimate
+    size: int = 0  # an estimate, until it has been written
 
 
 class Counter:
@@ -62,12 +64,12 @@ class Counter:
 
 
 class Survey:
-    def __init__(self, shell: Any, watchdog: Watchdog) -> None:
+    def __init__(self, shell: Any, watchdog: Watchdog, losses: Losses) -> None:
+        self._losses = losses
         self._namespace = shell.user_ns
         self._watchdog = watchdog
         self.variables = _variables(shell)
         self.kept_bits = sum(each.bit for each in self.variables)
-        self.lacked_room = False  # a variable was left out that more time, memory or storage would have saved
         self._live = live_names(shell)
         self._shared: dict[int, tuple[int, int]] = {}  # each such object's number and users, by `id`
         self.parts = self._divide(*self._try_out())
@@ -79,14 +81,15 @@ class Survey:
 
     @property
     def kept(self) -> list[Variable]:
-        return [each for each in self.variables if not each.why_left_out]
+        return [each for each in self.variables if each.is_kept]
 
-    def leave_out(self, users: int, why: str, *, for_lack_of_room: bool) -> None:
-        self.lacked_room |= for_lack_of_room
+    def leave_out(self, users: int, why: str, error: BaseException) -> None:
+        lost = [variable for variable in self.kept if variable.bit & users]
         self.kept_bits &= ~users
-        for variable in self.kept:
-            if variable.bit & users:
-                variable.why_left_out = why
+        for variable in lost:
+            variable.is_kept = False
+        if lost:
+            self._losses.add((name for variable in lost for name in variable.names), why, error)
 
     def dump(self, part: Part, file: Any) -> bool:
         """Returns whether it worked. If not, the variables that need the part are left out."""
@@ -99,14 +102,17 @@ class Survey:
             number, users = shared[key]
             return number if users != own and users & own == own else None
 
-        return self._pickle(part.content, part.users, file, reference, 1)
+        began = file.size
+        is_whole = self._pickle(part.content, part.users, file, reference, 1)
+        part.size = file.size - began
+        return is_whole
 
     def fit(self, room: int, why: str) -> None:
         """Leave out the largest variables until the rest take no more than that."""
         for largest in sorted(self.kept, key=lambda each: -each.size):
             if self.size <= room:
                 return
-            self.leave_out(largest.bit, why, for_lack_of_room=True)
+            self.leave_out(largest.bit, why, NoRoom())
 
     def _try_out(self) -> tuple[dict[int, Any], dict[int, int]]:
         """The objects that were met, and the variables that reach each, by `id`. Holding them keeps ids unique."""
@@ -143,23 +149,37 @@ class Survey:
             self._shared.update((id(value), (number, bits)) for number, value in enumerate(groups[bits], first))
             shared.append(Part({"shared": [first, len(self._shared)]}, groups[bits], bits))
         for part in shared:
-            self.dump(part, counter := Counter(self._watchdog))
-            part.size = counter.size
+            self.dump(part, Counter(self._watchdog))
         parts: dict[Part, None] = {}  # in order, and each once
-        for variable in sorted(self.kept, key=lambda each: (not each.is_import, each.size)):
+        for number, variable in enumerate(sorted(self.kept, key=lambda each: (not each.is_import, each.size))):
             needed = [part for part in shared if part.users & variable.bit]
-            own_size = max(0, variable.size - sum(part.size for part in needed))
-            parts.update(
-                dict.fromkeys([*needed, Part({"names": variable.names}, variable.value, variable.bit, own_size)])
-            )
+            for part in needed:
+                part.header.setdefault("users", []).append(number)
+            size = max(0, variable.size - sum(part.size for part in needed))
+            own = Part({"names": variable.names, "part": number}, variable.value, variable.bit, size)
+            parts.update(dict.fromkeys([*needed, own]))
+        for part in parts:
+            if len(part.header.get("users", ())) > MAX_LISTED_USERS:
+                del part.header["users"]
         return list(parts)
 
     def _pickle(self, content: Any, users: int, file: Any, reference: Callable[[Any], object], share: float) -> bool:
         pickler = ValuePickler(file, self._namespace, reference)
         if error := self._watchdog.attempt(partial(pickler.dump, content), share):
-            why = why_not_saved(error, content, pickler.last_met)
-            self.leave_out(users, why, for_lack_of_room=is_for_lack_of_room(error))
+            if isinstance(error, Exception) and not is_by_nature(error) and self._lacked_memory(pickler.last_met):
+                error = MemoryError()
+            self.leave_out(users, why_not_saved(error, content, pickler.last_met), error)
         return error is None
+
+    def _lacked_memory(self, culprit: Any) -> bool:
+        """Whether the last failure was for memory. torch and polars turn a refused copy into errors of their own."""
+        if self._watchdog.was_short_of_memory(0):
+            return True
+        sizes = [0]
+        self._watchdog.attempt(lambda: sizes.append(sys.getsizeof(culprit)))
+        self._watchdog.attempt(lambda: sizes.append(int(culprit.nbytes)))
+        self._watchdog.attempt(lambda: sizes.append(int(culprit.estimated_size())))
+        return self._watchdog.was_short_of_memory(max(sizes))
 
 
 def _variables(shell: Any) -> list[Variable]:
@@ -168,6 +188,6 @@ def _variables(shell: Any) -> list[Variable]:
     found: dict[int, Variable] = {}
     for name, value in list(shell.user_ns.items()):
         is_special = not isinstance(name, str) or (name.startswith("__") and name.endswith("__"))
-        if not (is_special or (name in hidden and hidden[name] is value)):
+        if not (is_special or (name in hidden and hidden[name] is value) or is_closed_file(value)):
             found.setdefault(id(value), Variable(value, 1 << len(found))).names.append(name)
     return list(found.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import resource
 import signal
 import sys
@@ -16,6 +17,8 @@ from eg_proxies.in_kernel.frames import Disconnected
 TICK = 0.05
 RESERVE = 32 * 2**20  # for the pod's other processes
 LEAST_HEADROOM = 8 * 2**20
+GROWTH = 2**20  # bytes of memory, which show that a value's own code is getting on
+MAX_GAP = 0.5  # what a gap between two checks counts for: one long call into a library, or a starved process
 
 
 class OutOfTime(BaseException):
@@ -27,15 +30,24 @@ class Hung(BaseException):
 
 
 class Watchdog:
-    """A value has hung if for `patience` seconds it moves no bytes and imports no module."""
+    """A value has hung if for `patience` seconds it moves no bytes, imports no module and takes no more memory."""
 
-    def __init__(self, seconds: float, patience: float, memory_limit: int, is_cancelled: Callable[[], bool]) -> None:
-        self._deadline = time.monotonic() + seconds
+    def __init__(
+        self,
+        seconds: float,
+        patience: float,
+        memory_limit: int,
+        is_cancelled: Callable[[], bool],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._clock = clock
+        self._deadline = clock() + seconds
         self._patience = patience
         self._is_cancelled = is_cancelled
-        self._most_memory = max(memory_limit - RESERVE, _memory()[0] + LEAST_HEADROOM) if memory_limit else 0
+        self._used = self._peak = _memory()[0]  # at the last check, and the most in this attempt
+        self._max_memory = max(memory_limit - RESERVE, self._used + LEAST_HEADROOM) if memory_limit else 0
         self._is_armed = False
-        self._ends = self._hung_at = self._checked = 0.0
+        self._ends = self._checked = self._quiet = 0.0
         self._modules = 0
 
     @contextmanager
@@ -61,9 +73,9 @@ class Watchdog:
         It does not suit loading, where an import may reserve much more address space than it uses.
         """
         before = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        if self._most_memory and soft == resource.RLIM_INFINITY:
+        if self._max_memory and soft == resource.RLIM_INFINITY:
             used, reserved = _memory()
-            resource.setrlimit(resource.RLIMIT_DATA, (reserved + self._most_memory - used + LEAST_HEADROOM, hard))
+            resource.setrlimit(resource.RLIMIT_DATA, (reserved + self._max_memory - used + LEAST_HEADROOM, hard))
         try:
             yield
         finally:
@@ -71,10 +83,10 @@ class Watchdog:
 
     def attempt(self, work: Callable[[], object], share: float = 1) -> BaseException | None:
         """Give it that share of the time that is left. Returns what stopped it, if anything did."""
-        now = time.monotonic()
+        now = self._checked = self._clock()
         if now >= self._deadline:
             return OutOfTime()
-        self._ends, self._hung_at = now + share * (self._deadline - now), now + self._patience
+        self._ends, self._quiet, self._peak = now + share * (self._deadline - now), 0, self._used
         try:
             self._is_armed = True
             work()
@@ -83,33 +95,56 @@ class Watchdog:
             self._is_armed = False
             if isinstance(error, Disconnected):
                 raise
-            return error.with_traceback(None)  # whose frames hold all that the work had allocated
+            self._peak = max(self._peak, _memory()[0])
+            # A traceback's frames hold all that the work had allocated.
+            return MemoryError() if _is_for_memory(error) else error.with_traceback(None)
         return None
+
+    def was_short_of_memory(self, wanted: int) -> bool:
+        """Whether the last attempt neared the bound, or would have by taking that many bytes.
+
+        A buffer that doubles is refused once it has taken half of what was left.
+        """
+        self._used = _memory()[0]
+        taken = max(self._peak - self._used, wanted)
+        return bool(self._max_memory) and 2 * taken > max(self._max_memory - self._used, LEAST_HEADROOM)
 
     @contextmanager
     def moving_bytes(self) -> Iterator[None]:
         """An exception in the middle of a frame would garble those after it, so the checks wait until after this."""
         was_armed, self._is_armed = self._is_armed, False
         yield
-        now = time.monotonic()
-        self._hung_at, self._is_armed = now + self._patience, was_armed
-        if now - self._checked > TICK / 10:
+        self._quiet, self._is_armed = (
+            -min(self._clock() - self._checked, MAX_GAP),
+            was_armed,
+        )  # the next check adds that
+        if self._clock() - self._checked > TICK / 10:
             self._check()
 
     def _check(self) -> None:
         if not self._is_armed:
             return
-        now = self._checked = time.monotonic()
-        if len(sys.modules) != self._modules:
-            self._modules, self._hung_at = len(sys.modules), now + self._patience
+        now, self._used = self._clock(), _memory()[0]
+        self._quiet, self._checked = self._quiet + min(now - self._checked, MAX_GAP), now
+        if len(sys.modules) != self._modules or self._used > self._peak + GROWTH:
+            self._modules, self._peak, self._quiet = len(sys.modules), max(self._peak, self._used), 0
         if self._is_cancelled():
             raise Disconnected
-        if now > self._hung_at:
+        if self._quiet > self._patience:
             raise Hung
         if now > self._ends:
             raise OutOfTime
-        if self._most_memory and _memory()[0] > self._most_memory:
+        if self._max_memory and self._used > self._max_memory:
             raise MemoryError
+
+
+def _is_for_memory(error: BaseException | None) -> bool:
+    """Whether it says that memory ran out, or was raised over an error that does."""
+    while error is not None:
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+            return True
+        error = error.__context__
+    return False
 
 
 def _memory() -> tuple[int, int]:

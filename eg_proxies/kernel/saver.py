@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from logging import Logger
 from typing import Any, TypeVar
 
@@ -17,7 +17,6 @@ from eg_proxies.kernel.states import Phase
 from eg_proxies.kube.diagnosis import diagnose
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.kube.retries import persistently
 from eg_proxies.launch.attempts import ReplacePodError
 from eg_proxies.launch.launcher import Launched
 from eg_proxies.messaging import notices, variable_notices
@@ -26,12 +25,10 @@ from eg_proxies.model.causes import TAKEN_AWAY, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import poll_until, unless, within
 from eg_proxies.model.types import Clock
-from eg_proxies.model.variables import Save, Variables
-from eg_proxies.saves.file_format import Header
-from eg_proxies.saves.kernel_calls import NO_ANSWER
-from eg_proxies.saves.store import SaveError, SaveLost, StoreFailure
-from eg_proxies.saves.stores import Place, SaveStores
-from eg_proxies.saves.transfers import Transfer
+from eg_proxies.model.variables import Save, Shortfall, Variables
+from eg_proxies.saves.kernel_saves import KernelSaves, Subject, with_losses_of
+from eg_proxies.saves.store import SaveError, StoreFailure
+from eg_proxies.saves.stores import SaveStores
 from eg_proxies.sessions.record import KernelRecord
 from eg_proxies.sessions.turns import Turns
 from eg_proxies.telemetry.recorder import Recorder
@@ -72,7 +69,10 @@ class Saver:
     on_change: Callable[[], None]
     phase: Phase | None = None
     _began: float = 0
-    _transfer: Transfer | None = None
+
+    @cached_property
+    def _saves(self) -> KernelSaves:
+        return KernelSaves(self.stores, self.gateway, self.installation, self.options.kernel_id, self.record().user)
 
     @property
     def is_on(self) -> bool:
@@ -87,7 +87,7 @@ class Saver:
         """Empty unless a save or a restore has lasted long enough for a person to wonder."""
         if not self.phase or self.clock() - self._began < PROGRESS_AFTER:
             return ""
-        done, total = (self._transfer.done, self._transfer.total) if self._transfer else (0, 0)
+        done, total = self._saves.progress
         return variable_notices.progress(self.phase.value.capitalize(), done, total)
 
     @asynccontextmanager
@@ -105,24 +105,18 @@ class Saver:
         if not self.is_on:
             yield Saved(None if self.options.is_python else Variables(failure=variable_notices.ONLY_PYTHON))
             return
-        place = self.stores.new_place(self.settings(), self.installation)
-        self.stores.writing.add(place)
+        made: list[Save] = []
         try:
             with self._in_phase(Phase.SAVING):
-                yield await self.work.run(
-                    self._try_save(place, why, min(seconds, self.timeout), keeps_pod), cancel_when
-                )
+                yield await self.work.run(self._try_save(made, why, min(seconds, self.timeout), keeps_pod), cancel_when)
         finally:
-            self.stores.writing.remove(place)
-            if (kept := self.record().save) is None or kept.name != place.name:
-                self.stores.discard(place.location, place.name)
+            for save in set(made) - set(self.record().saves):
+                self._saves.discard(save)
 
     async def trial(self) -> Variables:
         """What a save would keep now. Nothing is stored."""
-        place = self.stores.new_place(self.settings(), self.installation)
         try:
-            transfer = self._transfer_from_pod(self.timeout)
-            return await self._bounded(transfer.trial(partial(self.stores.grant, place, self.settings())), self.timeout)
+            return await self._saves.trial(self._subject(self.timeout))
         except SaveError as error:
             return self._failed("saved", error)
 
@@ -138,19 +132,20 @@ class Saver:
 
         async def watch_pod() -> None:
             await self.pods.until(ended, NO_TIMEOUT)
-            raise SaveError(NO_ANSWER)
+            raise SaveError("the pod ended")
 
         with self._in_phase(Phase.RESTORING):
-            transfer = self._transfer = Transfer(launched.connection, self.timeout, launched.pod.memory_limit)
-            restoring = transfer.restore(self.stores.at(save.location), save, self.options.kernel_id)
+            pod = Subject(
+                launched.connection, launched.pod.uid, launched.pod.memory_limit, self.timeout, self.settings()
+            )
             try:
-                loaded = await self._bounded(unless(restoring, watch_pod()), self.timeout)
+                loaded, _ = await unless(self._saves.restore(pod, save), watch_pod())
             except SaveError as error:
-                if str(error) == NO_ANSWER:
+                if error.shortfall is Shortfall.KERNEL:
                     await self.pods.until(ended, DEATH_NEWS)
                 if (end := ended()) and end.cause in TAKEN_AWAY:
                     raise ReplacePodError(end) from None
-                if transfer.awaits_store and not (end or isinstance(error, SaveLost)):
+                if error.is_stores_fault and not end:
                     self.recorder.restored(failed := self._failed("restored", error), 0)
                     raise Refusal(variable_notices.still_saved(failed), 503, Failure.REFUSED) from None
                 how = (
@@ -158,28 +153,32 @@ class Saver:
                 )
                 variables = self._failed("restored", SaveError(f"loading them {how}") if end else error)
             else:
-                left_out, unnamed = saved.left_out + loaded.left_out, saved.unnamed + loaded.unnamed
-                variables = replace(saved, count=loaded.count, left_out=left_out, unnamed=unnamed, is_restored=True)
+                variables = replace(with_losses_of(saved, loaded), cell_was_interrupted=saved.cell_was_interrupted)
         self.recorder.restored(variables, self.clock() - self._began)
         return variables
 
-    async def _try_save(self, place: Place, why: str, seconds: float, keeps_pod: Callable[[Variables], bool]) -> Saved:
+    async def _try_save(
+        self, made: list[Save], why: str, seconds: float, keeps_pod: Callable[[Variables], bool]
+    ) -> Saved:
         async def watch_pod() -> None:
             await self.pods.until(lambda: self.current.has_died, NO_TIMEOUT)
             raise SaveError("the pod ended before they were stored")
 
         try:
-            saving = unless(self._save(place, why, seconds, keeps_pod), watch_pod(), self.turns.keep())
+            saving = unless(self._save(made, why, seconds, keeps_pod), watch_pod(), self.turns.keep())
             variables = await self._bounded(saving, seconds)
         except SaveError as error:
             variables = self._failed("saved", error)
         self.recorder.saved(variables, self.clock() - self._began)
-        return Saved(variables, None if variables.failure else Save(place.location, place.name, variables.size))
+        return Saved(variables, None if variables.failure else made[0])
 
-    async def _save(self, place: Place, why: str, seconds: float, keeps_pod: Callable[[Variables], bool]) -> Variables:
-        def keeps(variables: Variables) -> bool:
+    async def _save(
+        self, made: list[Save], why: str, seconds: float, keeps_pod: Callable[[Variables], bool]
+    ) -> Variables:
+        async def commit(save: Save, variables: Variables) -> bool:
             self.work.commit()
-            return keeps_pod(variables)
+            made.append(save)
+            return not keeps_pod(variables)
 
         if self.current.unreachable:
             raise SaveError("the kernel could not be reached")
@@ -187,10 +186,8 @@ class Saver:
             was_interrupted = await within(seconds / 2, self._interrupt(why))
         except (asyncio.TimeoutError, Refusal):
             raise SaveError("the running cell did not stop when it was interrupted") from None
-        header = Header(place.name, self.options.kernel_id, await persistently()(self.gateway.identity))
-        transfer = self._transfer = self._transfer_from_pod(self._began + seconds - self.clock())
-        grant = partial(self.stores.grant, place, self.settings())
-        variables = await transfer.save(self.stores.at(place.location), header, grant, keeps)
+        pod = self._subject(self._began + seconds - self.clock() + 1)
+        variables = await self._saves.save(pod, must_be_whole=False, commit=commit)
         return replace(variables, cell_was_interrupted=was_interrupted)
 
     async def _interrupt(self, why: str) -> bool:
@@ -207,9 +204,11 @@ class Saver:
             await poll_until(lambda: not router.is_running_code, INTERRUPT_EVERY)
         return was_running
 
-    def _transfer_from_pod(self, seconds: float) -> Transfer:
+    def _subject(self, seconds: float) -> Subject:
         assert self.current.connection
-        return Transfer(self.current.connection, seconds, self.current.memory.limit)
+        return Subject(
+            self.current.connection, self.record().pod_uid, self.current.memory.limit, seconds, self.settings()
+        )
 
     async def _bounded(self, work: Coroutine[Any, Any, T], seconds: float) -> T:
         try:
@@ -238,4 +237,4 @@ class Saver:
             yield
         finally:
             ticking.cancel()
-            self.phase = self._transfer = None
+            self.phase = None

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 
 from eg_proxies.messaging.connection import KernelConnection
-from eg_proxies.messaging.message import PROBE_PREFIX
+from eg_proxies.messaging.message import PROBE_PREFIX, Message
 from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.types import Json
 
@@ -20,7 +20,8 @@ PACKAGE = "eg_proxies.in_kernel"
 ABORTED_PAUSE = 0.05
 CANNOT = "this kind of kernel cannot do it"
 
-_SHARED = ("frames", "watchdog", "reasons", "rebuild", "cloudpickle", "module_objects", "environment", "session")
+_HELPERS = ("frames", "watchdog", "reasons", "rebuild", "cloudpickle", "module_objects", "environment")
+_SHARED = (*_HELPERS, "listen", "session")
 # Each entry point, after the modules that it needs.
 _MODULES = {
     "listen": ("listen",),
@@ -51,12 +52,22 @@ def _expression(names: tuple[str, ...]) -> str:
 _EXPRESSIONS = {entry: _expression(names) for entry, names in _MODULES.items()}
 
 
-async def run_in_kernel(connection: KernelConnection, entry: str, arguments: Json, prefix: str = PROBE_PREFIX) -> Any:
-    """What that module's `main` returns. Raises a KernelCodeError."""
+def _request(entry: str, arguments: Json) -> Json:
     content = {"code": "", "silent": True, "store_history": False, "allow_stdin": False, "stop_on_error": False}
-    content |= {"user_expressions": {entry: f"{_EXPRESSIONS[entry]}{arguments!r})"}}
+    return content | {"user_expressions": {entry: f"{_EXPRESSIONS[entry]}{arguments!r})"}}
+
+
+def start_in_kernel(connection: KernelConnection, entry: str, arguments: Json) -> None:
+    """Have the kernel call that module's `main` when it gets to it, and wait for nothing."""
+    if not connection.closed:
+        request = Message.make("shell", "execute_request", _request(entry, arguments), prefix=PROBE_PREFIX)
+        connection.transport.send(request)
+
+
+async def run_in_kernel(connection: KernelConnection, entry: str, arguments: Json, prefix: str = PROBE_PREFIX) -> Any:
+    """Return what that module's `main` returns. Raises a KernelCodeError."""
     # Just after a cell's error, such as its interrupt, a kernel aborts whatever request arrives.
-    ask = partial(connection.ask, "shell", "execute_request", content, prefix)
+    ask = partial(connection.ask, "shell", "execute_request", _request(entry, arguments), prefix)
     reply = await ask()
     while reply.field("status") == "aborted":
         await asyncio.sleep(ABORTED_PAUSE)

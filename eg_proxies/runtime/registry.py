@@ -54,7 +54,7 @@ class KernelRegistry:
         self._api = api
         self._history = history
         self._store = store
-        self._saves = saves
+        self.saves = saves
         self._namespace = namespace
         self._on_finished = on_finished
         self._operator = operator
@@ -104,7 +104,7 @@ class KernelRegistry:
             recorder=self.recorder(kernel_id, record.user, options.kernelspec),
             store=store,
             lock=KernelLock(self._locks, kernel_id, installation) if self._locks else None,
-            saves=self._saves,
+            saves=self.saves,
             on_finished=lambda: self._remove(kernel_id),
         )
         self.reflector.add(kernel.pods)
@@ -122,8 +122,8 @@ class KernelRegistry:
             return
         launcher, name = self._launcher, self._installation
         shared = self._log, launcher.clock, self._api, launcher.gateway, self._store
-        saves = StraySaves(*shared, self._saves, name, self.kernels)
-        saves.locations.add(self._saves.location(self._operator))
+        saves = StraySaves(*shared, self.saves, name, self.kernels)
+        self.saves.ledger(self._operator, name)  # so that its store is swept before any kernel saves
         self._sweeper = Sweeper(*shared, name, self._namespace, self.kernels, self.recorder, saves)
         self._sweeper.set_grace(self._operator.gateway.orphan_grace)
         launcher.tasks.spawn(self._sweeper.run())
@@ -135,7 +135,7 @@ class KernelRegistry:
         _, late = await asyncio.wait(list(map(self._launcher.tasks.spawn, closing)), timeout=EXIT_WAIT)
         if late:
             self._log.warning("eg-proxies exits with %d deletions unconfirmed.", len(late))
-        await asyncio.gather(self._history.flush(2), self._saves.flush(2))
+        await asyncio.gather(self._history.flush(2), self.saves.flush(2))
         self._launcher.tasks.cancel()
         self.reflector.close()
         self._api.close()

@@ -1,6 +1,5 @@
 """Deletes the saves that no kernel will restore, such as those of a gateway that was killed. In doubt, one is kept."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from logging import Logger
@@ -11,11 +10,9 @@ from eg_proxies.kube.gateways import ThisGateway, is_gone
 from eg_proxies.model.types import Clock
 from eg_proxies.saves.file_format import HEADER_SIZE, Header
 from eg_proxies.saves.store import SaveError
-from eg_proxies.saves.stores import Place, SaveStores
-from eg_proxies.sessions.record import StoreError
+from eg_proxies.saves.stores import Ledger, SaveStores, rescue_name, save_of
+from eg_proxies.sessions.record import KernelRecord, StoreError
 from eg_proxies.sessions.store import SessionStore
-
-_OURS = re.compile(r"[^/]+/[0-9a-f]{32}\.save(\.part)?")
 
 
 class StraySaves:
@@ -40,34 +37,39 @@ class StraySaves:
         self._stores = stores
         self._installation = installation
         self._own = own
-        self._since: dict[Place, float] = {}  # when each was first seen to be a stray
-        self.locations: set[str] = set()
+        self._since: dict[tuple[str, str], float] = {}  # when each file was first seen to be a stray
 
     async def sweep(self, grace: float) -> None:
         since, self._since = self._since, {}
-        for location in sorted(self.locations):
+        for ledger in [each for each in self._stores.ledgers.values() if each.installation == self._installation]:
             try:
-                names = await self._stores.at(location).sizes(self._installation)
+                await ledger.refresh()
             except SaveError as error:
                 self._log.debug("eg-proxies could not look for stray saves: %s", error.detail)
                 continue
-            for place in (Place(location, name) for name in names if _OURS.fullmatch(name)):
+            held = {save.name for kernel in self._own.values() for save in kernel.record.saves}
+            for name in [name for name in ledger.files if name not in held and save_of(name)]:
                 with suppress(SaveError, StoreError):
-                    if await self._is_stray(place):
-                        self._since[place] = since.get(place, self._clock())
-                        if self._clock() - self._since[place] >= grace:
-                            await self._stores.at(location).delete(place.name)
-                            self._log.info("eg-proxies deleted the stray save %s/%s.", location, place.name)
+                    if await self._is_stray(ledger, name):
+                        key = ledger.location, name
+                        self._since[key] = since.get(key, self._clock())
+                        if self._clock() - self._since[key] >= grace:
+                            await ledger.delete(name)
+                            self._log.info("eg-proxies deleted the stray save %s/%s.", *key)
 
-    async def _is_stray(self, place: Place) -> bool:
-        held = {kernel.record.save.name for kernel in self._own.values() if kernel.record.save}
-        if place.name.removesuffix(".part") in held | {each.name for each in self._stores.writing}:
-            return False
-        header = Header.decode(await self._stores.at(place.location).read(place.name, 0, HEADER_SIZE))
+    async def _is_stray(self, ledger: Ledger, name: str) -> bool:
+        header = Header.decode(await ledger.store.read(name, 0, HEADER_SIZE))
         owner = header.owner
         if not await is_gone(self._api, owner.address, owner.pod, await self._gateway.identity()):
             return False
-        if self._sessions is None:
-            return not owner.persists  # a store that this gateway cannot read may list it
-        stored = await self._sessions.read(header.kernel_id)
-        return not (stored and stored.record.save and stored.record.save.name == place.name)
+        if self._sessions is None and owner.persists:  # a store that this gateway cannot read may list it
+            return False
+        stored = await self._sessions.read(header.kernel_id) if self._sessions else None
+        holders = (stored, self._own.get(header.kernel_id))
+        is_named = any(self._names(holder.record, name) for holder in holders if holder)
+        return not is_named and save_of(name) not in ledger.writing
+
+    def _names(self, record: KernelRecord, name: str) -> bool:
+        """Whether the record names that save, or the pod that it was rescued from."""
+        is_rescued = name == rescue_name(self._installation, record.user, record.pod_uid)
+        return is_rescued or any(save.name == name for save in record.saves)

@@ -54,6 +54,11 @@ class BucketStore:
         with _failing(), suppress(FileNotFoundError):
             await (await self._opened()).delete_async(name)
 
+    async def size(self, name: str) -> int | None:
+        with _failing(), suppress(FileNotFoundError):
+            return (await (await self._opened()).head_async(name))["size"]
+        return None
+
     async def sizes(self, folder: str) -> dict[str, int]:
         with _failing():
             pages = (await self._opened()).list_async(folder)

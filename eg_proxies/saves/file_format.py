@@ -52,6 +52,12 @@ def stored_size(size: int) -> int:
     return HEADER_SIZE + size + CHECKSUM_SIZE * -(-size // BLOCK_SIZE)
 
 
+def content_size(stored: int) -> int:
+    """The inverse of `stored_size`."""
+    blocks = -(-(stored - HEADER_SIZE) // (BLOCK_SIZE + CHECKSUM_SIZE))
+    return max(0, stored - HEADER_SIZE - CHECKSUM_SIZE * blocks)
+
+
 async def sealed(header: Header, blocks: AsyncIterator[Bytes]) -> AsyncIterator[Bytes]:
     """The chunks of the whole file."""
     yield (head := header.encode())

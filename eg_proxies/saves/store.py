@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from typing import Protocol
 
 from eg_proxies.model.errors import ExpectedError
+from eg_proxies.model.variables import Shortfall
 
 Bytes = bytes | bytearray | memoryview
 
@@ -11,13 +12,23 @@ Bytes = bytes | bytearray | memoryview
 class SaveError(ExpectedError):
     """Why variables could not be saved or restored, as a clause for their user. `detail` is for the operator's log."""
 
-    def __init__(self, why: str, detail: str = "") -> None:
+    shortfall = Shortfall.KERNEL
+
+    def __init__(self, why: str, detail: str = "", shortfall: Shortfall | None = None) -> None:
         super().__init__(why)
         self.detail = detail
+        self.shortfall = shortfall or self.shortfall
+
+    @property
+    def is_stores_fault(self) -> bool:
+        """Whether the store failed or stalled, so that a later attempt may work."""
+        return self.shortfall is Shortfall.STORE and not isinstance(self, SaveLost)
 
 
 class StoreFailure(SaveError):
-    """Only an operator can mend it."""
+    """A fault of the store, which only an operator can mend."""
+
+    shortfall = Shortfall.STORE
 
 
 class SaveLost(StoreFailure):
@@ -26,6 +37,7 @@ class SaveLost(StoreFailure):
 
 STORE_FULL = "the store for saved variables is full"
 STORE_FAILED = "the store for saved variables failed"
+STORE_SILENT = "the store for saved variables did not answer"
 MISSING = "the save is no longer in its store"
 
 
@@ -33,13 +45,16 @@ class SaveStore(Protocol):
     """A name is `<folder>/<file>`. Every method raises StoreFailure."""
 
     async def put(self, name: str, chunks: AsyncIterator[Bytes]) -> None:
-        """That name holds all the chunks, or does not exist."""
+        """Store all the chunks under that name. A failure leaves the name as it was."""
 
     async def read(self, name: str, start: int, size: int) -> Bytes:
         """It returns less if the save ends sooner."""
 
     async def delete(self, name: str) -> None:
         """One that is missing is no error."""
+
+    async def size(self, name: str) -> int | None:
+        """The size of that file, or None if there is none."""
 
     async def sizes(self, folder: str) -> dict[str, int]:
         """By name. It includes what an unfinished `put` has left, under a name that begins with the same."""

@@ -1,26 +1,37 @@
-"""One gateway's stores of saves: which setting names which, how much room each has, and deleting from them."""
+"""One gateway's stores of saves: what each holds, how much room a save has in it, and deleting from it.
+
+No room is ever reserved. Only bytes that have come count, so a kernel that expects much, or stalls, takes nothing from
+another. A store is listed once as a save begins, and the gateway's own writes and deletions are counted from then on.
+
+A save's name is `<installation>/<32 hex digits>.save`. The first half of the digits stands for its user, so that a
+listing shows each user's share.
+"""
 
 import asyncio
+import hashlib
 import math
-import uuid
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from logging import Logger
 from pathlib import Path
 
 from jupyter_core.paths import jupyter_data_dir
 
 from eg_proxies.config.parsing.locations import is_url
-from eg_proxies.config.parsing.quantities import memory_text
 from eg_proxies.config.precedence import Settings
+from eg_proxies.config.settings import GatewaySettings
 from eg_proxies.model.tasks import Tasks, within
 from eg_proxies.saves.bucket import BucketStore
-from eg_proxies.saves.file_format import stored_size
 from eg_proxies.saves.folder import FolderStore
-from eg_proxies.saves.store import STORE_FULL, SaveError, SaveStore, StoreFailure
+from eg_proxies.saves.queue import SaveQueue
+from eg_proxies.saves.store import STORE_SILENT, SaveError, SaveStore, StoreFailure
 
-LEAST_ROOM = 2**14
-DELETE_WAIT = 60.0
+STORE_WAIT = 60.0  # for a listing or a deletion
+DIGITS = 16
+
+_NAME = re.compile(r"([^/]+/[0-9a-f]{32}\.save)((\.[0-9a-f]+)?\.part)?")
 
 
 def default_location(persistence_root: str | None) -> str:
@@ -32,16 +43,89 @@ def open_store(location: str) -> SaveStore:
     return BucketStore(location) if is_url(location) else FolderStore(location)
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where one save goes. Each installation has a folder of its own within the location."""
+def new_name(installation: str, user: str) -> str:
+    return f"{installation}/{_digits(user)}{secrets.token_hex(DIGITS // 2)}.save"
 
-    location: str
-    name: str
+
+def rescue_name(installation: str, user: str, pod_uid: str) -> str:
+    """The name of a drain's save of that pod, which every gateway can work out."""
+    return f"{installation}/{_digits(user)}{_digits(pod_uid)}.save"
+
+
+def save_of(file: str) -> str | None:
+    """The name of the save that this file is, or is an unfinished copy of. None for a file that is not ours."""
+    return match[1] if (match := _NAME.fullmatch(file)) else None
+
+
+def _digits(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:DIGITS]
+
+
+class Ledger:
+    """What one installation's folder in one store holds."""
+
+    def __init__(self, tasks: Tasks, store: SaveStore, location: str, installation: str) -> None:
+        self.store = store
+        self.location = location
+        self.installation = installation
+        self.settings = GatewaySettings()
+        self.files: dict[str, int] = {}  # sizes by name, without those in `writing`
+        self.writing: dict[str, int] = {}  # the bytes so far of each save that this gateway has in hand
+        self.is_known = False  # whether it has ever been listed
+        self._tasks = tasks
+        self._space = math.inf  # what the disk would hold of saves
+        self._listing: asyncio.Task[None] | None = None
+        self._changed: set[str] = set()  # since the listing began
 
     @property
-    def folder(self) -> str:
-        return self.name.partition("/")[0]
+    def used(self) -> int:
+        return sum(self.files.values()) + sum(self.writing.values())
+
+    @property
+    def capacity(self) -> float:
+        return max(0, min(self._space, self.settings.save_store_limit or math.inf))
+
+    def room(self, name: str) -> float:
+        """How large that file may be now: what is left of its user's share of the room that other users leave."""
+        user = name[: len(self.installation) + 1 + DIGITS]
+        own = sum(size for sizes in (self.files, self.writing) for each, size in sizes.items() if each.startswith(user))
+        share = (self.settings.max_save_share or 1) * (self.capacity - (self.used - own))
+        return share - own + self.writing.get(name, 0)
+
+    async def refresh(self) -> None:
+        """List the store. Callers at the same moment share one listing, so a frozen store holds up one thread."""
+        if not self._listing or self._listing.done():
+            self._listing = self._tasks.spawn(self._list())
+        listing = self._listing
+        await asyncio.wait([listing])
+        listing.result()
+
+    @contextmanager
+    def in_hand(self, name: str) -> Iterator[None]:
+        """Count that save by `writing` during the block, and keep the sweep from it."""
+        self.writing[name] = 0
+        try:
+            yield
+        finally:
+            self.writing.pop(name, None)
+            self._changed.add(name)
+
+    async def delete(self, name: str) -> None:
+        await self.store.delete(name)
+        self.files.pop(name, None)
+        self._changed.add(name)
+
+    async def _list(self) -> None:
+        self._changed = set()
+        try:
+            sizes = await within(STORE_WAIT, self.store.sizes(self.installation))
+            self._space = sum(sizes.values()) + await within(STORE_WAIT, self.store.free())
+        except asyncio.TimeoutError:
+            raise StoreFailure(STORE_SILENT, f"{self.location} could not be listed in time") from None
+        newer = self._changed | self.writing.keys()
+        listed = {name: size for name, size in sizes.items() if name not in newer and save_of(name) not in newer}
+        self.files = listed | {name: self.files[name] for name in self._changed if name in self.files}
+        self.is_known = True
 
 
 class SaveStores:
@@ -54,37 +138,30 @@ class SaveStores:
         self._opener = opener
         self._stores: dict[str, SaveStore] = {}
         self._deletions: set[asyncio.Task[None]] = set()
-        self.writing: set[Place] = set()
-
-    def location(self, settings: Settings) -> str:
-        return settings.gateway.save_location or self._default
+        self.ledgers: dict[tuple[str, str], Ledger] = {}  # by location and installation
+        self.queue = SaveQueue(GatewaySettings().max_concurrent_saves)
 
     def at(self, location: str) -> SaveStore:
         if location not in self._stores:
             self._stores[location] = self._opener(location)
         return self._stores[location]
 
-    def new_place(self, settings: Settings, installation: str) -> Place:
-        return Place(self.location(settings), f"{installation}/{uuid.uuid4().hex}.save")
-
-    async def grant(self, place: Place, settings: Settings, written: int) -> tuple[int, str]:
-        """How large that save could be now, and why no larger. Only bytes that have come take room."""
-        store = self.at(place.location)
-        free, sizes = await store.free(), await store.sizes(place.folder)
-        stored = sum(sizes.values())
-        free = min(free, (settings.gateway.save_store_limit or math.inf) - stored) - stored_size(0)
-        if free < LEAST_ROOM and not written:
-            raise StoreFailure(STORE_FULL, f"{place.location} holds {stored} bytes. See save_store_limit, and its disk")
-        most = settings.kernel.max_save_size or 2**62
-        room = int(min(most, written + max(0, free)))
-        return room, "the store has no room for it" if room < most else f"too large: a save holds {memory_text(room)}"
+    def ledger(self, settings: Settings, installation: str) -> Ledger:
+        """The ledger of the store that those settings name. Their bounds hold from now on."""
+        key = settings.gateway.save_location or self._default, installation
+        if key not in self.ledgers:
+            self.ledgers[key] = Ledger(self._tasks, self.at(key[0]), *key)
+        self.ledgers[key].settings = settings.gateway
+        self.queue.places = settings.gateway.max_concurrent_saves
+        return self.ledgers[key]
 
     def discard(self, location: str, name: str) -> None:
-        """In the background. If it fails, the sweep finds the save."""
+        """Delete it in the background. If that fails, the sweep finds it."""
 
         async def delete() -> None:
+            holder = self.ledgers.get((location, name.partition("/")[0])) or self.at(location)
             try:
-                await within(DELETE_WAIT, self.at(location).delete(name))
+                await within(STORE_WAIT, holder.delete(name))
             except (SaveError, asyncio.TimeoutError) as error:
                 why = getattr(error, "detail", "no answer")
                 self._log.warning("eg-proxies could not delete the save %s/%s: %s.", location, name, why)

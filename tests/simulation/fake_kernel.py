@@ -20,6 +20,7 @@ class FakeKernel:
         self.claims = []  # the ids that it has been given while it waited in a pool
         self.memory = 2**20
         self.transfer_time = 0.05  # for a save or a restore
+        self.save_size, self.values, self.modules = 0, {}, set()  # which fake_saves.py explains
         self.listening = None  # for the gateway's stream
         self.streams = []
         self._own_request = None  # the task that runs one of the gateway's

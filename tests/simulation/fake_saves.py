@@ -1,15 +1,38 @@
-"""A store of saves in memory, and a kernel's side of a save and a restore. Its variables are the cells it has run."""
+"""A store of saves in memory, and a kernel's side of a save and a restore.
+
+A kernel's `variables`, the cells that it has run, are saved as one value. A test may give it more:
+
+- `kernel.save_size`: the bytes of a value called `data`. They are real bytes, so keep to some megabytes.
+- `kernel.values`: each `Value` by its name. A new pod loads one only if `kernel.modules` has its module.
+
+All gateways share `world.save_bandwidth`, in bytes a second, and `world.save_capacity`, the bytes of the disk.
+"""
 
 import ast
 import asyncio
 import json
-import math
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 
 from eg_proxies.in_kernel import frames
-from eg_proxies.saves.store import MISSING, STORE_FAILED, SaveLost, StoreFailure
+from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, NotWhole
+from eg_proxies.in_kernel.watchdog import OutOfTime
+from eg_proxies.model.variables import Shortfall
+from eg_proxies.saves.store import MISSING, STORE_FAILED, STORE_FULL, SaveLost, StoreFailure
 
 from .virtual_time import now
+
+CELLS, DATA = "cells", "data"
+PACKET = 2**16  # transfers share the bandwidth in turns of this many bytes
+
+
+@dataclass(frozen=True)
+class Value:
+    size: int = 0
+    is_socket: bool = False  # which no save can hold
+    module: str = ""  # that loading it needs
+    memory_to_save: int = 0  # the least memory limit under which it can be saved
+    memory_to_load: int = 0
 
 
 class SaveStore:
@@ -17,22 +40,29 @@ class SaveStore:
 
     def __init__(self, gateway):
         self._gateway = gateway
+        self._world = gateway.world
         self._files = gateway.world.saves
         self.stalled_until = self.failing_until = 0
 
     async def put(self, name, chunks):
         await self._reach()
+        part = f"{name}.{self._world.counts['put']:x}.part"
+        self._world.counts["put"] += 1
         try:
             async for chunk in chunks:
-                self._files[f"{name}.part"] = self._files.get(f"{name}.part", b"") + chunk
-                await self._reach()
-            self._files[name] = self._files[f"{name}.part"]
+                if len(chunk) > await self.free():
+                    raise StoreFailure(STORE_FULL, shortfall=Shortfall.ROOM)
+                self._files[part] = self._files.get(part, b"") + chunk
+                await self._reach(len(chunk))
+            if part not in self._files:
+                raise StoreFailure(STORE_FAILED)
+            self._files[name] = self._files[part]
         finally:
             if self._gateway.alive:
-                self._files.pop(f"{name}.part", None)
+                self._files.pop(part, None)
 
     async def read(self, name, start, size):
-        await self._reach()
+        await self._reach(size)
         if name not in self._files:
             raise SaveLost(MISSING)
         return self._files[name][start : start + size]
@@ -41,15 +71,21 @@ class SaveStore:
         await self._reach()
         self._files.pop(name, None)
 
+    async def size(self, name):
+        return (await self.sizes("")).get(name)
+
     async def sizes(self, folder):
         await self._reach()
         return {name: len(data) for name, data in self._files.items()}
 
     async def free(self):
-        return math.inf
+        return self._world.save_capacity - sum(map(len, self._files.values()))
 
-    async def _reach(self):
+    async def _reach(self, size=0):
         await asyncio.sleep(max(0.002, self.stalled_until - now()))
+        for start in range(0, size, PACKET):
+            async with self._world.save_link:
+                await asyncio.sleep(min(PACKET, size - start) / self._world.save_bandwidth)
         if now() < self.failing_until or not self._gateway.alive:
             raise StoreFailure(STORE_FAILED)
 
@@ -84,7 +120,7 @@ class StreamEnd:
         await self.fill(head := bytearray(frames.HEAD.size))
         kind, size = frames.HEAD.unpack(head)
         await self.fill(payload := bytearray(size))
-        return kind, json.loads(payload)
+        return kind, None if kind == frames.DATA else json.loads(payload)
 
     async def work_for(self, seconds):
         """As the real code does, it gives up when the gateway hangs up."""
@@ -96,41 +132,127 @@ class StreamEnd:
 async def run_in_kernel(kernel, expressions):
     """The payload of the reply to one of the gateway's own requests."""
     [(entry, code)] = expressions.items()
-    if entry == "listen":
-        kernel.listening = asyncio.get_running_loop().create_future()
-        return {"port": 1, "descriptor": 1}
     arguments = ast.literal_eval(code.rpartition("({}, ")[2][:-1])
+    if entry == "listen":
+        if arguments["is_wanted"]:
+            kernel.listening = asyncio.get_running_loop().create_future()
+        return 1
     if entry == "warm_imports":
         return []
     if entry == "claim":
         kernel.claims.append(arguments["variables"]["KERNEL_ID"])
         return None
-    stream = await kernel.listening
+    stream, ends = await kernel.listening, now() + arguments["seconds"]
     with suppress(ConnectionResetError):
         await stream.fill(bytearray(len(arguments["token"])))
         await stream.work_for(kernel.transfer_time)
-        await (_restore(kernel, stream) if entry == "restore" else _save(kernel, stream, arguments["is_trial"]))
+        await (
+            _restore(kernel, stream, arguments) if entry == "restore" else _Save(kernel, stream, arguments, ends).run()
+        )
     stream.close()
     return None
 
 
-async def _save(kernel, stream, is_trial):
-    data = frames.encode(frames.DATA, kernel.variables) + frames.encode(frames.END, None)
-    await stream.send(frames.encode(frames.ROOM, getattr(kernel, "expected_size", len(data))))
-    await stream.read_frame()
-    await stream.send((b"" if is_trial else data) + _report(kernel))
-    if not is_trial:
-        await stream.read_frame()
-        await asyncio.sleep(30)
+class _Save:
+    """Smallest first, as far as the room and the time go. The cells take no time."""
+
+    def __init__(self, kernel, stream, arguments, ends):
+        self._kernel, self._stream, self._arguments, self._ends = kernel, stream, arguments, ends
+        self._losses = Losses(must_be_whole=arguments["must_be_whole"])
+        self._sent = 0
+
+    async def run(self):
+        try:
+            kept = await self._save()
+        except NotWhole:
+            await self._stream.send(_report({}, [], self._losses.summary()))
+            return
+        await self._stream.send(_report(kept, self._kernel.variables, self._losses.summary()))
+        if not self._arguments["is_trial"]:
+            await self._stream.read_frame()
+            await asyncio.sleep(30)
+
+    async def _save(self):
+        values = self._kernel.values | ({DATA: Value(self._kernel.save_size)} if self._kernel.save_size else {})
+        for name, value in list(values.items()):
+            if error := LeftOut() if value.is_socket else _lacks(value.memory_to_save, self._arguments):
+                self._losses.add([name], "a socket" if value.is_socket else "saving it needs more memory", error)
+                del values[name]
+        size = sum(value.size for value in values.values())
+        self._expected = getattr(self._kernel, "expected_size", size + 1000)
+        await self._ask()
+        await self._send(frames.encode(frames.BEGIN, {"name": CELLS, "cells": self._kernel.variables}))
+        await self._send(frames.encode(frames.DONE, None))
+        kept = {}
+        for name, value in sorted(values.items(), key=lambda pair: pair[1].size):
+            if self._sent + value.size > self._room:
+                self._losses.add([name], self._why_full, NoRoom())
+            elif await self._write(name, value):
+                kept[name] = value
+        await self._send(frames.encode(frames.END, self._losses.summary()))
+        return kept
+
+    async def _write(self, name, value):
+        await self._send(frames.encode(frames.BEGIN, {"name": name, "value": asdict(value)}))
+        for start in range(0, value.size, frames.MAX_PAYLOAD):
+            size = min(frames.MAX_PAYLOAD, value.size - start)
+            if self._sent + size > self._granted and not self._arguments["is_trial"]:
+                await self._ask()
+            if (is_late := now() > self._ends) or self._sent + size > self._room:
+                why, error = ("saving it took too long", OutOfTime()) if is_late else (self._why_full, NoRoom())
+                self._losses.add([name], why, error)
+                await self._send(frames.encode(frames.ABORT, None))
+                return False
+            await self._send(frames.HEAD.pack(frames.DATA, size) + bytes(size))
+        await self._send(frames.encode(frames.DONE, None))
+        return True
+
+    async def _ask(self):
+        await self._stream.send(frames.encode(frames.ROOM, self._expected))
+        _, (self._room, self._granted, self._why_full) = await self._stream.read_frame()
+
+    async def _send(self, data):
+        self._sent += len(data)
+        if not self._arguments["is_trial"]:
+            await self._stream.send(data)
 
 
-async def _restore(kernel, stream):
-    _, variables = await stream.read_frame()
-    await stream.read_frame()
-    kernel.on_restore(variables)
-    kernel.variables = variables
-    await stream.send(_report(kernel))
+async def _restore(kernel, stream, arguments):
+    parts, only, losses = [], arguments["only"], Losses()
+    while (frame := await stream.read_frame())[0] != frames.END:
+        if frame[0] == frames.BEGIN:
+            parts.append(frame[1])
+        elif frame[0] == frames.ABORT:
+            parts.pop()
+    cells, loaded, missing = [] if only else parts[0]["cells"], {}, []
+    for number, part in enumerate(parts[1:], 1):
+        if only and number not in only:
+            continue
+        name, value = part["name"], Value(**part["value"])
+        if name in kernel.values or (name == DATA and kernel.save_size):
+            losses.add([name], f"the name {name} is in use: rename or delete it", LeftOut())
+        elif value.module and value.module not in kernel.modules:
+            losses.add([name], f"module {value.module} is not in the new pod", LeftOut())
+        elif error := _lacks(value.memory_to_load, arguments):
+            losses.add([name], "loading it needs more memory", error)
+        else:
+            loaded[name] = value
+        missing += [number] * (name not in loaded)
+    if only is None:
+        kernel.on_restore(cells)
+    kernel.variables = cells + kernel.variables
+    kernel.values |= {name: value for name, value in loaded.items() if name != DATA}
+    kernel.save_size = loaded[DATA].size if DATA in loaded else kernel.save_size
+    at_save, at_load = frame[1], losses.summary()
+    summary = {key: at_save[key] + at_load[key] for key in ("left_out", "unnamed")}
+    summary |= {"shortfall": at_load["shortfall"] or at_save["shortfall"], "missing": missing}
+    await stream.send(_report(loaded, cells, summary))
 
 
-def _report(kernel):
-    return frames.encode(frames.REPORT, {"count": len(kernel.variables), "size": 1, "left_out": [], "unnamed": 0})
+def _lacks(memory, arguments):
+    return MemoryError() if 0 < arguments["memory_limit"] < memory else None
+
+
+def _report(values, cells, summary):
+    size = 1 + sum(value.size for value in values.values())
+    return frames.encode(frames.REPORT, {"count": len(cells) + len(values), "size": size, **summary})

@@ -23,6 +23,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._now += timeout
         return []
 
+    async def run_in_executor(self, executor, call, *arguments):
+        return call(*arguments)
+
     def _process_events(self, events):
         pass
 

@@ -95,6 +95,7 @@ class World:
         self.counts = Counter()
         self.log = _Log(self)
         self.sessions, self.specs, self.cells, self.saves = {}, {}, {}, {}
+        self.save_bandwidth, self.save_capacity, self.save_link = float("inf"), float("inf"), asyncio.Lock()
         self.history = []
         self.usage = sqlite3.connect(":memory:", isolation_level=None)  # one file, which the replicas share
         schema.migrate(self.usage)

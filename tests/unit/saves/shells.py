@@ -2,28 +2,39 @@
 
 import asyncio
 import json
+import logging
 import os
 import sys
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
-from eg_proxies.manifests.ownership import GatewayIdentity
+from eg_proxies.config.precedence import resolve
+from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.tcp_stream import TcpStream
-from eg_proxies.model.variables import Save
-from eg_proxies.saves.file_format import Header
-from eg_proxies.saves.folder import FolderStore
-from eg_proxies.saves.transfers import Transfer
+from eg_proxies.model.tasks import Tasks
+from eg_proxies.saves.kernel_saves import KernelSaves, Subject
+from eg_proxies.saves.stores import SaveStores, open_store
+from eg_proxies.saves.transfer import Transfer
 
-HEADER = Header("lab/one.save", "kernel", GatewayIdentity("instance", "address", "", False))
+LOG = logging.getLogger(__name__)
+
+
+def stores_in(folder, opener=open_store):
+    return SaveStores(LOG, Tasks(LOG), str(folder / "saves"), opener)
+
+
+def saves_of(stores, user="ada"):
+    return KernelSaves(stores, ThisGateway(None, lambda: "address", None, False), "lab", "kernel", user)
 
 
 class Shell:
     """It is its own transport."""
 
-    def __init__(self, process):
+    def __init__(self, process, folder):
+        self.stores = stores_in(folder)
         self.process = process
         self._requests = asyncio.Queue()
         self.connection = KernelConnection(self._connect, {})
@@ -50,23 +61,27 @@ class Shell:
         reply = await self.connection.ask("shell", "execute_request", {"code": code})
         assert reply.field("status") == "ok", f"{reply.field('error')} in:\n{code}"
 
-    async def save(self, folder, room=2**40, seconds=60, memory_limit=None):
-        async def grant(written):
-            return room, "too large"
+    def pod(self, seconds=60, memory_limit=None, **settings):
+        return Subject(self.connection, "uid", memory_limit, seconds, resolve({}, settings, {}).checked())
 
-        store = FolderStore(str(folder))
-        await store.free()
-        return await Transfer(self.connection, seconds, memory_limit).save(store, HEADER, grant, lambda _: True)
+    async def save(self, must_be_whole=False, **limits):
+        """Returns the save, if there is one, and its variables. The shell carries on."""
+        made = [None]
 
-    async def trial(self):
-        async def grant(written):
-            return 2**40, ""
+        async def commit(save, variables):
+            made.append(save)
+            return True
 
-        return await Transfer(self.connection, 60, None).trial(grant)
+        with patch.object(Transfer, "keep_waiting"):
+            variables = await saves_of(self.stores).save(self.pod(**limits), must_be_whole=must_be_whole, commit=commit)
+        return made[-1], variables
 
-    async def restore(self, folder, size, seconds=60, memory_limit=None):
-        save = Save(str(folder), HEADER.name, size)
-        return await Transfer(self.connection, seconds, memory_limit).restore(FolderStore(str(folder)), save, "kernel")
+    async def trial(self, **limits):
+        return await saves_of(self.stores).trial(self.pod(**limits))
+
+    async def restore(self, save, only=None, **limits):
+        variables, self.missing = await saves_of(self.stores).restore(self.pod(**limits), save, only)
+        return variables
 
 
 @asynccontextmanager
@@ -80,7 +95,7 @@ async def shell(folder, **env):
         cwd=folder,
         env=os.environ | {"IPYTHONDIR": str(folder / ".ipython"), "OPENBLAS_NUM_THREADS": "1"} | env,
     )
-    made = Shell(process)
+    made = Shell(process, folder)
     try:
         yield made
     finally:
@@ -94,7 +109,6 @@ async def woken(folder, code, between=lambda: None, **limits):
     """Yields a shell that has restored what `code` made in another, and what its user would be told."""
     async with shell(folder) as first, shell(folder) as second:
         await first.run(code)
-        saved = await first.save(folder / "saves", **limits)
+        second.saved, _ = await first.save(**limits)
         between()
-        loaded = await second.restore(folder / "saves", saved.size, limits.get("seconds", 60))
-        yield second, replace(saved, count=loaded.count, left_out=saved.left_out + loaded.left_out)
+        yield second, await second.restore(second.saved, seconds=limits.get("seconds", 60))

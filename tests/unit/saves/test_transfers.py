@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from eg_proxies.model.variables import Save
 from eg_proxies.saves.file_format import BLOCK_SIZE, DAMAGED, HEADER_SIZE
 from eg_proxies.saves.store import MISSING, SaveError
 
 from ..builders import MIB
-from .shells import HEADER, shell, woken
+from .shells import shell, woken
 
 HANGS = "import time\nclass Hangs:\n def __reduce__(self): time.sleep(600)\n"
 
@@ -23,9 +24,9 @@ async def test_the_notebooks_setup_comes_back_and_the_old_pods_own_variables_do_
             "os.environ['TOKEN'] = 'é'; del os.environ['DROPPED']\ndef f(): return 'source'"
         )
         await first.run("random.seed(1); count = get_ipython().execution_count")
-        saved = await first.save(tmp_path / "saves")
+        saved, _ = await first.save()
         (tmp_path / "work").rmdir()
-        await second.restore(tmp_path / "saves", saved.size)
+        await second.restore(saved)
         await second.run(
             "assert get_ipython().execution_count == count + 1 and In[2].startswith('random.seed')\n"
             "assert os.getcwd().endswith('/work') and sys.path[0] == '/mine'\n"
@@ -42,10 +43,10 @@ async def test_it_leaves_no_name_module_descriptor_or_limit_behind(tmp_path):
     )
     async with shell(tmp_path) as kernel:
         await kernel.run(f"import os, sys, resource, signal\nos.before = {state}")
-        saved = await kernel.save(tmp_path / "saves", memory_limit=2**40)
-        await kernel.restore(tmp_path / "saves", saved.size)
+        saved, told = await kernel.save(memory_limit=2**40)
+        await kernel.restore(saved)
         await kernel.run(f"assert os.before == {state}")
-    assert saved.count == 0
+    assert told.count == 0
 
 
 async def test_a_module_that_is_gone_costs_only_the_variables_that_need_it(tmp_path):
@@ -69,9 +70,9 @@ async def test_a_value_that_hangs_in_saving_or_in_loading_costs_no_other(tmp_pat
 
 async def test_over_the_size_the_largest_go_and_what_is_shared_counts_once(tmp_path):
     code = "huge = b'x' * 9 * 2**20; large = bytearray(3 * 2**20); holder = [large]; alias = large; small = 1"
-    async with woken(tmp_path, code, room=4 * MIB) as (kernel, told):
+    async with woken(tmp_path, code, max_save_size="4Mi") as (kernel, told):
         await kernel.run("assert holder[0] is large is alias and small == 1")
-    assert (told.left_out, not told.is_whole, told.count) == ((("huge", "too large"),), True, 4)
+    assert (told.left_out, not told.is_whole, told.count) == ((("huge", "too large: a save holds 4Mi"),), True, 4)
     assert 3 * MIB < told.size < 4 * MIB
 
 
@@ -121,7 +122,7 @@ async def test_many_names_are_counted_past_the_first_twenty(tmp_path):
 async def test_cancelling_a_save_frees_the_kernel_and_leaves_no_file(tmp_path):
     async with shell(tmp_path) as kernel:
         await kernel.run(f"{HANGS}Hangs.__reduce__ = lambda self: (open('began', 'w'), time.sleep(600))\nx = Hangs()")
-        saving = asyncio.ensure_future(kernel.save(tmp_path / "saves", seconds=3600))
+        saving = asyncio.ensure_future(kernel.save(seconds=3600))
         while not (tmp_path / "began").exists():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         saving.cancel()
@@ -148,19 +149,20 @@ def flip(position):
 async def test_bytes_that_are_not_as_they_were_written_are_refused(tmp_path, damage, why):
     async with shell(tmp_path) as kernel:
         await kernel.run("data = b'x' * 5 * 2**20")
-        saved, file = await kernel.save(tmp_path / "saves"), tmp_path / "saves" / HEADER.name
+        saved, _ = await kernel.save()
+        file = tmp_path / "saves" / saved.name
         assert [stat.S_IMODE(each.stat().st_mode) for each in (file, *file.parents[:2])] == [0o600, 0o700, 0o700]
         file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
         with pytest.raises(SaveError, match=why):
-            await kernel.restore(tmp_path / "saves", saved.size)
+            await kernel.restore(saved)
 
 
 async def test_a_save_of_format_version_1_opens_whole(tmp_path):
     """The fixture is never made again. It holds code for Python 3.11, which another version must name and not run."""
     (tmp_path / "lab").mkdir()
-    shutil.copy(Path(__file__).parents[1] / "fixtures/variables-v1.save", file := tmp_path / HEADER.name)
+    shutil.copy(Path(__file__).parents[1] / "fixtures/variables-v1.save", file := tmp_path / "lab/one.save")
     async with shell(tmp_path) as kernel:
-        told = await kernel.restore(tmp_path, file.stat().st_size - HEADER_SIZE - 4)
+        told = await kernel.restore(Save(str(tmp_path), "lab/one.save", file.stat().st_size - HEADER_SIZE - 4))
         await kernel.run("import sys\nassert part.base is array and held[0] is array and error.args == (1,)")
         await kernel.run("assert os.environ['SAVED'] == '1' and objects[0] is held")
         await kernel.run("rate = 5\nassert Fee().get() == closure() == 5 if sys.version_info[:2] == (3, 11) else True")

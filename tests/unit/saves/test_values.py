@@ -174,8 +174,7 @@ KEPT = {
 LEFT_OUT = {
     "conn": ("import socket; conn = socket.socket()", "a socket"),
     "rows": ("rows = (n for n in range(3))", "a generator"),
-    "written": ("with open('out.txt', 'w') as written: written.write('mine')", "a file"),
-    "reading": ("reading = open('out.txt')", "a file"),
+    "reading": ("with open('out.txt', 'w') as closed: closed.write('mine')\nreading = open('out.txt')", "a file"),
     "logs": ("logs = {'file': open('out.txt', 'a')}", "holds a file"),
     "lock": ("import threading; lock = threading.Lock()", "a lock"),
     "database": ("import sqlite3; database = sqlite3.connect(':memory:')", "a sqlite3.Connection"),
@@ -197,8 +196,8 @@ async def notebook(tmp_path_factory):
     folder = tmp_path_factory.mktemp("values")
     code = "\n".join(before for before, _ in (*KEPT.values(), *LEFT_OUT.values()))
     async with woken(folder, code) as (second, told), shell(folder) as third:
-        again = await second.save(folder / "again")
-        assert not again.left_out + (await third.restore(folder / "again", again.size)).left_out
+        again, _ = await second.save()
+        assert not (await third.restore(again)).left_out
         yield (second, third), dict(told.left_out), folder
 
 

@@ -1,0 +1,193 @@
+"""One kernel's way to save its variables and to restore them. It is all that `kernel/` needs of this package.
+
+A save is *whole* if it has no failure and no shortfall. A value that no save could hold, such as a socket, is named in
+`left_out` and is no shortfall. A file has its final name only once it is complete, and says itself what it left out.
+
+Every call raises SaveError, and enforces its subject's `seconds`. The caller interrupts a running cell beforehand, and
+watches for the pod's death. Cancelling a call frees the kernel.
+
+`transfer.py` has the conversation with the kernel, `stores.py` the room, and `queue.py` the order of saves.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import dataclass, replace
+
+from eg_proxies.config.parsing.durations import duration_label
+from eg_proxies.config.parsing.quantities import memory_text
+from eg_proxies.config.precedence import Settings
+from eg_proxies.kube.gateways import ThisGateway
+from eg_proxies.kube.retries import persistently
+from eg_proxies.messaging.connection import KernelConnection
+from eg_proxies.model.tasks import within
+from eg_proxies.model.variables import Save, Shortfall, Variables
+from eg_proxies.saves.file_format import Header, content_size, stored_size
+from eg_proxies.saves.store import STORE_FULL, STORE_SILENT, SaveError, StoreFailure
+from eg_proxies.saves.stores import Ledger, SaveStores, new_name, rescue_name
+from eg_proxies.saves.transfer import NotWhole, Transfer
+
+TRIAL_STORE_WAIT = 2.0  # a person is waiting
+FIND_WAIT = 20.0
+MIN_ROOM = 2**14  # less would not hold the notebook's setup
+MAX_ROOM = 2**60
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The pod that is saved or restored into, and the time that this may take."""
+
+    connection: KernelConnection
+    pod_uid: str
+    memory_limit: int | None
+    seconds: float
+    settings: Settings
+
+
+class KernelSaves:
+    def __init__(self, stores: SaveStores, gateway: ThisGateway, installation: str, kernel_id: str, user: str) -> None:
+        self._stores = stores
+        self._gateway = gateway
+        self._installation = installation
+        self._kernel_id = kernel_id
+        self._user = user
+        self._transfer: Transfer | None = None
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """The bytes done and expected, of what is going on now. Both are 0 until that is known."""
+        return (self._transfer.done, self._transfer.expected) if self._transfer else (0, 0)
+
+    def turn(self, *, is_drain: bool) -> AbstractAsyncContextManager[None]:
+        """Wait for one of the gateway's places for saves, and hold it for the block."""
+        return self._stores.queue.turn(self._user, is_drain=is_drain)
+
+    async def trial(self, pod: Subject) -> Variables:
+        """Say what a save would keep now, and store nothing. A store that fails or is slow is the shortfall STORE."""
+        ledger, store_is_well = self._stores.ledger(pod.settings, self._installation), False
+
+        async def room(written: int) -> tuple[int, str]:
+            nonlocal store_is_well
+            try:
+                await within(TRIAL_STORE_WAIT, ledger.refresh())
+            except (SaveError, asyncio.TimeoutError):
+                return MAX_ROOM, ""
+            store_is_well = True
+            return _room(ledger, new_name(self._installation, self._user), pod.settings)
+
+        with self._transferring(pod, "save_timeout") as transfer:
+            variables = await transfer.trial(room)
+        return variables if store_is_well else replace(variables, shortfall=Shortfall.STORE)
+
+    async def save(
+        self, pod: Subject, *, must_be_whole: bool, commit: Callable[[Save, Variables], Awaitable[bool]]
+    ) -> Variables:
+        """Store the variables, and await `commit` while the kernel runs nothing. That has no bound on its time.
+
+        If `commit` returns True, the kernel waits to be killed. Otherwise the file is deleted, and the kernel is freed.
+        With `must_be_whole`, the first shortfall ends the save: nothing is stored, and `commit` is not called.
+        """
+        ledger = self._stores.ledger(pod.settings, self._installation)
+        name, is_committed = new_name(self._installation, self._user), False
+        with ledger.in_hand(name), self._transferring(pod, "save_timeout") as transfer:
+            try:
+                save, variables = await self._write(transfer, ledger, name, pod.settings, must_be_whole=must_be_whole)
+                if is_committed := await commit(save, variables):
+                    await transfer.keep_waiting()
+            except NotWhole as error:
+                return error.variables
+            finally:
+                if transfer.done and not is_committed:
+                    self._stores.discard(ledger.location, name)
+        return variables
+
+    async def rescue(self, pod: Subject) -> tuple[Save, Variables]:
+        """Store as much as fits the time of a pod that is being taken away. The kernel then waits to be killed.
+
+        A failure deletes no complete file, since another gateway may have rescued the same pod.
+        """
+        ledger = self._stores.ledger(pod.settings, self._installation)
+        name = rescue_name(self._installation, self._user, pod.pod_uid)
+        with ledger.in_hand(name), self._transferring(pod, "all the time that the pod had left") as transfer:
+            rescued = await self._write(transfer, ledger, name, pod.settings, must_be_whole=False)
+            await transfer.keep_waiting()
+        return rescued
+
+    async def find_rescued(self, pod_uid: str, settings: Settings) -> Save | None:
+        """Find the complete save that any gateway's `rescue` has made of that pod."""
+        ledger = self._stores.ledger(settings, self._installation)
+        name = rescue_name(self._installation, self._user, pod_uid)
+        try:
+            size = await within(FIND_WAIT, ledger.store.size(name))
+        except asyncio.TimeoutError:
+            raise StoreFailure(STORE_SILENT, f"{ledger.location} did not say whether it has {name}") from None
+        return None if size is None else Save(ledger.location, name, content_size(size))
+
+    async def restore(
+        self, pod: Subject, save: Save, only: tuple[int, ...] | None = None
+    ) -> tuple[Variables, tuple[int, ...]]:
+        """Load the save. Returns what came back, with all that is missing, and the parts that did not load.
+
+        Without `only` the kernel must be new, and must be replaced after a failure. With it the kernel may be in use:
+        it loads those parts, or every variable if there are none, and changes no bound name and none of the setup.
+
+        It fails for time only when nothing has moved for `seconds`. The error then says whether the store was at fault.
+        """
+        with self._transferring(pod, "save_timeout") as transfer:
+            variables, missing = await transfer.restore(self._stores.at(save.location), save, self._kernel_id, only)
+        return replace(variables, is_restored=True), missing
+
+    def discard(self, save: Save) -> None:
+        """Delete it in the background."""
+        self._stores.discard(save.location, save.name)
+
+    @contextmanager
+    def _transferring(self, pod: Subject, bound: str) -> Iterator[Transfer]:
+        too_slow = f"that took longer than {duration_label(max(1, round(pod.seconds)))} ({bound})"
+        transfer = self._transfer = Transfer(pod.connection, pod.seconds, pod.memory_limit, too_slow)
+        try:
+            yield transfer
+        finally:
+            self._transfer = None
+            transfer.close()
+
+    async def _write(
+        self, transfer: Transfer, ledger: Ledger, name: str, settings: Settings, *, must_be_whole: bool
+    ) -> tuple[Save, Variables]:
+        async def header() -> Header:
+            return Header(name, self._kernel_id, await persistently()(self._gateway.identity))
+
+        async def room(written: int) -> tuple[int, str]:
+            if not written:
+                await ledger.refresh()
+                if ledger.room(name) < MIN_ROOM:
+                    held = f"{ledger.location} holds {ledger.used} of {ledger.capacity:.0f} bytes"
+                    raise StoreFailure(STORE_FULL, f"{held}. See save_store_limit and max_save_share", Shortfall.ROOM)
+            ledger.writing[name] = stored_size(written)
+            return _room(ledger, name, settings)
+
+        variables = await transfer.save(ledger.store, header, room, must_be_whole=must_be_whole)
+        ledger.files[name], ledger.writing[name] = stored_size(transfer.done), 0
+        return Save(ledger.location, name, transfer.done), variables
+
+
+def with_losses_of(saved: Variables, restored: Variables) -> Variables:
+    """Add what a save left out to the result of its first restore, unless the file itself has said so."""
+    if set(saved.left_out) <= set(restored.left_out):
+        return restored
+    left_out, unnamed = saved.left_out + restored.left_out, saved.unnamed + restored.unnamed
+    return replace(restored, left_out=left_out, unnamed=unnamed, shortfall=restored.shortfall or saved.shortfall)
+
+
+def _room(ledger: Ledger, name: str, settings: Settings) -> tuple[int, str]:
+    """How many bytes that save could hold now, and why no more."""
+    room, bound = content_size(int(min(ledger.room(name), MAX_ROOM))), settings.kernel.max_save_size or math.inf
+    if room < bound:
+        return room, "the store has no room for it"
+    return int(bound), f"too large: a save holds {_size_text(int(bound))}"
+
+
+def _size_text(size: int) -> str:
+    text = memory_text(size)
+    return f"{text} bytes" if text.isdigit() else text

@@ -1,0 +1,279 @@
+"""The gateway's side of one conversation with `in_kernel`: a trial, a save or a restore.
+
+A first request makes the kernel listen, and a second runs its side. The bytes then flow over a connection of their own,
+straight into the blocks that are stored. The kernel's side ends when that connection closes, which frees the kernel.
+A user can make their kernel say anything, so only what has the right shape is believed.
+"""
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any, TypeVar
+
+from eg_proxies.in_kernel import frames
+from eg_proxies.messaging.connection import KernelConnection, Stream
+from eg_proxies.messaging.kernel_code import CANNOT, KernelCodeError, printable, run_in_kernel, start_in_kernel
+from eg_proxies.messaging.message import PROBE_PREFIX
+from eg_proxies.model.tasks import unless
+from eg_proxies.model.types import Json
+from eg_proxies.model.variables import Save, Shortfall, Variables
+from eg_proxies.saves.file_format import BLOCK_SIZE, DAMAGED, Header, sealed, verified
+from eg_proxies.saves.store import STORE_SILENT, Bytes, SaveError, SaveLost, SaveStore, StoreFailure
+
+T = TypeVar("T")
+
+KERNEL_SHARE = 0.8  # of the time. The kernel then leaves out the rest, so that what it has sent can still be stored.
+# A kernel may send this part of the room before it asks again, so that saves at the same moment see each other grow.
+STEPS, MIN_STEP, MAX_STEP = 16, 2 * frames.MAX_PAYLOAD, 64 * 2**20
+MAX_SMALL_FRAMES, SMALL_FRAME = 500_000, 2**14  # a variable takes three frames
+MAX_NAMED = 40  # of those left out at a save and at its restore together
+MAX_WORDS = 200
+
+NO_ANSWER = "the kernel stopped answering"
+_KERNELS_SHORTFALLS = (Shortfall.ROOM, Shortfall.TIME, Shortfall.MEMORY)
+
+# Takes the bytes that have come. Returns how large the save could be now, and the reason for leaving out more.
+Room = Callable[[int], Awaitable[tuple[int, str]]]
+
+
+class NotWhole(SaveError):
+    """The kernel has given up a save that had to be whole."""
+
+    def __init__(self, variables: Variables) -> None:
+        super().__init__("they could not all be saved", shortfall=variables.shortfall)
+        self.variables = variables
+
+
+class Transfer:
+    """Call one of `trial`, `save` and `restore`, and then `close`. Each enforces `seconds`, and raises SaveError."""
+
+    def __init__(self, connection: KernelConnection, seconds: float, memory_limit: int | None, too_slow: str) -> None:
+        self._connection = connection
+        self._seconds = seconds
+        self._memory_limit = memory_limit
+        self._too_slow = too_slow  # the clause for running out of time
+        self._clock = asyncio.get_running_loop().time
+        self._deadline = self._clock() + seconds
+        self._token = secrets.token_hex(16)
+        self._stream: Stream | None = None
+        self._has_spoken = False  # whether the kernel's side has sent anything
+        self._store_awaited: float | None = None  # since when
+        self._first_asked: float | None = None  # for room
+        self._is_paced = False
+        self.done = self.expected = 0  # bytes
+
+    async def trial(self, room: Room) -> Variables:
+        async def talk() -> Variables:
+            await self._answer(room, await self._read_frame(frames.ROOM))
+            return _variables(await self._read_frame(frames.REPORT))
+
+        return await self._converse("save", {"is_trial": True, "must_be_whole": False}, talk)
+
+    async def save(
+        self, store: SaveStore, header: Callable[[], Awaitable[Header]], room: Room, *, must_be_whole: bool
+    ) -> Variables:
+        """Store the file. The kernel then runs nothing until `close`, or after `keep_waiting` until it is killed."""
+
+        async def talk() -> Variables:
+            granted = await self._answer(room, await self._read_frame(frames.ROOM))
+            head = await header()
+            with self._awaiting_store():
+                await store.put(head.name, sealed(head, self._blocks(room, granted)))
+            return _variables(await self._read_frame(frames.REPORT))
+
+        self._is_paced = not must_be_whole
+        arguments, share = {"is_trial": False, "must_be_whole": must_be_whole}, 1 if must_be_whole else KERNEL_SHARE
+        return await self._converse("save", arguments, talk, self._connection.saving_prefix, share)
+
+    async def keep_waiting(self) -> None:
+        with suppress(SaveError):  # a kernel that has died runs nothing either
+            await self._send(frames.encode(frames.KEEP_WAITING, None))
+
+    async def restore(
+        self, store: SaveStore, save: Save, kernel_id: str, only: tuple[int, ...] | None
+    ) -> tuple[Variables, tuple[int, ...]]:
+        """Load the save. It may take any time in all, since `seconds` begins again whenever a block has moved."""
+
+        async def talk() -> Json:
+            async with aclosing(verified(store, save, kernel_id)) as blocks:
+                while self.done < save.size:
+                    self._deadline = self._clock() + self._seconds
+                    with self._awaiting_store():
+                        block = await anext(blocks)
+                    self._deadline = self._clock() + self._seconds
+                    await self._send(block)
+                    self.done += len(block)
+            self._deadline = self._clock() + self._seconds
+            report: Json = await self._read_frame(frames.REPORT)
+            return report
+
+        if not save.size:
+            raise SaveLost(DAMAGED)
+        self.expected, self._too_slow = save.size, ""
+        arguments = {"seconds": self._seconds * KERNEL_SHARE, "save": save.name, "only": only and list(only)}
+        variables = _variables(report := await self._converse("restore", arguments, talk))
+        missing = report.get("missing")
+        if not isinstance(missing, list) or not all(map(_is_count, missing)):
+            raise SaveError(NO_ANSWER, "its report has the wrong shape")
+        return variables, tuple(missing)
+
+    def close(self) -> None:
+        """Free the kernel, and the port that it may have opened for nothing."""
+        if self._stream:
+            self._stream.close()
+        if not self._has_spoken:
+            start_in_kernel(self._connection, "listen", {"token": self._token, "is_wanted": False})
+
+    async def _converse(
+        self,
+        entry: str,
+        arguments: Json,
+        talk: Callable[[], Coroutine[Any, Any, T]],
+        prefix: str = PROBE_PREFIX,
+        share: float = KERNEL_SHARE,
+    ) -> T:
+        async def converse() -> T:
+            port = await run_in_kernel(self._connection, "listen", {"token": self._token, "is_wanted": True}, prefix)
+            if not isinstance(port, int) or not 0 < port < 2**16:
+                raise SaveError(CANNOT)
+            with _kernels_fault():
+                self._stream = await self._connection.transport.open_stream(port)
+            await self._send(self._token.encode())
+            seconds = share * (self._deadline - self._clock())
+            given = {"token": self._token, "seconds": seconds, "memory_limit": self._memory_limit or 0, **arguments}
+            return await unless(talk(), run_in_kernel(self._connection, entry, given, prefix))
+
+        try:
+            return await unless(converse(), self._watch_time())
+        except KernelCodeError as error:
+            raise SaveError(str(error)) from None
+
+    async def _watch_time(self) -> None:
+        """Raise at the deadline, and blame whoever was being waited for."""
+        deadline = None
+        while deadline != self._deadline:
+            deadline = self._deadline
+            await asyncio.sleep(deadline - self._clock())
+        if self._store_awaited is not None and self._clock() - self._store_awaited > self._seconds / 2:
+            raise StoreFailure(STORE_SILENT, f"nothing moved for {self._clock() - self._store_awaited:.0f} s")
+        if self._stream and self._too_slow:
+            raise SaveError(self._too_slow, shortfall=Shortfall.TIME)
+        raise SaveError(NO_ANSWER, f"it was given {self._seconds:.0f} s")
+
+    @contextmanager
+    def _awaiting_store(self) -> Iterator[None]:
+        self._store_awaited = self._clock()
+        yield
+        self._store_awaited = None
+
+    async def _answer(self, room: Room, expected: Any) -> int:
+        """Answer the kernel's request for room. Returns how far it may go before it has to ask again."""
+        if not _is_count(expected):
+            raise SaveError(NO_ANSWER, "it asked for no number of bytes")
+        with self._awaiting_store():
+            most, why_full = await room(self.done)
+        step = min(MAX_STEP, (most - self.done) // STEPS)
+        if self._is_paced:  # so that what is on its way when the kernel's share of the time ends can still be stored
+            self._first_asked = self._first_asked or self._clock()
+            rate = self.done / max(self._clock() - self._first_asked, 1e-3)
+            step = min(step, int(rate * self._seconds * (1 - KERNEL_SHARE) / 4))
+        granted = min(most, self.done + max(MIN_STEP, step))
+        await self._send(frames.encode(frames.ROOM, [most, granted, why_full]))
+        self.expected = min(expected, most)
+        return granted
+
+    async def _blocks(self, room: Room, granted: int) -> AsyncIterator[Bytes]:
+        """The kernel's frames, up to the one that ends the save. Each is read straight into its block."""
+        block = memoryview(bytearray(min(self.expected + frames.CLOSING_ROOM, BLOCK_SIZE)))
+        filled, small_frames, kind, self._store_awaited = 0, 0, b"", None
+        while kind != frames.END:
+            kind, size = await self._read_head()
+            small_frames += size < SMALL_FRAME
+            if small_frames > MAX_SMALL_FRAMES + self.done // SMALL_FRAME:
+                raise SaveError(NO_ANSWER, "it sent too many small frames")
+            if kind not in frames.SAVED_KINDS:
+                granted = await self._answer(room, await self._read_payload(frames.ROOM, kind, size))
+                continue
+            head, left = frames.HEAD.pack(kind, size), frames.HEAD.size + size
+            if self.done + left > granted + frames.CLOSING_ROOM:
+                raise SaveError(NO_ANSWER, "it sent more than it had room for")
+            while left:
+                if filled == BLOCK_SIZE:
+                    with self._awaiting_store():
+                        yield block
+                    block, filled = memoryview(bytearray(BLOCK_SIZE)), 0
+                elif filled == len(block):  # the first, of a save that has outgrown its estimate
+                    block = memoryview(bytearray(block).ljust(BLOCK_SIZE))
+                target = block[filled : filled + (len(head) or left)]
+                if head:
+                    target[:], head = head[: len(target)], head[len(target) :]
+                else:
+                    await self._fill(target)
+                filled, left, self.done = filled + len(target), left - len(target), self.done + len(target)
+            self.expected = max(self.expected, self.done)
+        self._store_awaited = self._clock()
+        yield block[:filled]
+
+    async def _read_frame(self, wanted: bytes) -> Any:
+        return await self._read_payload(wanted, *await self._read_head())
+
+    async def _read_head(self) -> tuple[bytes, int]:
+        await asyncio.sleep(0)  # a kernel that sends as fast as we read must not keep the event loop
+        await self._fill(memoryview(head := bytearray(frames.HEAD.size)))
+        self._has_spoken = True
+        kind, size = frames.HEAD.unpack(head)
+        if not 0 < size <= frames.MAX_PAYLOAD:
+            raise SaveError(NO_ANSWER, f"it sent a frame of {size} bytes")
+        return kind, size
+
+    async def _read_payload(self, wanted: bytes, kind: bytes, size: int) -> Any:
+        await self._fill(memoryview(payload := bytearray(size)))
+        try:
+            content = json.loads(payload)
+        except (ValueError, RecursionError):
+            raise SaveError(NO_ANSWER, "it sent a frame that is not JSON") from None
+        if kind == wanted:
+            return content
+        if kind == frames.REPORT and not self._is_paced and (variables := _variables(content)).shortfall:
+            raise NotWhole(variables)
+        raise SaveError(NO_ANSWER, f"it sent a frame of kind {kind!r}")
+
+    async def _send(self, data: Bytes) -> None:
+        assert self._stream
+        with _kernels_fault():
+            await self._stream.send(data)
+
+    async def _fill(self, target: memoryview) -> None:
+        assert self._stream
+        with _kernels_fault():
+            await self._stream.fill(target)
+
+
+@contextmanager
+def _kernels_fault() -> Iterator[None]:
+    """Name the kernel for an error of its connection, which a store would take for its own."""
+    try:
+        yield
+    except (OSError, asyncio.TimeoutError) as error:
+        raise SaveError(NO_ANSWER, repr(error)) from None
+
+
+def _variables(report: object) -> Variables:
+    match report:
+        case {"count": count, "size": size, "left_out": [*named], "unnamed": more, "shortfall": lacked} if all(
+            map(_is_count, (count, size, more))
+        ) and lacked in (None, *_KERNELS_SHORTFALLS):
+            pairs = (pair for pair in named[:MAX_NAMED] if isinstance(pair, list) and len(pair) == 2)
+            left_out = tuple((_words(name), _words(why)) for name, why in pairs)
+            return Variables(count, size, left_out, more, shortfall=lacked and Shortfall(lacked))
+    raise SaveError(NO_ANSWER, "its report has the wrong shape")
+
+
+def _is_count(number: object) -> bool:
+    return isinstance(number, int) and 0 <= number < 2**63
+
+
+def _words(text: object) -> str:
+    return printable(text[:MAX_WORDS]) if isinstance(text, str) else "?"
