@@ -7,6 +7,7 @@ import linecache
 import os
 import random
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -99,19 +100,32 @@ def held_objects(shell: Any) -> dict[str, dict[int, Any]]:
     return held
 
 
+def still_held(shell: Any, save: str) -> dict[int, Any]:
+    """Those of one save, with the weak references followed."""
+    pairs = (
+        (n, each() if type(each) is weakref.ref else each) for n, each in held_objects(shell).get(save, {}).items()
+    )
+    return {number: value for number, value in pairs if value is not None}
+
+
 def _read_held(shell: Any) -> dict[str, dict[int, str]]:
     hidden = shell.user_ns_hidden
     names = {id(value): name for name, value in list(shell.user_ns.items()) if hidden.get(name) is not value}
     return {
-        save: {number: names[id(value)] for number, value in objects.items() if id(value) in names}
-        for save, objects in held_objects(shell).items()
-        if objects
+        save: {number: names[id(value)] for number, value in still_held(shell, save).items() if id(value) in names}
+        for save in held_objects(shell)
     }
 
 
 def _write_held(shell: Any, saves: dict[str, dict[int, str]]) -> None:
+    """Hold weakly what can be, since that save may be gone by now, and `del` must then free the memory."""
     for save, names in saves.items():
-        held_objects(shell)[save] = {n: shell.user_ns[name] for n, name in names.items() if name in shell.user_ns}
+        for number, name in names.items():
+            if name in shell.user_ns:
+                value = shell.user_ns[name]
+                with suppress(TypeError):
+                    value = weakref.ref(value)
+                held_objects(shell).setdefault(save, {})[number] = value
 
 
 # The names are part of the saved format. Variables may need the first group in order to load.

@@ -11,6 +11,7 @@ from typing import Any
 
 HEAD = struct.Struct("!cI")
 MAX_PAYLOAD = 2**20
+MIN_RATE = 20e6  # bytes a second. A save that must be whole, and is at least this quick, never runs out of time.
 CLOSING_ROOM = 2**15  # what the frames that end a part and the save may take beyond the room
 
 # A save is a sequence of parts, and then END. A part is BEGIN, the DATA of one pickle, and DONE or ABORT.

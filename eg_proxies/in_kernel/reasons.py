@@ -54,7 +54,7 @@ class Losses:
     """What was left out and why, and the first thing that fell short. A value's own nature is no shortfall."""
 
     def __init__(self, *, must_be_whole: bool = False) -> None:
-        self._must_be_whole = must_be_whole
+        self.must_be_whole = must_be_whole
         self._reasons: dict[str, str] = {}
         self._shortfall: str | None = None
 
@@ -62,7 +62,7 @@ class Losses:
         self._reasons.update(dict.fromkeys(names, why))
         shortfalls = {MemoryError: "memory", OutOfTime: "time", NoRoom: "room"}
         self._shortfall = self._shortfall or shortfalls.get(type(error))
-        if self._shortfall and self._must_be_whole:
+        if self._shortfall and self.must_be_whole:
             raise NotWhole
 
     def summary(self) -> dict[str, Any]:

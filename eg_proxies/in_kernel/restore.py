@@ -19,7 +19,7 @@ from typing import Any
 from IPython import get_ipython
 
 from eg_proxies.in_kernel import frames
-from eg_proxies.in_kernel.environment import AFTER_VARIABLES, BEFORE_VARIABLES, held_objects
+from eg_proxies.in_kernel.environment import AFTER_VARIABLES, BEFORE_VARIABLES, held_objects, still_held
 from eg_proxies.in_kernel.frames import Channel, Disconnected, encode
 from eg_proxies.in_kernel.module_objects import live_object
 from eg_proxies.in_kernel.reasons import MAX_NAME, LeftOut, Losses, why_not_loaded
@@ -78,7 +78,7 @@ class Restoration:
         self._watchdog = watchdog
         self._save = save
         self._is_late, self._only = only is not None, set(only or ())
-        self._shared: dict[int, Any] = dict(held_objects(shell).get(save, {})) if self._is_late else {}
+        self._shared: dict[int, Any] = still_held(shell, save) if self._is_late else {}
         self._lost: dict[range, BaseException] = {}  # the numbers of each shared part that did not load, and why
         self._shared_parts: list[tuple[dict[str, Any], int]] = []  # each header, and the size that was loaded
         self._sizes: dict[int, int] = {}  # of each variable's part that was loaded

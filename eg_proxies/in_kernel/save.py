@@ -26,7 +26,8 @@ PART_OVERHEAD = 96  # bytes for a part's frames
 class FrameWriter:
     """The pickler's file. It asks the gateway for room as the bytes come, since `expected` is only an estimate."""
 
-    def __init__(self, channel: Channel, watchdog: Watchdog, expected: int) -> None:
+    def __init__(self, channel: Channel, watchdog: Watchdog, expected: int, *, earns_time: bool) -> None:
+        self._earns_time = earns_time
         self._channel = channel
         self._watchdog = watchdog
         self._expected = expected
@@ -49,6 +50,8 @@ class FrameWriter:
             with self._watchdog.moving_bytes():
                 self._send(frames.HEAD.pack(frames.DATA, len(piece)))
                 self._send(piece)
+                if self._earns_time:
+                    self._watchdog.extend(len(piece) / frames.MIN_RATE)
 
     def _make_room(self, now: int, in_all: int) -> None:
         if self.size + now > self._granted or self.size + in_all > self.room:
@@ -89,7 +92,8 @@ def _save(shell: Any, channel: Channel, watchdog: Watchdog, losses: Losses, is_t
     before, after = (_pickled(shell, items, watchdog, losses) for items in (BEFORE_VARIABLES, AFTER_VARIABLES))
     survey = Survey(shell, watchdog, losses)
     overhead = sum(map(len, before.values())) + PART_OVERHEAD * (len(survey.parts) + len(before) + len(after))
-    writer = FrameWriter(channel, watchdog, survey.size + overhead + sum(map(len, after.values())))
+    expected = survey.size + overhead + sum(map(len, after.values()))
+    writer = FrameWriter(channel, watchdog, expected, earns_time=losses.must_be_whole)
     survey.fit(writer.room - overhead, writer.why_full)
     if not is_trial:
         _write_items(writer, before, losses)

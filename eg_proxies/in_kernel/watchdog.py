@@ -86,7 +86,7 @@ class Watchdog:
         now = self._checked = self._clock()
         if now >= self._deadline:
             return OutOfTime()
-        self._ends, self._quiet, self._peak = now + share * (self._deadline - now), 0, self._used
+        self._ends, self._quiet, self._peak = now + share * (self._deadline - now), 0, 0
         try:
             self._is_armed = True
             work()
@@ -99,6 +99,9 @@ class Watchdog:
             # A traceback's frames hold all that the work had allocated.
             return MemoryError() if _is_for_memory(error) else error.with_traceback(None)
         return None
+
+    def extend(self, seconds: float) -> None:
+        self._deadline, self._ends = self._deadline + seconds, self._ends + seconds
 
     def was_short_of_memory(self, wanted: int) -> bool:
         """Whether the last attempt neared the bound, or would have by taking that many bytes.

@@ -87,6 +87,7 @@ class KernelSaves:
 
         If `commit` returns True, the kernel waits to be killed. Otherwise the file is deleted, and the kernel is freed.
         With `must_be_whole`, the first shortfall ends the save: nothing is stored, and `commit` is not called.
+        Such a save earns more time as its bytes are stored, so that a kernel's size alone never keeps it awake.
         """
         ledger = self._stores.ledger(pod.settings, self._installation)
         name, is_committed = new_name(self._installation, self._user), False

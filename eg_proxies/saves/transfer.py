@@ -27,6 +27,7 @@ T = TypeVar("T")
 KERNEL_SHARE = 0.8  # of the time. The kernel then leaves out the rest, so that what it has sent can still be stored.
 # A kernel may send this part of the room before it asks again, so that saves at the same moment see each other grow.
 STEPS, MIN_STEP, MAX_STEP = 16, 2 * frames.MAX_PAYLOAD, 64 * 2**20
+MAX_BUFFERED = 24 * 2**20  # what a store may have taken before it has written any of it
 MAX_SMALL_FRAMES, SMALL_FRAME = 500_000, 2**14  # a variable takes three frames
 MAX_NAMED = 40  # of those left out at a save and at its restore together
 MAX_WORDS = 200
@@ -61,7 +62,7 @@ class Transfer:
         self._has_spoken = False  # whether the kernel's side has sent anything
         self._store_awaited: float | None = None  # since when
         self._first_asked: float | None = None  # for room
-        self._is_paced = False
+        self._has_hard_end = False  # whether it is a save that goes ahead at a loss
         self.done = self.expected = 0  # bytes
 
     async def trial(self, room: Room) -> Variables:
@@ -83,7 +84,7 @@ class Transfer:
                 await store.put(head.name, sealed(head, self._blocks(room, granted)))
             return _variables(await self._read_frame(frames.REPORT))
 
-        self._is_paced = not must_be_whole
+        self._has_hard_end = not must_be_whole
         arguments, share = {"is_trial": False, "must_be_whole": must_be_whole}, 1 if must_be_whole else KERNEL_SHARE
         return await self._converse("save", arguments, talk, self._connection.saving_prefix, share)
 
@@ -175,9 +176,9 @@ class Transfer:
         with self._awaiting_store():
             most, why_full = await room(self.done)
         step = min(MAX_STEP, (most - self.done) // STEPS)
-        if self._is_paced:  # so that what is on its way when the kernel's share of the time ends can still be stored
+        if self._has_hard_end:  # what is on its way when the kernel's share of the time ends must still be stored
             self._first_asked = self._first_asked or self._clock()
-            rate = self.done / max(self._clock() - self._first_asked, 1e-3)
+            rate = (self.done - MAX_BUFFERED) / max(self._clock() - self._first_asked, 1e-3)
             step = min(step, int(rate * self._seconds * (1 - KERNEL_SHARE) / 4))
         granted = min(most, self.done + max(MIN_STEP, step))
         await self._send(frames.encode(frames.ROOM, [most, granted, why_full]))
@@ -203,6 +204,9 @@ class Transfer:
                 if filled == BLOCK_SIZE:
                     with self._awaiting_store():
                         yield block
+                    if not self._has_hard_end:
+                        earned = self._deadline + BLOCK_SIZE / frames.MIN_RATE
+                        self._deadline = min(earned, self._clock() + self._seconds)
                     block, filled = memoryview(bytearray(BLOCK_SIZE)), 0
                 elif filled == len(block):  # the first, of a save that has outgrown its estimate
                     block = memoryview(bytearray(block).ljust(BLOCK_SIZE))
@@ -236,7 +240,7 @@ class Transfer:
             raise SaveError(NO_ANSWER, "it sent a frame that is not JSON") from None
         if kind == wanted:
             return content
-        if kind == frames.REPORT and not self._is_paced and (variables := _variables(content)).shortfall:
+        if kind == frames.REPORT and not self._has_hard_end and (variables := _variables(content)).shortfall:
             raise NotWhole(variables)
         raise SaveError(NO_ANSWER, f"it sent a frame of kind {kind!r}")
 
