@@ -1,5 +1,6 @@
 """The Prometheus gauges. `telemetry/metrics.py` has the counters and the histograms."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -37,6 +38,7 @@ class Gauges(Collector):
         yield pending
         yield from self._pool_gauges()
         yield from self._sleep_gauges()
+        yield from self._store_gauges()
 
         stuck = sum(len(kernel.cleaner.stuck_pods) for kernel in registry.kernels.values())
         for name, meaning, value in (
@@ -57,6 +59,13 @@ class Gauges(Collector):
             pods.add_metric([name, "waiting"], len(pool.ready))
             pods.add_metric([name, "starting"], pool.starting)
         yield from (size, pods)
+
+    def _store_gauges(self) -> Iterator[GaugeMetricFamily]:
+        if ledger := next((each for each in self._registry.saves.ledgers.values() if each.is_known), None):
+            yield GaugeMetricFamily("eg_proxies_save_store_used_bytes", "What the store of saves holds.", ledger.used)
+            if ledger.capacity < math.inf:
+                meaning = "What the store of saves may hold."
+                yield GaugeMetricFamily("eg_proxies_save_store_capacity_bytes", meaning, ledger.capacity)
 
     def _sleep_gauges(self) -> Iterator[GaugeMetricFamily]:
         kernels = self._registry.kernels.values()

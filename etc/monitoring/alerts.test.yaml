@@ -203,11 +203,14 @@ tests:
                 saves are missing, set `save_location` to a place that every replica shares and that outlasts the
                 gateway's pod.
 
-  - name: two replicas' saves add up to 7 GiB, then to 9 GiB
+  - name: two replicas see their store go from 70% to 90%, beside a bucket with no bound
     interval: 1m
     input_series:
-      - {series: 'eg_proxies_saved_bytes{namespace="eg", instance="a"}', values: 4294967296x50}
-      - {series: 'eg_proxies_saved_bytes{namespace="eg", instance="b"}', values: 3221225472x19 5368709120x30}
+      - {series: 'eg_proxies_save_store_used_bytes{namespace="eg", instance="a"}', values: 700x19 900x30}
+      - {series: 'eg_proxies_save_store_used_bytes{namespace="eg", instance="b"}', values: 700x19 900x30}
+      - {series: 'eg_proxies_save_store_capacity_bytes{namespace="eg", instance="a"}', values: 1000x50}
+      - {series: 'eg_proxies_save_store_capacity_bytes{namespace="eg", instance="b"}', values: 1000x50}
+      - {series: 'eg_proxies_save_store_used_bytes{namespace="bucket", instance="c"}', values: 5000x50}
     alert_rule_test:
       - {alertname: KernelSaveStoreFilling, eval_time: 19m}
       - {alertname: KernelSaveStoreFilling, eval_time: 34m}
@@ -216,9 +219,9 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, severity: warning}
             exp_annotations:
-              summary: The saves of suspended kernels are near their limit, past which variables are left out.
+              summary: The store of saves is nearly full, and a kernel that does not fit in it keeps its pod.
               description: >-
-                Raise `save_store_limit` and this alert's threshold, if the store has the room. Otherwise lower
+                Free or enlarge its disk, or raise `save_store_limit` if you have set it. Otherwise lower
                 `suspend_timeout`, so that saves are kept for less long.
 
   - name: a pool that refills, then one that stays empty, beside a kernelspec with no pool

@@ -114,14 +114,14 @@ groups:
             are missing, set `save_location` to a place that every replica shares and that outlasts the gateway's pod.
 
       - alert: KernelSaveStoreFilling
-        # This is 80% of the default save_store_limit. If you change that setting, change this too.
-        expr: sum by (namespace) (eg_proxies_saved_bytes) > 0.8 * 10 * 2^30
+        # Every replica reports the whole store.
+        expr: max by (namespace) (eg_proxies_save_store_used_bytes >= 0.8 * eg_proxies_save_store_capacity_bytes)
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The saves of suspended kernels are near their limit, past which variables are left out.
+          summary: The store of saves is nearly full, and a kernel that does not fit in it keeps its pod.
           description: >-
-            Raise `save_store_limit` and this alert's threshold, if the store has the room. Otherwise lower
+            Free or enlarge its disk, or raise `save_store_limit` if you have set it. Otherwise lower
             `suspend_timeout`, so that saves are kept for less long.
 
       - alert: WarmPoolEmpty

@@ -14,6 +14,7 @@ async def test_kernels_that_expect_to_be_large_take_no_room_from_each_other(worl
         pod.kernel.expected_size = 2 * 2**30
         notebook.run("%kernel sleep")
     await sleep(60)
+    assert world.gateways[0].gauge("eg_proxies_save_store_used_bytes") == sum(map(len, world.saves.values()))
     assert [(kernel.shown_state, bool(kernel.record.save)) for kernel, _, _ in kernels] == [
         (State.SUSPENDED, True)
     ] * 12

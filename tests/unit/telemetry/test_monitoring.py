@@ -29,6 +29,7 @@ def declared():
     admission.pending.append(Ticket("ada", "image", "python", 0, Priority.START, turn=None))
     pools = SimpleNamespace(by_kernelspec={"python": SimpleNamespace(plan=None, ready=[], starting=0)})
     registry = SimpleNamespace(kernels={}, pools=pools, reflector=SimpleNamespace(healthy=True))
+    registry.saves = SimpleNamespace(ledgers={"": SimpleNamespace(is_known=True, used=0, capacity=1)})
     gauges = Gauges(registry, admission, Breaker(time.time, None)).collect()
     return {(each.name, each.type, tuple(each.samples[0].labels)) for each in gauges} | {
         (each._name + "_total" * (each._type == "counter"), each._type, each._labelnames)
@@ -64,11 +65,6 @@ def test_each_remedy_names_only_commands_and_settings_that_exist():
             typer.main.get_command(app).commands[command].make_context(command, arguments)  # It parses, and no more.
         else:
             assert hasattr(KernelSettings, first) or hasattr(GatewaySettings, first)
-
-
-def test_the_alert_for_a_full_store_follows_the_default_limit():
-    [expression] = [alert["expr"] for alert in ALERTS if alert["alert"] == "KernelSaveStoreFilling"]
-    assert expression.endswith(f"0.8 * {GatewaySettings().save_store_limit // 2**30} * 2^30")
 
 
 def test_the_panels_have_their_own_ids_and_fill_the_grid_without_overlapping():
