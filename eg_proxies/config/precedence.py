@@ -88,7 +88,11 @@ class Settings:
         return replace(self, kernel=kernel, gateway=replace(self.gateway, keep_kernels_on_exit=True))
 
     def with_problem(self, problem: str) -> "Settings":
-        return replace(self.cautious(), problem=self.problem or problem) if problem else self
+        """A copy that refuses launches. A sleeping kernel cannot wake meanwhile, so it is not forgotten either."""
+        if not problem:
+            return self
+        cautious = self.cautious()
+        return replace(cautious, kernel=replace(cautious.kernel, suspend_timeout=0), problem=self.problem or problem)
 
 
 _PARTS: dict[type, str] = {

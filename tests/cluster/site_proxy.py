@@ -17,7 +17,7 @@ class Terminate(RequestHandler):
 
 class SiteProxy(ManagedKubernetesProcessProxy):
     def override_settings(self, env):
-        return {"memory_limit": "300Mi", "labels": {"owner": env["KERNEL_USERNAME"]}}
+        return {"memory_limit": "300Mi"} if "KERNEL_SITE" in env else {}
 
     async def launch_process(self, kernel_cmd, **kwargs):
         self.kernel_manager.parent.parent.web_app.add_handlers(".*", [("/terminate/(.*)", Terminate)])

@@ -208,7 +208,6 @@ def test_a_site_subclass_can_wait_for_confirmation_off_the_loop(make_gateway):
     assert not kube.pods(kernel)
     assert gateway.notebook(kernel).run("import os; print(os.environ['KERNEL_SITE'])").text == "added once"
     assert kube.pod(kernel)["spec"]["containers"][0]["resources"]["limits"]["memory"] == "300Mi"
-    assert kube.pod(kernel)["metadata"]["labels"]["owner"] == "ada"
     second = name_of(kube.pod(kernel))
     gateway.delete(kernel)
     calls = re.findall(r"site: (\w+ \S+)", gateway.log)

@@ -156,6 +156,10 @@ def test_after_a_bad_key_kernels_outlive_the_gateway_and_sleep_unless_told_other
     assert resolve({"typo": 1}, {"idle_action": "shutdown"}, {}).kernel.idle_action == "shutdown"
 
 
+def test_a_kernel_that_a_mistake_keeps_from_waking_is_not_forgotten():
+    assert resolve({"suspend_timeout": "1d", "installation": "own"}, {}, {}).kernel.suspend_timeout == 0
+
+
 def test_only_the_operator_sets_the_limits_on_messages():
     assert checked({}, {}, {"EG_PROXIES_MAX_OUTPUT_SIZE": "1 MiB"}).limits.max_output_size == 2**20
     assert checked({}, {"max_offline_output": "off"}, {}).limits.max_offline_output == 0
