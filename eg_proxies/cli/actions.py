@@ -22,7 +22,7 @@ Ids = Annotated[list[str] | None, typer.Argument(metavar="[KERNEL_ID]...", help=
 Message = Annotated[str, typer.Option("--message", metavar="TEXT", help="What their users read in the notebook.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only list them.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-Force = Annotated[bool, typer.Option("--force", help="Interrupt running cells, and go on if a save fails.")]
+Force = Annotated[bool, typer.Option("--force", help="Interrupt running cells, and go on at a loss.")]
 
 
 @dataclass(frozen=True)
@@ -125,6 +125,8 @@ def _plan(request: _Request, kernel: Json) -> str:
     if kernel["busy"] and not request.force:
         return "skip: it is busy (see --force)"
     saves = kernel.get("saves_variables")  # which not every session says
+    if saves is False and not request.force:
+        return "skip: it cannot save its variables (see --force)"
     variables = "" if saves is None else f", and {'save' if saves else 'LOSE'} its variables"
     return f"{'interrupt, ' if kernel['busy'] else ''}suspend{variables}"
 

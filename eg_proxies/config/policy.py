@@ -129,7 +129,10 @@ def check_idle_timeout(what: str, asked: float, settings: KernelSettings, gatewa
         if settings.max_cull_idle_timeout is None:
             name = "the gateway's cull_idle_timeout" if settings.cull_idle_timeout is None else "cull_idle_timeout"
             remedy = "Ask for that or less, or ask an operator to allow more with max_cull_idle_timeout."
-        raise Refusal(f"{what} of {wanted} is above {name}, {duration_label(most)} ({most:.10g} s). {remedy}")
+        raise Refusal(
+            f"{what} of {wanted} is above {name}, {duration_label(most)} ({most:.10g} s). {remedy}",
+            to_operator=settings.max_cull_idle_timeout is None,
+        )
 
 
 def memory_ceiling_name(memory: ResourceLimits) -> str:

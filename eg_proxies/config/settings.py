@@ -146,7 +146,7 @@ class KernelSettings:
     cull_idle_timeout: float | None = _setting(
         DURATION,
         None,
-        "How long a kernel may sit idle. Unset, it follows the gateway's own culler; `never` exempts it.",
+        "How long a kernel may sit idle. Unset, the gateway's own timeout holds; `never` exempts it.",
     )
     max_cull_idle_timeout: float | None = _setting(
         DURATION, None, "The longest idle timeout that a user may ask for. Unset, it is the timeout that would apply."
@@ -159,10 +159,16 @@ class KernelSettings:
     max_age: float = _setting(DURATION, 0, "How long a pod may live, busy or not.")
     idle_action: str = _setting(
         one_of("shutdown", "suspend"),
-        "shutdown",
-        "What a cull does. `suspend` deletes the pod and keeps the kernel for its next cell.",
+        "suspend",
+        "What a cull does, the gateway's own included. `suspend` deletes the pod and keeps the kernel for its next cell.",
     )
-    suspend_timeout: float = _setting(DURATION, 86400, "How long a kernel with no pod is kept.")
+    suspend_timeout: float = _setting(DURATION, 30 * 86400, "How long a kernel with no pod is kept.")
+    max_unsaved_idle: float | None = _setting(
+        DURATION,
+        None,
+        """How long past its idle timeout a kernel may stay awake because it cannot be saved whole.
+        It then sleeps with what can be saved. Unset, it stays awake until it can.""",
+    )
     wake_timeout: float = _setting(
         DURATION,
         WAKE_TIMEOUT,
@@ -172,17 +178,23 @@ class KernelSettings:
 
     save_variables: bool = _setting(
         SWITCH,
-        False,
+        True,
         "Whether a Python kernel's variables are saved when it gives up its pod, and restored in the next.",
     )
     max_save_size: int | None = _setting(
         SIZE, None, "The most that one save holds. Unset, only the store's room bounds it."
     )
-    save_timeout: float = _setting(DURATION, 120, "How long a save may take, and how long a restore may stand still.")
+    save_timeout: float = _setting(
+        DURATION,
+        120,
+        """How long a save may take, and how long a restore may stand still.
+        Except at a drain, a large save earns more time as its bytes are stored.""",
+    )
     on_state_loss: str = _setting(
         kinds.ON_STATE_LOSS,
         "continue",
-        "With `fail`, a kernel that has lost any state answers every cell with an error until it is restarted.",
+        """With `continue`, a loss that a notebook has not been told of stops its next cell.
+        With `fail`, a kernel that has lost any state answers every cell with an error until it is restarted.""",
     )
     help_message: str | None = _setting(
         TEXT, None, "How users reach an operator. It ends every notice that tells them to ask one."

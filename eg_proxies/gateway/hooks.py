@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -15,10 +14,7 @@ from eg_proxies.gateway.errors import Refused
 from eg_proxies.gateway.manager_adapter import KernelManagerAdapter, adapter_of
 from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import within
 from eg_proxies.sessions.record import KEY, StoreError
-
-STORE_WAIT = 5.0
 
 
 def _ours(shared: Any, kernel_id: str) -> KernelManagerAdapter | None:
@@ -66,13 +62,8 @@ def hook_kernel_manager(shared: Any, store: GatewaySessionStore | None) -> None:
             stock_remove(kernel_id)
 
     async def cull_kernel_if_idle(kernel_id: str) -> None:
-        if (adapter := _ours(shared, kernel_id)) and adapter.follows_gateway_culler:
-            with suppress(StoreError, asyncio.TimeoutError):  # for other replicas' notebooks
-                await within(STORE_WAIT, adapter.kernel.session.read())
-            if kernel_id in shared and adapter.follows_gateway_culler:
-                with adapter.culling():
-                    await stock_cull(kernel_id)
-        elif adapter is None and kernel_id in shared:  # it may have ended while the culler waited for another
+        """Our kernels follow the gateway's idle timeout by themselves, and so with their `idle_action`."""
+        if kernel_id in shared and not _ours(shared, kernel_id):  # it may have ended while the culler was at another
             await stock_cull(kernel_id)
 
     shared.restart_kernel = restart_kernel

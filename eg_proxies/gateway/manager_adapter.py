@@ -15,7 +15,7 @@ from eg_proxies.gateway.planning import plan_for, relaunch_arguments
 from eg_proxies.gateway.relaunch import Relaunch
 from eg_proxies.gateway.runtime import Runtime
 from eg_proxies.gateway.start_repairs import forget_start, unlink
-from eg_proxies.kernel.host import KernelOptions
+from eg_proxies.kernel.context import IdleRule, KernelOptions
 from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kube.pod import Pod
 from eg_proxies.launch.placement import Placement
@@ -40,9 +40,8 @@ class KernelManagerAdapter:
         self._manager = manager
         self.runtime = runtime
         self._in_gateway = runtime.guard is not None
-        self._culling = False
         self.relaunch: Relaunch | None = None
-        spec = manager.kernel_spec
+        spec, shared = manager.kernel_spec, manager.parent
         number = signal.Signals.__members__.get(spec.env.get("EG_ALTERNATE_SIGINT", ""), signal.SIGINT)
         self._options = KernelOptions(
             kernel_id=manager.kernel_id,
@@ -53,8 +52,9 @@ class KernelManagerAdapter:
             can_wake=self._in_gateway,
             buffers_offline=self._in_gateway and manager.parent.buffer_offline_messages,
             gateway_namespace=k8s.enterprise_gateway_namespace,
-            gateway_idle_timeout=manager.cull_idle_timeout,
-            gateway_culls_connected=self._in_gateway and manager.parent.cull_connected,
+            gateway_culler=IdleRule(shared.cull_idle_timeout, shared.cull_connected, shared.cull_busy)
+            if self._in_gateway
+            else IdleRule(),
         )
 
     # From EG to the kernel
@@ -98,33 +98,19 @@ class KernelManagerAdapter:
 
     async def shutdown(self, *_: object, **__: object) -> None:
         manager = self._manager
-        await self._kernel_on_this_loop().shutdown(by_culler=self._culling)
+        await self._kernel_on_this_loop().shutdown()
         await self._rest()
         self.kernel_ended()
         if not self._in_gateway:
             manager.kernel = None
             vars(manager).pop(_ATTRIBUTE, None)
 
-    @property
-    def follows_gateway_culler(self) -> bool:
-        return self.kernel.culler.idle_timeout is None and self.kernel.is_settled
-
-    @contextmanager
-    def culling(self) -> Iterator[None]:
-        """While the gateway's own culler has this kernel in hand."""
-        self.publish()
-        self._culling = True
-        try:
-            yield
-        finally:
-            self._culling = False
-
     def publish(self) -> None:
-        """Fill in what the kernel model and the gateway's culler read."""
+        """Fill in what the kernel model reads."""
         kernel, manager = self.kernel, self._manager
         starting = kernel.record.state in (State.QUEUED, State.STARTING)
-        manager.execution_state = "starting" if starting else "busy" if kernel.router.busy else "idle"
-        manager.last_activity = datetime.fromtimestamp(kernel.culler.last_active, timezone.utc)
+        manager.execution_state = "starting" if starting else "busy" if kernel.busy else "idle"
+        manager.last_activity = datetime.fromtimestamp(kernel.last_active, timezone.utc)
         manager.reason = kernel.reason
         manager.parent._kernel_connections[self._options.kernel_id] = kernel.connections
 
@@ -230,7 +216,7 @@ class KernelManagerAdapter:
         """A program's earlier event loop has taken the kernel's tasks with it, so the kernel is taken up afresh."""
         if not self._in_gateway and self.runtime.loop is not asyncio.get_running_loop() and not self.kernel.ending:
             earlier, self.runtime = self.kernel, library_runtime(self._manager)
-            earlier.current.detach(None, None)
+            earlier.current.hand_over()
             self.kernel = self.runtime.registry.revive(self._options, earlier.settings, earlier.snapshot(), self)
         return self.kernel
 

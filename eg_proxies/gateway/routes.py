@@ -58,8 +58,8 @@ class _Action(Route):
         if action == "stop":
             await kernel.stop(message)
             return {"detail": ""}
-        saved = (await kernel.suspend(message, force=force)).saved
-        return {"detail": summary(saved) if saved else "Its variables were not saved."}
+        saved = await kernel.suspend(message, force=force)
+        return {"detail": summary(saved) if saved and not saved.failure else "Its variables were not saved."}
 
     async def _load(self, kernel_id: str) -> Kernel:
         kernels, store = self.runtime.registry.kernels, self.runtime.store

@@ -44,7 +44,7 @@ class RunCommand:
 
 @dataclass(frozen=True)
 class Grow:
-    """The kernel nears its memory limit, and `memory_growth` is on."""
+    """A running cell needs more memory: `memory_growth` says so, or a `%kernel memory` that waits behind the cell."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Suspend:
 
     message: str
     force: bool
+    asked_at: float = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class EventQueue:
         self._on_handled = on_handled
         self._events: deque[tuple[Event, Outcome]] = deque()  # the first is being handled
         self._task: asyncio.Task[None] | None = None
+        self._last_event: Event | None = None
         self.last: Outcome | None = None  # of the event after which there are no more
 
     def __bool__(self) -> bool:
@@ -109,8 +111,13 @@ class EventQueue:
     def is_deleting(self) -> bool:
         return self.holds(Delete)
 
+    @property
+    def is_handing_over(self) -> bool:
+        """From when a HandOver is asked for, and for ever after."""
+        return isinstance(self._last_event, HandOver)
+
     def put(self, event: Event) -> Outcome:
-        """An event that is in the queue already is joined, as by a second press of the restart button."""
+        """Add an event. One that is in the queue already is joined, as by a second press of the restart button."""
         outcome: Outcome = asyncio.get_event_loop().create_future()
         if self.last:
             outcome.set_result(shutting_down())
@@ -123,13 +130,13 @@ class EventQueue:
         return outcome
 
     def put_last(self, event: Delete | HandOver) -> Outcome:
-        """A Delete cancels all the others, but for the one whose handling asks for it."""
+        """Add the event after which there are no more. A Delete cancels all others but the one that asks for it."""
         if self.last is None:
             while isinstance(event, Delete) and len(self._events) > 1:
                 self._events.pop()[1].set_result(shutting_down())
             if isinstance(event, Delete) and self._task and self._task is not asyncio.current_task():
                 self._task.cancel()
-            self.last = self.put(event)
+            self.last, self._last_event = self.put(event), event
         return self.last
 
     def _next(self) -> None:

@@ -1,18 +1,23 @@
 """One kernel across all its pods.
 
-Requests become events in its queue, and `Lifecycle` handles those. After every change, `_refresh` derives the rest
-from the state: the next event that is due, the router's mode, the idle timer and the notebooks' banner.
+It guarantees that a kernel never has two pods, that every cell gets one reply, and that no variable is lost while the
+pod is well unless somebody has asked for that. It does so by having one writer. Whatever can change the kernel becomes
+an event in its queue, and `Lifecycle` and `Commands` handle those one at a time.
+
+Nothing tells the queue what to do next. After every change, `_refresh` derives that from the record, the pods and the
+router's demand, along with the router's mode, the idle timer and the notebooks' status lines. So a gateway that takes
+over from another needs only the record. Read `context.py` next, and then `sleep.py` and `transitions.py`.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from logging import Logger
 
 from eg_proxies.config.precedence import Settings
-from eg_proxies.config.settings import KernelSettings
-from eg_proxies.kernel.cancellable import Cancellable
 from eg_proxies.kernel.commands import Commands
+from eg_proxies.kernel.context import Context, Host, KernelOptions
 from eg_proxies.kernel.culler import Culler
 from eg_proxies.kernel.current_pod import CurrentPod
 from eg_proxies.kernel.events import (
@@ -33,16 +38,14 @@ from eg_proxies.kernel.events import (
     wait_for,
 )
 from eg_proxies.kernel.following import Follower
-from eg_proxies.kernel.host import Host, KernelOptions
-from eg_proxies.kernel.lifecycle import Lifecycle
+from eg_proxies.kernel.lifecycle import CHANGING, Lifecycle
 from eg_proxies.kernel.memory_watch import MemoryWatch
-from eg_proxies.kernel.pod_wait import PodWait
-from eg_proxies.kernel.progress import Progress
 from eg_proxies.kernel.resizer import Resizer
 from eg_proxies.kernel.saver import Saver
 from eg_proxies.kernel.sleep import Sleep
 from eg_proxies.kernel.states import Phase, StateMachine
-from eg_proxies.kernel.transitions import CLEANUP_WAIT, SHUT_DOWN, STORE_WAIT, Transitions
+from eg_proxies.kernel.status_lines import StatusLines
+from eg_proxies.kernel.transitions import CLEANUP_WAIT, STORE_WAIT, Transitions
 from eg_proxies.kernel.usage_meter import UsageMeter
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.pod_cache import PodCache
@@ -51,25 +54,29 @@ from eg_proxies.launch.cleaner import PodCleaner
 from eg_proxies.launch.launcher import Launch, Launcher
 from eg_proxies.launch.plan import Plan
 from eg_proxies.messaging import notices, variable_notices
-from eg_proxies.messaging.notices import Notice, Outlook
+from eg_proxies.messaging.notices import Outlook
 from eg_proxies.messaging.router import MessageRouter, Mode
 from eg_proxies.model.causes import PLANNED, Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import Tasks, is_set_within, poll_until
+from eg_proxies.model.news import News
+from eg_proxies.model.notice import Notice
+from eg_proxies.model.tasks import Tasks, is_set_within, within
 from eg_proxies.model.types import Clock
-from eg_proxies.saves.stores import SaveStores
+from eg_proxies.model.variables import Variables
+from eg_proxies.saves.kernel_saves import KernelSaves
 from eg_proxies.sessions.lock import KernelLock
-from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, State, StoredSession
+from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, NotAsleep, State, StoredSession
 from eg_proxies.sessions.store import SessionStore
-from eg_proxies.sessions.sync import SessionSync, Usage
+from eg_proxies.sessions.sync import LiveState, SessionSync
 from eg_proxies.sessions.turns import Turns
 from eg_proxies.telemetry.recorder import Recorder
 
-ANSWER_WAIT = 3.0
+SETTLE_WAIT = 3.0
+FLUSH_WAIT = 1.0
 PATIENCE = 30.0  # for a turn, if `deletion_timeout` is off
+LAST_WORDS_WAIT = 86400.0
 
 _GATEWAY_STOPPED = Termination(Cause.SHUTDOWN, "This kernel was shut down because its gateway stopped.")
-_CULLED_BY_GATEWAY = Termination(Cause.CULLED, "This kernel was shut down by the gateway's own culler.")
 
 
 class Kernel:
@@ -89,119 +96,57 @@ class Kernel:
         recorder: Recorder,
         store: SessionStore | None,
         lock: KernelLock | None,
-        saves: SaveStores,
+        saves: KernelSaves,
         on_finished: Callable[[], None],
     ) -> None:
         self.options = options
-        self.settings = settings
-        self._host = host
-        self._tasks = tasks
-        self._on_finished = on_finished
-        self._saves = saves
-        self._work = Cancellable()
-        self._machine = StateMachine(clock, record, self._record_changed)
-        self._events = EventQueue(tasks, self._handle, self._refresh)
         self.finished = asyncio.Event()  # this gateway has nothing more to do for it
+        self._on_finished = on_finished
+        self._followed: StoredSession | None = None  # by the router
+        self._is_dismissed = False  # a DELETE has come, so no notebook is waited for
 
-        own, kernel_id, changed = self._own_settings, options.kernel_id, self._refresh
-        events, machine, work, record_now = self._events, self._machine, self._work, self._record
-        help_message = settings.kernel.help_message or ""
-        self.pods = pods = PodCache(api, record.namespace, kernel_id, self._pods_changed)
+        kernel_id, changed = options.kernel_id, self._refresh
+        self._events = events = EventQueue(tasks, self._handle, changed)
         self.router = router = MessageRouter(
-            log, clock, settings.limits, options.buffers_offline, self._describe, changed, help_message
-        )
-        self.current = current = CurrentPod(clock, tasks, launcher.connect, options, record_now, pods, router, changed)
-        self.session = session = SessionSync(
-            log, clock, tasks, store, launcher.gateway.instance, kernel_id, self._usage, changed
-        )
-        self._turns = turns = Turns(tasks, session, lock, lambda: own().deletion_timeout or PATIENCE, api.slack)
-        self.cleaner = cleaner = PodCleaner(log, tasks, recorder.metrics, pods, own, self._is_exclusive, changed)
-        self.culler = culler = Culler(clock, own, record_now, router, session, self._urgent, self._forecast, changed)
-        self.memory = memory = MemoryWatch(clock, options, self._settings, record_now, router, current, changed)
-        self.meter = UsageMeter(clock, record_now, pods, lambda: memory.latest, recorder)
-        self._saver = saver = Saver(
-            log=log,
-            clock=clock,
-            options=options,
-            settings=self._settings,
-            record=record_now,
-            stores=saves,
-            gateway=launcher.gateway,
-            installation=installation,
-            recorder=recorder,
-            router=router,
-            current=current,
-            pods=pods,
-            turns=turns,
-            work=work,
-            on_change=changed,
-        )
-        wait = PodWait(work, events, router, record_now)
-        self._progress = Progress(router, current, pods, saver, lambda: wait.launch)
-
-        def prepare(attempts: Attempts) -> Launch:
-            self.settings = attempts.plan.settings  # which a subclass's `launch_process` may have changed
-            return launcher.prepare(attempts, pods, installation)
-
-        steps = Transitions(
             log,
             clock,
-            options,
-            host,
-            events,
-            machine,
-            router,
-            current,
-            self._settings,
-            prepare,
-            wait,
-            saver,
-            cleaner,
-            session,
-            turns,
-            recorder,
+            tasks,
+            settings.limits,
+            self._describe,
+            changed,
+            buffers_offline=options.buffers_offline,
+            help_message=settings.kernel.help_message or "",
         )
-        follower = Follower(clock, host, machine, router, current, cleaner, session, turns)
+        self.session = session = SessionSync(
+            log, clock, tasks, store, launcher.gateway.instance, kernel_id, self._live_state, changed
+        )
+        machine = StateMachine(clock, record, self._record_changed)
+        self._context = context = Context(
+            log, clock, tasks, options, settings, host, recorder, machine, events, router, session, changed
+        )
+
+        def prepare(attempts: Attempts) -> Launch:
+            context.settings = attempts.plan.settings  # which a subclass may choose anew for each launch
+            return launcher.prepare(attempts, pods, installation)
+
+        self.pods = pods = PodCache(api, record.namespace, kernel_id, self._pods_changed)
+        self._turns = turns = Turns(tasks, session, lock, self._patience, api.slack)
+        self.cleaner = cleaner = PodCleaner(
+            log, tasks, recorder.metrics, pods, lambda: context.settings.kernel, self._is_exclusive, changed
+        )
+        self.current = current = CurrentPod(context, pods, launcher.connect)
+        self.culler = culler = Culler(context)
+        self.memory = memory = MemoryWatch(context, current)
+        self.meter = UsageMeter(clock, lambda: machine.record, pods, lambda: memory.latest, recorder)
+        self._saver = saver = Saver(context, current, saves)
+        self._follower = follower = Follower(context, current, cleaner, turns)
         reservation = partial(launcher.reservation, api, installation=installation)
-        room = partial(launcher.quota_room, record.namespace)
-        resizer = Resizer(
-            log, options, self._settings, steps, events, router, current, pods, saver, work, reservation, room
-        )
-        commands = Commands(
-            clock,
-            options,
-            self._settings,
-            steps,
-            follower,
-            turns,
-            events,
-            router,
-            current,
-            culler,
-            saver,
-            resizer,
-            work,
-        )
-        self._lifecycle = Lifecycle(
-            clock=clock,
-            options=options,
-            steps=steps,
-            follower=follower,
-            host=host,
-            events=events,
-            router=router,
-            current=current,
-            culler=culler,
-            saver=saver,
-            sleep=Sleep(steps, events, router, current, culler, saver),
-            commands=commands,
-            memory=memory,
-            resizer=resizer,
-            cleaner=cleaner,
-            session=session,
-            turns=turns,
-            recorder=recorder,
-        )
+        resizer = Resizer(context, current, reservation, partial(launcher.quota_room, record.namespace))
+        self._steps = steps = Transitions(context, current, cleaner, follower, saver, prepare)
+        sleep = Sleep(context, current, saver, resizer, steps, turns)
+        self._lines = StatusLines(context, current, culler, saver, follower, steps)
+        self._commands = Commands(context, current, culler, saver, resizer, follower, steps, sleep)
+        self._lifecycle = Lifecycle(context, current, cleaner, culler, memory, saver, resizer, follower, steps, sleep)
 
     # What can be asked of it
 
@@ -215,7 +160,8 @@ class Kernel:
         await is_set_within(self.session.saved, STORE_WAIT)
 
     def revive(self, stored: StoredSession) -> None:
-        self._lifecycle.follower.take_up(stored)
+        self._follower.take_up(stored)
+        self._follow_session()
         self.session.open()
         self.meter.update()
         if self.record.state is State.ENDED:  # its gateway was killed while shutting it down
@@ -223,39 +169,42 @@ class Kernel:
         asyncio.get_event_loop().call_soon(self._refresh)
 
     async def restart(self) -> None:
+        """The cells that were sent before it are aborted, wherever they wait."""
+        if not self._events.holds(Restart):
+            self.router.fail_waiting(None)
         await wait_for(self._put(Restart()))
         await is_set_within(self.session.saved, STORE_WAIT)
 
     async def interrupt(self, number: int | None) -> None:
-        """With no signal's number, the kernel gets a message."""
+        """End the cells that wait, and send the kernel that signal, or with no number a message."""
         self.router.interrupt()
         self._refresh()
-        if not (self._saver.phase or self.router.commands.running):  # or the signal could only spoil a save
+        if not (self._saver.phase or self.router.demand.command_is_running):  # or the signal could only spoil a save
             await self.current.interrupt(number)
 
     def stop_pod(self) -> None:
-        """The kernel is left suspended. The host's `pod_stopping` tells when the deletion is confirmed."""
+        """Leave the kernel suspended. The host's `pod_stopping` tells when the deletion is confirmed."""
 
         async def insist() -> None:
             while await asyncio.shield(self._put(StopPod())) and not self.ending:
                 pass
 
-        self._tasks.spawn(insist())
+        self._context.tasks.spawn(insist())
 
     async def until_known(self) -> None:
-        """A kernel that has just been revived counts as busy until it answers, which an idle one soon does."""
-        await poll_until(lambda: not self.router.activity.presumed_busy, ANSWER_WAIT)
+        """Wait a moment for a kernel that has just been revived. It counts as busy until it answers."""
+        await self.router.changes.until(lambda: self.router.demand.is_known and self.is_settled, SETTLE_WAIT)
 
-    async def suspend(self, message: str, *, force: bool) -> Termination:
-        """For an operator. Returns once the pod is confirmed gone, and otherwise raises a Refusal."""
-        await wait_for(self._put(Suspend(message, force)))
-        termination = self.record.termination
+    async def suspend(self, message: str, *, force: bool) -> Variables | None:
+        """For an operator. Returns what was saved once the pod is confirmed gone, and otherwise raises a Refusal."""
+        if not self.is_settled:  # it would wait behind a wake, and then end what its user had waited for
+            raise Refusal(CHANGING, 409, Failure.REFUSED)
+        await wait_for(self._put(Suspend(message, force, self._context.clock())))
+        variables = self.record.variables
         await is_set_within(self.session.saved, STORE_WAIT)
-        await poll_until(lambda: self.shown_state is not State.STOPPING, self._turns.patience)
-        if self.shown_state is State.STOPPING:
+        if not await self.router.changes.until(lambda: self.shown_state is not State.STOPPING, self._patience()):
             raise _unconfirmed("suspended", self.record.pod_name)
-        assert termination
-        return termination
+        return variables
 
     async def stop(self, message: str) -> None:
         """The same for a shutdown. As after a cull, volume claims are kept."""
@@ -264,21 +213,30 @@ class Kernel:
         if not await self._shut_down(Delete(notices.by_operator("shut this kernel down", message))):
             raise _unconfirmed("shut down", self.record.pod_name)
 
-    async def shutdown(self, *, by_culler: bool = False) -> None:
-        """It waits for confirmation, up to `deletion_timeout`. The deletion goes on after that."""
-        await self._shut_down(Delete(_CULLED_BY_GATEWAY if by_culler else SHUT_DOWN, with_claims=not by_culler))
+    async def shutdown(self) -> None:
+        """Wait for confirmation, up to `deletion_timeout`. The deletion goes on after that."""
+        self._is_dismissed = True
+        await self._shut_down(Delete(notices.SHUT_DOWN, with_claims=True))
 
     async def close(self) -> None:
-        """The gateway is stopping."""
-        keep = self.settings.gateway.keep_kernels_on_exit and self.session.is_open
-        self._end(HandOver() if keep else Delete(_GATEWAY_STOPPED))
+        """The gateway is stopping. No cell that waits here is left with no reply."""
+        if self.settings.gateway.keep_kernels_on_exit and self.session.is_open and not self.ending:
+            self.router.fail_waiting(notices.GATEWAY_RESTARTING)
+            self._end(HandOver())
+        self._end(Delete(_GATEWAY_STOPPED))
         await self.finished.wait()
+        with suppress(asyncio.TimeoutError):
+            await within(FLUSH_WAIT, self.router.flush())
 
     # What it shows
 
     @property
     def record(self) -> KernelRecord:
-        return self._machine.record
+        return self._context.record
+
+    @property
+    def settings(self) -> Settings:
+        return self._context.settings
 
     @property
     def ending(self) -> bool:
@@ -290,9 +248,10 @@ class Kernel:
 
     @property
     def shown_state(self) -> State | Phase:
-        """A kernel is suspended, or has ended, only once its pod is confirmed gone."""
+        """A kernel runs only while its pod does, and is suspended or has ended only once that is confirmed gone."""
         state = self._saver.phase or self.record.state
-        return State.STOPPING if state in (State.SUSPENDED, State.ENDED) and self.cleaner.pods_left else state
+        has_pod_left = state in (State.SUSPENDED, State.ENDED) and self.cleaner.pods_left
+        return State.STOPPING if has_pod_left or (state is State.RUNNING and self.current.termination()) else state
 
     @property
     def reason(self) -> str:
@@ -300,106 +259,122 @@ class Kernel:
         record, last = self.record, self.record.termination
         if record.state is State.FAILED:
             return record.failure or (last.message if last else "")
-        died = record.state is State.SUSPENDED and last and last.cause not in (*PLANNED, Cause.RESTARTED)
-        return self.current.unreachable or self.cleaner.stuck_reason or (last.message if last and died else "")
+        if trouble := self._lines.trouble:
+            return trouble.text
+        if record.state is State.SUSPENDED and last and last.cause not in (*PLANNED, Cause.RESTARTED):
+            return self.cleaner.stuck_reason or last.message
+        return self.cleaner.stuck_reason or (ended.message if (ended := self.current.termination()) else "")
+
+    @property
+    def not_asleep(self) -> NotAsleep | None:
+        """Why an idle kernel has kept its pod."""
+        kept = self.culler.kept_awake
+        return NotAsleep(kept.at, variable_notices.cause_of_shortfall(kept.variables)) if kept else None
 
     @property
     def saves_variables(self) -> bool:
         return self._saver.is_on
 
     @property
+    def busy(self) -> bool:
+        return self.router.demand.busy
+
+    @property
+    def last_active(self) -> float:
+        return self._context.last_active
+
+    @property
     def connections(self) -> int:
-        """On all replicas."""
-        return len(self.router.clients) + self.session.connections_elsewhere
+        return self._context.connections
 
     def snapshot(self) -> StoredSession:
-        usage, latest = self._usage(), self.session.latest
-        generation = latest.generation if latest else 0
-        return StoredSession(self.record, generation, "", usage.last_active, self.router.busy, usage.untold)
+        generation = self.session.latest.generation if self.session.latest else 0
+        return StoredSession(self.record, generation, "", self.router.demand.last_active, self.busy, self.router.heard)
 
     # What follows from its state
 
     def _refresh(self) -> None:
         if self.session.ended_elsewhere:
             self._end(Delete())
-        elif self.is_settled and not self.ending and (event := self._due()):
-            self._events.put(event)
-        self._work.update()
-        self._set_mode()
-        self._progress.update()
-        self.culler.update()
-        if self.ending:
-            self.culler.stop()
-        else:
-            self.current.watch()
+        elif not self.ending:
+            self._follow_session()
+            if self.is_settled and (event := self._due()):
+                self._events.put(event)
+        self._saver.update()
+        self.router.changes.notify()
+        self._update_router()
+        self._lines.update(self.culler.update())
+        if not self.ending:
+            if self.current.control:
+                self.current.control.watch()
             self.memory.update()
             self.session.check_usage()
 
     def _due(self) -> Event | None:
-        state = self.record.state
-        if state in PODLESS and self.router.wants_pod and not self.record.lost_state:
+        record, demand = self.record, self.router.demand
+        if record.state in PODLESS and demand.wants_pod and not record.lost_state:
             return Wake()
-        if state is State.RUNNING:
-            differs = bool(self.current.termination()) or not all(map(self.cleaner.deletes, self.current.strays()))
-        else:
-            unblocked = self.record.awaits_deletion and not (self.cleaner.busy or self.cleaner.pods_left)
-            differs = (state in IN_TRANSITION and self.session.is_open) or self.cleaner.overlooks_pod() or unblocked
-        if differs or self.session.is_behind:
+        if self._differs_from_record() or self.session.is_behind:
             return Reconcile()
-        if self.router.command_is_due:
+        if demand.command_is_due:
             return RunCommand()
-        if state is State.RUNNING and self.memory.wants_growth:
+        if record.state is State.RUNNING and (self.memory.wants_growth or demand.command_is_early):
             return Grow()
         return Expire() if self.culler.due() else None
 
-    def _set_mode(self) -> None:
-        lost = self.record.lost_state
-        self.router.set_mode(self._mode(), notices.state_lost(lost) if lost else None)
+    def _differs_from_record(self) -> bool:
+        record, current, cleaner = self.record, self.current, self.cleaner
+        if record.state is State.RUNNING:
+            has_strays = not all(map(cleaner.deletes, current.strays()))
+            return bool(current.termination()) or self._steps.has_outlived_save or has_strays
+        is_unblocked = record.awaits_deletion and not (cleaner.busy or cleaner.pods_left)
+        return (record.state in IN_TRANSITION and self.session.is_open) or cleaner.overlooks_pod() or is_unblocked
 
-    def _mode(self) -> Mode:
-        state = self.record.state
-        if state is State.ENDED:
-            return Mode.REJECT
-        if state in IN_TRANSITION or self._saver.phase or self._events.holds(Restart, Wake, StopPod, Delete):
-            return Mode.HOLD
-        if state in PODLESS:
-            return Mode.ANSWER
-        usable = self.current.ready and not (self.current.unreachable or self.current.termination())
-        return Mode.FORWARD if usable else Mode.HOLD
+    def _update_router(self) -> None:
+        record, refusal = self.record, notices.state_lost(self.record.lost_state) if self.record.lost_state else None
+        if record.state is State.ENDED:
+            mode, refusal = Mode.REJECT, notices.shut_down(record.termination or notices.SHUT_DOWN, record.home)
+        elif self._events.is_handing_over:
+            mode, refusal = Mode.REJECT, notices.GATEWAY_RESTARTING
+        elif record.state in IN_TRANSITION or self._saver.phase or self._events.holds(Restart, Wake, StopPod, Delete):
+            mode = Mode.HOLD
+        elif record.state in PODLESS:
+            mode = Mode.ANSWER
+        else:  # no cell may change a kernel whose record says that it is the same as a save
+            mode = Mode.FORWARD if self.current.is_usable and not record.save else Mode.HOLD
+        self.router.update(mode, record.news, refusal)
 
-    def _usage(self) -> Usage:
-        record, keep, router = self.record, self.settings.kernel.suspend_timeout, self.router
-        busy = None if router.activity.presumed_busy else router.busy
-        forget_at = keep and record.since + keep if record.state in PODLESS else None
-        connections = 0 if self.ending else len(router.clients)
-        return Usage(router.activity.last_active, busy, router.pages.untold, connections, forget_at, self.memory.latest)
+    def _follow_session(self) -> None:
+        if (stored := self.session.latest) and stored is not self._followed:
+            self._followed = stored
+            self.router.follow(stored.heard, () if self.session.is_behind else stored.unanswered)
 
-    def _describe(self, termination: Termination) -> Notice:
-        """A page is told as its cell goes to the new pod."""
-        return notices.pod_ended(termination, Outlook.RESTARTED, self.current.memory, self.record.kept_home)
+    def _live_state(self) -> LiveState:
+        record, keep, demand = self.record, self.settings.kernel.suspend_timeout, self.router.demand
+        return LiveState(
+            last_active=demand.last_active,
+            busy=demand.busy if demand.is_known else None,
+            connections=0 if self.ending else demand.connections,
+            forget_at=keep and record.since + keep if record.state in PODLESS else None,
+            memory=self.memory.latest,
+            heard=self.router.heard,
+            answered=self.router.answered_cells,
+            not_asleep=self.not_asleep,
+        )
 
-    def _urgent(self) -> str:
-        return self.current.unreachable or self._saver.progress
+    def _describe(self, news: Sequence[News], outlook: Outlook) -> Notice:
+        home = self.record.kept_home if outlook is Outlook.RESTARTED else self.record.home
+        return notices.of_news(news, outlook, self.current.memory, home)
 
-    def _forecast(self) -> str:
-        saves = self._saver.is_on and self.culler.suspends
-        return variable_notices.forecast(self.record.home, saves=saves, is_python=self.options.is_python)
+    def _patience(self) -> float:
+        return self.settings.kernel.deletion_timeout or PATIENCE
 
     def _is_exclusive(self) -> bool:
         return self.record.state is State.ENDED or self._turns.is_exclusive
 
-    def _settings(self) -> Settings:
-        return self.settings
-
-    def _own_settings(self) -> KernelSettings:
-        return self.settings.kernel
-
-    def _record(self) -> KernelRecord:
-        return self._machine.record
-
     def _record_changed(self, before: KernelRecord, record: KernelRecord) -> None:
-        if before.save and before.save != record.save:
-            self._saves.discard(before.save.location, before.save.name)
+        for save in set(before.saves) - set(record.saves):
+            self._saver.discard(save)
         self.session.save(record)
         self._pods_changed()
 
@@ -408,10 +383,19 @@ class Kernel:
         self._refresh()
 
     async def _handle(self, event: Event) -> None:
-        if isinstance(event, Delete):
-            self._tasks.spawn(self._leave_host())
         try:
-            await self._lifecycle.handle(event)
+            match event:
+                case Start(plan):
+                    await self._lifecycle.start(plan)
+                case Delete():
+                    self._context.tasks.spawn(self._leave_host())
+                    await self._lifecycle.delete(event)
+                case HandOver():
+                    await self._lifecycle.hand_over()
+                case RunCommand():
+                    await self._commands.run_next()
+                case _:
+                    await self._lifecycle.handle_in_turn(event)
         finally:
             self.meter.update()  # since the record may have followed another replica's
             if isinstance(event, Delete | HandOver):
@@ -427,12 +411,13 @@ class Kernel:
     def _end(self, event: Delete | HandOver) -> None:
         if not self.ending:
             self._events.put_last(event)
-            self._work.update()
-            self._set_mode()
+            self.router.changes.notify()
+            self._update_router()
 
     async def _shut_down(self, event: Delete) -> bool:
-        """Returns whether the deletion was confirmed in time."""
+        """End the kernel, and return whether its deletion was confirmed in time."""
         self._end(event)
+        self.router.changes.notify()
         if (is_cleared := await self._is_cleared_in_time()) and self.session.is_open:
             await is_set_within(self.finished, STORE_WAIT)
         return is_cleared
@@ -442,7 +427,11 @@ class Kernel:
 
     async def _leave_host(self) -> None:
         await self._is_cleared_in_time()
-        self._host.kernel_ended()
+        await self.router.changes.until(
+            lambda: self._is_dismissed or not self._lifecycle.has_last_words, LAST_WORDS_WAIT
+        )
+        self._lifecycle.say_dead()
+        self._context.host.kernel_ended()
 
 
 def _unconfirmed(done: str, pod: str) -> Refusal:

@@ -1,113 +1,98 @@
-"""What each event does to a kernel. Its queue hands them over one at a time."""
+"""What each event does to a kernel. Its queue hands them over one at a time.
+
+An event may find that there is nothing left to do, since another replica or an earlier event may have come first. So
+each handler takes the kernel's turn, looks at the state afresh, and only then takes the steps in `transitions.py`.
+"""
 
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from eg_proxies.kernel.cancellable import Cancelled
-from eg_proxies.kernel.commands import Commands
-from eg_proxies.kernel.crash_loop import CrashLoop
-from eg_proxies.kernel.culler import Culler
+from eg_proxies.kernel.context import Context
+from eg_proxies.kernel.culler import Culler, Deadline
 from eg_proxies.kernel.current_pod import CurrentPod
-from eg_proxies.kernel.events import (
-    Delete,
-    Event,
-    EventQueue,
-    Expire,
-    Grow,
-    HandOver,
-    Reconcile,
-    Restart,
-    RunCommand,
-    Start,
-    StopPod,
-    Suspend,
-    Wake,
-)
-from eg_proxies.kernel.following import Follower
-from eg_proxies.kernel.host import Host, KernelOptions
+from eg_proxies.kernel.events import Delete, Event, Expire, Grow, Reconcile, Restart, StopPod, Suspend, Wake
+from eg_proxies.kernel.following import EndedElsewhere, Follower
 from eg_proxies.kernel.memory_watch import MemoryWatch
 from eg_proxies.kernel.resizer import Resizer
 from eg_proxies.kernel.saver import Saver
-from eg_proxies.kernel.sleep import Sleep
-from eg_proxies.kernel.transitions import Transitions
-from eg_proxies.kube.diagnosis import STOPPED_BY_NODE
+from eg_proxies.kernel.sleep import KeptPod, Sleep
+from eg_proxies.kernel.transitions import RESTARTED, Transitions
 from eg_proxies.launch.cleaner import PodCleaner
 from eg_proxies.launch.plan import Plan
-from eg_proxies.messaging import notices
+from eg_proxies.messaging import notices, variable_notices
 from eg_proxies.messaging.notices import Outlook
-from eg_proxies.messaging.router import MessageRouter
 from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.changes import CalledOff
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import log_unexpected, poll_until
-from eg_proxies.model.types import Clock
-from eg_proxies.model.variables import Save
+from eg_proxies.model.news import latest_number
+from eg_proxies.model.tasks import log_unexpected
+from eg_proxies.model.variables import Shortfall, Variables
 from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoreError
 from eg_proxies.sessions.store import answered_within
-from eg_proxies.sessions.sync import SessionSync
-from eg_proxies.sessions.turns import NoTurn, Turns
-from eg_proxies.telemetry.recorder import Recorder
+from eg_proxies.sessions.turns import NoTurn
 from eg_proxies.telemetry.records import FailureEvent
 
 DELETE_PATIENCE = 5.0  # for the lock
 LATE_CREATE = 5.0  # how long after the API server answers again a create that got no reply may still land
 LAST_OUTPUT = 5.0  # a cell's reply may overtake its output
 PAUSE_AFTER_ERROR = 2.0
+EARLY_DEATH = 10.0  # a kernel that keeps dying this young is restarted ever more slowly
+MAX_EARLY_DEATHS = 5  # and is then left alone
 
-_RESTARTED = Termination(Cause.RESTARTED, "This kernel was restarted.")
+CHANGING = "It is changing its pod, or running a %kernel command, just now. Try again in a moment."
 _TERMINATED = Termination(Cause.SHUTDOWN, "This kernel's pod was terminated by the gateway.")
 _FORGOTTEN = Termination(Cause.CULLED, "This kernel was forgotten after its suspend_timeout.")
 
 
 @dataclass
 class Lifecycle:
-    clock: Clock
-    options: KernelOptions
-    steps: Transitions
-    follower: Follower
-    host: Host
-    events: EventQueue
-    router: MessageRouter
+    context: Context
     current: CurrentPod
-    culler: Culler
-    saver: Saver
-    sleep: Sleep
-    commands: Commands
-    memory: MemoryWatch
-    resizer: Resizer
     cleaner: PodCleaner
-    session: SessionSync
-    turns: Turns
-    recorder: Recorder
-    _crashes: CrashLoop = field(default_factory=CrashLoop)
+    culler: Culler
+    memory: MemoryWatch
+    saver: Saver
+    resizer: Resizer
+    follower: Follower
+    steps: Transitions
+    sleep: Sleep
     cleared: asyncio.Event = field(default_factory=asyncio.Event)  # it has ended, and nothing is known to be left
+    _early_deaths: int = 0  # in a row
+    _said_dead: bool = False
 
     @property
     def record(self) -> KernelRecord:
-        return self.steps.record
+        return self.context.record
 
-    async def handle(self, event: Event) -> None:
-        match event:
-            case Start(plan):
-                await self._start(plan)
-            case Delete():
-                await self._delete(event)
-            case HandOver():
-                await self._hand_over()
-            case RunCommand():
-                await self.commands.run_next()
-            case Grow():
-                try:
-                    await self._handle_in_turn(event)
-                finally:
-                    self.memory.growth_was_tried()
-            case _:
-                await self._handle_in_turn(event)
+    @property
+    def has_last_words(self) -> bool:
+        """Whether an operator has stopped it, and a notebook that is still open has not read that under a cell.
 
-    async def _handle_in_turn(self, event: Event) -> None:
+        Until then the kernel stays listed, with no pod. JupyterLab would send no cell to one that it took for dead.
+        """
+        record, last = self.record, self.record.termination
+        is_stopped = record.state is State.ENDED and last is not None and last.cause is Cause.OPERATOR
+        is_unread = self.context.router.heard.by_any < latest_number(record.news)
+        return is_stopped and is_unread and bool(self.context.demand.connections)
+
+    async def start(self, plan: Plan) -> None:
         try:
-            if await self.follower.begin_turn(self.steps.deletion_wait, self.turns.patience):
+            if "KERNEL_ID" in plan.request:
+                await self._check_id_is_free()
+            await self.steps.launch(plan, plan.timeout)
+        except Exception:
+            self.context.events.put_last(Delete(with_claims=True))
+            raise
+        self.cleaner.footprint.claims.clear()
+        self.context.session.open()
+
+    async def handle_in_turn(self, event: Event) -> None:
+        is_asked = isinstance(event, Restart | Suspend)  # a request waits for it. The state calls for the others.
+        early = self.context.router.take_early_command() if isinstance(event, Grow) else None
+        try:
+            async with self.follower.turn():
                 match event:
                     case Restart():
                         await self._restart()
@@ -117,183 +102,44 @@ class Lifecycle:
                         await self._reconcile()
                     case Expire():
                         await self._expire()
+                    case Grow() if early:
+                        await self.resizer.raise_for_running_cell(early)
                     case Grow() if self.memory.wants_growth and self.record.state is State.RUNNING:
                         await self.resizer.grow()
                     case Suspend():
-                        await self.sleep.for_operator(event)
+                        await self._suspend(event)
                     case StopPod() if self.record.state is State.RUNNING:
-                        self.steps.stop_pod(_TERMINATED, notices.stopped(_TERMINATED, self.record.home))
+                        self.steps.stop_pod(_TERMINATED, Outlook.WAITING)
                         self.steps.suspend()
-            else:
-                self.events.put_last(Delete())
-                if isinstance(event, Restart | Suspend):
-                    raise Refusal("Another replica of the gateway has shut this kernel down.", 409, Failure.CANCELLED)
+        except EndedElsewhere:
+            self.context.events.put_last(Delete())
+            if is_asked:
+                raise
         except Exception as error:
             no_turn = error if isinstance(error, Refusal) and error.reason is Failure.SESSION else None
-            will_follow = isinstance(error, NoTurn) and error.is_held
-            if no_turn and not will_follow and self.record.state is not State.RUNNING:
-                notice = notices.start_failed(no_turn, self.steps.untold(), self.record.variables, self.record.home)
-                if isinstance(event, Wake):
-                    self.recorder.failed(FailureEvent.WAKE, no_turn)
-                self.router.fail_held_cells(notice)
-            if not isinstance(event, Restart | Suspend) and (no_turn or not isinstance(error, Refusal)):
+            if no_turn and not (isinstance(error, NoTurn) and error.is_held):
+                self._had_no_turn(event, no_turn)
+            if not is_asked and (no_turn or not isinstance(error, Refusal)):
+                self.context.changed()
                 await asyncio.sleep(PAUSE_AFTER_ERROR)  # whatever called for this event will call for it again
             raise
         finally:
-            self.turns.end()
+            if isinstance(event, Grow) and not early:
+                self.memory.growth_was_tried()
 
-    async def _start(self, plan: Plan) -> None:
-        try:
-            if "KERNEL_ID" in plan.request:
-                await self._check_id_is_free()
-            await self.steps.launch(plan, plan.timeout)
-        except Exception:
-            self.events.put_last(Delete(with_claims=True))
-            raise
-        self.cleaner.footprint.claims.clear()
-        self.session.open()
+    async def delete(self, event: Delete) -> None:
+        """End the kernel and delete its objects, even with no lock and no session store.
 
-    async def _check_id_is_free(self) -> None:
-        """A sleeping kernel that this gateway has not loaded has only its session to show for it."""
-        what = f"KERNEL_ID={self.options.kernel_id}"
-        try:
-            taken = await answered_within(self.turns.patience, self.session.is_taken())
-        except StoreError as error:
-            raise Refusal(f"{what} may be in use: {error}.", 503, Failure.SESSION) from None
-        if taken:
-            raise Refusal(f"{what} is in use by a stored kernel. Connect to that, or delete it first.", 409)
-
-    async def _restart(self) -> None:
-        try:
-            self.host.check_launch(self.steps.placement)
-        except Refusal as refusal:
-            self.recorder.failed(FailureEvent.RESTART, refusal)
-            raise
-        began, asleep = self.clock(), self.record.state is State.SUSPENDED
-        self._crashes = CrashLoop()
-        self.steps.fail_if_abandoned()
-        if self.record.state is State.RUNNING:
-            self.steps.stop_pod(self.current.termination() or _RESTARTED, None)
-        self.router.forget_last_pod()
-        self.steps.amend(termination=_RESTARTED, save=None, lost_state="", last_loss=None)
-        try:
-            await self.steps.restart_pod()
-        finally:
-            self.router.replies.status("idle")
-        if asleep:
-            self.recorder.woken(self.current.pod or self.record.pod_name, self.clock() - began)
-        else:
-            self.recorder.metrics.restart_seconds.observe(self.clock() - began)
-
-    async def _wake(self) -> None:
-        self.steps.fail_if_abandoned()
-        # Another replica, or an interrupt, may have come first.
-        if self.record.state is State.RUNNING or self.record.lost_state or not self.router.wants_pod:
-            return
-        began, asleep = self.clock(), self.record.state is State.SUSPENDED
-        if not await self.steps.wake_pod():
-            return
-        if self._crashes.stopped:
-            self._crashes = CrashLoop()
-        if asleep:
-            self.recorder.woken(self.current.pod or self.record.pod_name, self.clock() - began)
-
-    async def _reconcile(self) -> None:
-        self.steps.fail_if_abandoned()
-        if self.record.awaits_deletion and not self.cleaner.pods_left:
-            await self._resume()
-        elif self.record.state is not State.RUNNING:
-            self.cleaner.delete_pods(again=self.cleaner.overlooks_pod())
-        elif (termination := self.current.termination()) is None:
-            self.cleaner.delete_strays(self.current.strays())
-        elif termination.cause is Cause.OVER_CEILING:
-            self.steps.stop_pod(termination, notices.stopped(termination, self.record.home))
-            self.steps.give_up(termination.message)
-        else:
-            with suppress(Cancelled):
-                await self._recover(termination)
-
-    async def _recover(self, termination: Termination) -> None:
-        began, asked = self.clock(), termination == notices.ASKED_TO_EXIT
-        if asked:
-            await poll_until(lambda: not self.router.exiting_cell, LAST_OUTPUT)
-        delay = 0 if asked else self._crashes.died(began - self.record.since)
-        if self.saver.is_on and (seconds := self.current.grace_left):
-            # A gateway that is stopping finishes this save, as it may be on the very node that is being drained.
-            async with self.saver.saving(termination.message, lambda: self.events.holds(Restart), seconds) as saved:
-                cause = await self.current.cause_of_stop() if termination is STOPPED_BY_NODE else termination
-                outlook = self._stop_lost_pod(saved.of(cause), saved.save)
-        else:
-            outlook = self._stop_lost_pod(termination, None)
-        if outlook is Outlook.RESTARTING:
-            # JupyterLab drops every cell that it has sent when it reads this, and says that the kernel has died.
-            if not (asked or self.router.holds_cell or self.router.commands or self.record.save):
-                self.router.debugger.forget()
-                self.router.replies.status("restarting")
-            try:
-                if await self.steps.wake_pod(delay):
-                    self.recorder.metrics.restart_seconds.observe(self.clock() - began)
-            finally:
-                self.router.replies.status("idle")
-
-    def _stop_lost_pod(self, termination: Termination, save: Save | None) -> Outlook:
-        """Unless it returns RESTARTING, the kernel is left with no pod."""
-        outlook = Outlook.RESTARTING if self._needs_pod() else Outlook.WAITING
-        if self._crashes.stopped:
-            outlook = Outlook.GIVEN_UP
-        if self.steps.lost_state(termination):
-            outlook = Outlook.STOPPED
-        notice = notices.pod_ended(termination, outlook, self.current.memory, self.record.home)
-        self.steps.stop_pod(termination, notice, save=save)
-        if outlook is Outlook.GIVEN_UP:
-            failure = f"It died {self._crashes.count} times in a row soon after starting. {termination.message}"
-            self.steps.give_up(failure)
-        elif outlook is not Outlook.RESTARTING:
-            self.steps.suspend()
-        return outlook
-
-    async def _resume(self) -> None:
-        """A restart or a recovery had given up on the old pod, which has gone now."""
-        if self._needs_pod():
-            await self.steps.wake_pod()
-        else:
-            self.steps.suspend()
-
-    def _needs_pod(self) -> bool:
-        """Whether a kernel that has lost its pod gets another at once."""
-        watched = self.router.clients or self.session.connections_elsewhere
-        return bool(self.router.wants_pod or (watched and self.options.autorestart)) and not self.record.lost_state
-
-    async def _expire(self) -> None:
-        if not (deadline := self.culler.due()) or self.current.termination():
-            return
-        if self.record.state in PODLESS:
-            self.steps.end(_FORGOTTEN)
-            self.events.put_last(Delete())
-            return
-        if self.culler.suspends and self.options.can_wake:
-            with suppress(Cancelled):
-                await self.sleep.at_deadline(deadline)
-            return
-        termination = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=False)
-        self.steps.stop_pod(termination, notices.stopped(termination, self.record.home))
-        await self.cleaner.wait(self.steps.deletion_wait)
-        if self.router.holds_cell:  # it came just as the culler fired, and gets a new pod
-            self.steps.suspend()
-        else:
-            self.steps.end(termination)
-            self.router.banner.show()
-            self.events.put_last(Delete())
-
-    async def _delete(self, event: Delete) -> None:
-        """It works whatever else does not. Another replica may make a pod meanwhile, which a second pass removes."""
-        had_turn = False
+        With no lock, another replica may make a pod meanwhile, which a second pass removes.
+        """
+        context, had_turn = self.context, False
         try:
             had_turn = await self._end(event.termination)
         except Exception as error:
-            log_unexpected(self.steps.log, f"ending kernel {self.options.kernel_id}", error)
-        self.culler.update()  # whose banner gives an operator's message, even if another replica took the request
-        self.router.replies.status("dead")
+            log_unexpected(context.log, f"ending kernel {context.options.kernel_id}", error)
+        context.changed()  # the banner gives an operator's message, even if another replica took the request
+        if not self.has_last_words:
+            self.say_dead()
 
         with_claims = event.with_claims or not self.record.since  # those of a kernel that never ran hold nothing
         delete_all = partial(
@@ -301,32 +147,219 @@ class Lifecycle:
         )
         await delete_all(again=not had_turn)
         self.cleared.set()
-        await self.session.saved.wait()
+        await context.session.saved.wait()
         if not had_turn or self.cleaner.footprint.create_unconfirmed:
             await asyncio.sleep(LATE_CREATE)
             await delete_all(again=True)
         if self.record.termination and self.record.termination.cause is Cause.OPERATOR:
-            await self.session.until_read_elsewhere()  # for the notebooks there, which are to get the message
-        await self.session.delete()
+            await context.session.until_read_elsewhere()  # for the notebooks there, which are to get the message
+        await context.session.delete()
+
+    def say_dead(self) -> None:
+        """Tell the notebooks once."""
+        if not self._said_dead:
+            self._said_dead = True
+            self.context.router.announce("dead")
+
+    async def hand_over(self) -> None:
+        """Leave the kernel as it is for the next gateway, with the cells that it has yet to answer."""
+        await self.saver.finish_rescue()
+        await self.context.session.close(self.current.hand_over())
+        if self.cleaner.busy:
+            await self.cleaner.wait(None)
+        await self.follower.turns.released(None)
+
+    def _had_no_turn(self, event: Event, why: Refusal) -> None:
+        if self.record.state is not State.RUNNING:
+            if isinstance(event, Wake):
+                self.context.recorder.failed(FailureEvent.WAKE, why)
+            self.context.router.fail_held_cells(notices.start_failed(why, is_saved=bool(self.record.save)))
+        elif isinstance(event, Expire):
+            self.culler.keep_awake(Variables(shortfall=Shortfall.SESSION, failure=str(why)))
+
+    async def _check_id_is_free(self) -> None:
+        """Refuse an id that is stored. A sleeping kernel that this gateway has not loaded has only its session."""
+        what = f"KERNEL_ID={self.context.options.kernel_id}"
+        try:
+            taken = await answered_within(self.follower.turns.patience, self.context.session.is_taken())
+        except StoreError as error:
+            raise Refusal(f"{what} may be in use: {error}.", 503, Failure.SESSION) from None
+        if taken:
+            raise Refusal(f"{what} is in use by a stored kernel. Connect to that, or delete it first.", 409)
+
+    async def _restart(self) -> None:
+        context = self.context
+        try:
+            context.host.check_launch(self.steps.placement)
+        except Refusal as refusal:
+            context.recorder.failed(FailureEvent.RESTART, refusal)
+            raise
+        began, asleep = context.clock(), self.record.state is State.SUSPENDED
+        self._early_deaths = 0
+        self.steps.fail_if_abandoned()
+        if self.record.state is State.RUNNING:
+            self.steps.stop_pod(self.current.termination() or RESTARTED, Outlook.RESTARTING)
+        self.steps.begin_anew()
+        try:
+            await self.steps.restart_pod()
+        finally:
+            context.router.announce("idle")
+        if asleep:
+            context.recorder.woken(self.current.pod or self.record.pod_name, context.clock() - began)
+        else:
+            context.recorder.metrics.restart_seconds.observe(context.clock() - began)
+
+    async def _wake(self) -> None:
+        context = self.context
+        self.steps.fail_if_abandoned()
+        if self.record.state is State.RUNNING or self.record.lost_state or not context.demand.wants_pod:
+            return
+        began, asleep = context.clock(), self.record.state is State.SUSPENDED
+        if not await self.steps.wake_pod():
+            return
+        if self._early_deaths >= MAX_EARLY_DEATHS:
+            self._early_deaths = 0
+        if asleep:
+            context.recorder.woken(self.current.pod or self.record.pod_name, context.clock() - began)
+
+    async def _reconcile(self) -> None:
+        self.steps.fail_if_abandoned()
+        if self.record.awaits_deletion and not self.cleaner.pods_left:  # the old pod has gone at last
+            await self.steps.wake_pod() if self._needs_pod() else self.steps.suspend()
+        elif self.record.state is not State.RUNNING:
+            self.cleaner.delete_pods(again=self.cleaner.overlooks_pod())
+        elif (termination := self.current.termination()) is None:
+            self.cleaner.delete_strays(self.current.strays())
+            if self.steps.has_outlived_save:
+                self.steps.forget_save()
+        elif termination.cause is Cause.OVER_CEILING:
+            self.steps.stop_pod(termination, Outlook.WAITING)
+            self.steps.give_up(termination.message)
+        else:
+            with suppress(CalledOff):
+                await self._recover(termination)
+
+    async def _recover(self, termination: Termination) -> None:
+        """Leave a pod that has ended or is being taken away, and get another if anyone is waiting."""
+        context, demand, began = self.context, self.context.demand, self.context.clock()
+        if termination.by_exit:
+            await context.changes.until(lambda: not demand.exiting_cell, LAST_OUTPUT)
+        saved = await context.changes.unless(lambda: context.events.holds(Restart), self.saver.rescued(termination))
+        await self.current.await_cause()
+        termination = self.current.termination() or termination
+        delay = 0 if termination.by_exit else self._died(began - self.record.since)
+
+        outlook = Outlook.RESTARTING if self._needs_pod() else Outlook.WAITING
+        if self._early_deaths >= MAX_EARLY_DEATHS:
+            outlook = Outlook.GIVEN_UP
+        if self.steps.lost_state(termination, saved.variables):
+            outlook = Outlook.STOPPED
+        self.steps.stop_pod(termination, outlook, saved)
+        if outlook is Outlook.GIVEN_UP:
+            self.steps.give_up(
+                f"It died {self._early_deaths} times in a row soon after starting. {termination.message}"
+            )
+        elif outlook is not Outlook.RESTARTING:
+            self.steps.suspend()
+        else:
+            # JupyterLab drops every cell that it has sent when it reads this, and says that the kernel has died.
+            if not (termination.by_exit or demand.holds_cell or demand.has_commands or saved.save):
+                context.router.announce("restarting")
+            try:
+                if await self.steps.wake_pod(delay):
+                    context.recorder.metrics.restart_seconds.observe(context.clock() - began)
+            finally:
+                context.router.announce("idle")
+
+    def _died(self, age: float) -> float:
+        """Count a death, and return how long to wait before the restart."""
+        self._early_deaths = count = self._early_deaths + 1 if age < EARLY_DEATH else 0
+        return 0.5 * 2.0 ** (min(count, MAX_EARLY_DEATHS) - 2) if count > 1 else 0
+
+    def _needs_pod(self) -> bool:
+        """Whether a kernel that has lost its pod gets another at once."""
+        context = self.context
+        is_wanted = context.demand.wants_pod or (context.connections and context.options.autorestart)
+        return bool(is_wanted) and not self.record.lost_state
+
+    async def _expire(self) -> None:
+        if not (deadline := self.culler.due()) or self.current.termination():
+            return
+        if self.record.state in PODLESS:
+            self.steps.end(_FORGOTTEN)
+            self.context.events.put_last(Delete())
+        elif self.culler.suspends:
+            await self._sleep_at(deadline)
+        else:
+            termination = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=False)
+            self.steps.stop_pod(termination, Outlook.UNSAID)
+            await self.cleaner.wait(self.follower.deletion_wait)
+            if self.context.demand.holds_cell:  # it came just as the culler fired, and gets a new pod
+                self.steps.suspend()
+            else:
+                self.steps.end(termination)
+                self.context.events.put_last(Delete())
+
+    async def _sleep_at(self, deadline: Deadline) -> None:
+        """A kernel that saves nothing has no save to wait for, and its warning has said what it will lose."""
+        demand, requests = self.context.demand, self.context.demand.requests
+
+        def is_back() -> bool:
+            """Output that a save's own interrupt causes is no sign of a user, so only a request counts by then."""
+            is_used = demand.requests != requests or self.culler.exemption()
+            return not deadline.by_age and bool(is_used or (self.saver.is_queued and not self.culler.due()))
+
+        why = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=True)
+        try:
+            await self.sleep.give_up_pod(why, force=deadline.is_forced or not self.saver.is_on, is_unwanted=is_back)
+        except KeptPod as kept:
+            if not self.culler.kept_awake:
+                cause = variable_notices.cause_of_shortfall(kept.variables)
+                self.context.log.warning(
+                    "eg-proxies keeps idle kernel %s awake. %s", self.context.options.kernel_id, cause
+                )
+            self.culler.keep_awake(kept.variables)
+        except CalledOff:
+            pass
+        else:
+            self.steps.suspend()
+
+    async def _suspend(self, request: Suspend) -> None:
+        """An operator's. It raises a Refusal, whose status is 409 if the kernel was left alone because of its state."""
+        demand = self.context.demand
+        if self.record.state in PODLESS:
+            raise Refusal("It has no pod already.", 409, Failure.REFUSED)
+        if self.record.state is not State.RUNNING or self.current.termination() or self.record.since > request.asked_at:
+            raise Refusal(CHANGING, 409, Failure.REFUSED)
+
+        def is_busy() -> bool:
+            return not request.force and (demand.holds_cell or demand.has_commands or demand.is_running_code)
+
+        if is_busy():
+            raise Refusal("It is busy. With --force its cell is interrupted.", 409, Failure.REFUSED)
+        why = notices.by_operator("suspended this kernel", request.message)
+        try:
+            await self.sleep.give_up_pod(why, force=request.force, is_unwanted=is_busy)
+        except KeptPod as kept:
+            cause = variable_notices.cause_of_shortfall(kept.variables)
+            remedy = "The kernel still runs. With --force it is suspended with what can be saved."
+            raise Refusal(f"{cause} {remedy}", 500 if kept.variables.shortfall else 409, Failure.REFUSED) from None
+        except CalledOff:
+            raise Refusal("The kernel was used or restarted while it was being saved.", 409, Failure.REFUSED) from None
+        self.steps.suspend()
 
     async def _end(self, termination: Termination | None) -> bool:
-        """Returns whether it had the lock."""
-        patience = min(DELETE_PATIENCE, self.turns.patience / 2)
+        """Move to ENDED, and return whether that was done with the lock."""
+        turns = self.follower.turns
         try:
             if self.record.state is not State.ENDED:
-                is_first = await self.follower.begin_turn(self.steps.deletion_wait, patience)
-                termination = termination if is_first else None
+                await self.follower.begin_turn(min(DELETE_PATIENCE, turns.patience / 2))
+        except EndedElsewhere:
+            termination = None
         except Refusal:
             return False
         finally:
             if self.record.state is not State.ENDED:
                 self.steps.end(termination)
-            self.turns.end()
+            turns.end()
         return True
-
-    async def _hand_over(self) -> None:
-        await self.session.close()
-        self.current.detach(None, None)
-        if self.cleaner.busy:
-            await self.cleaner.wait(None)
-        await self.turns.released(None)

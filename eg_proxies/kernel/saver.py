@@ -1,240 +1,337 @@
-"""Saves one kernel's variables before it gives up a pod, and restores them in the next."""
+"""Saves one kernel's variables, and restores them in a later pod. `sleep.py` decides whether a pod may be given up.
+
+A pod that is being taken away is rescued in the background. That waits for no event and no lock, since the pod's grace
+period does not. A rescue's file is named after the pod, so any gateway finds it even if no session ever named it.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
-from logging import Logger
-from typing import Any, TypeVar
 
-from eg_proxies.config.parsing.durations import duration_label
-from eg_proxies.config.precedence import Settings
-from eg_proxies.kernel.cancellable import Cancellable
+from eg_proxies.kernel.context import Context
 from eg_proxies.kernel.current_pod import CurrentPod
-from eg_proxies.kernel.host import KernelOptions
 from eg_proxies.kernel.states import Phase
 from eg_proxies.kube.diagnosis import diagnose
-from eg_proxies.kube.gateways import ThisGateway
-from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.launch.attempts import ReplacePodError
 from eg_proxies.launch.launcher import Launched
 from eg_proxies.messaging import notices, variable_notices
-from eg_proxies.messaging.router import MessageRouter
+from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.model.causes import TAKEN_AWAY, Remedy, Termination
+from eg_proxies.model.changes import CalledOff
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.tasks import poll_until, unless, within
-from eg_proxies.model.types import Clock
-from eg_proxies.model.variables import Save, Shortfall, Variables
-from eg_proxies.saves.kernel_saves import KernelSaves, Subject, with_losses_of
-from eg_proxies.saves.store import SaveError, StoreFailure
-from eg_proxies.saves.stores import SaveStores
-from eg_proxies.sessions.record import KernelRecord
-from eg_proxies.sessions.turns import Turns
-from eg_proxies.telemetry.recorder import Recorder
-
-T = TypeVar("T")
+from eg_proxies.model.notice import Code, Notice
+from eg_proxies.model.tasks import within
+from eg_proxies.model.variables import Leftover, Save, Shortfall, Variables
+from eg_proxies.saves.kernel_saves import KernelSaves, Subject
+from eg_proxies.saves.store import SaveError, SaveLost
 
 NO_TIMEOUT = 86400.0
 INTERRUPT_EVERY = 2.0  # which leaves a cell time for its own cleaning up
 DEATH_NEWS = 3.0  # how long after a kernel has died its pod's status may say so
 PROGRESS_AFTER, PROGRESS_EVERY = 2.0, 1.0
+TURN_WAIT = 2.0  # after which a rescue begins with no lock. With it, only one replica does the work.
+STORE_RETRY = 1.0
+SEARCH_WAIT, LONG_SEARCH_WAIT = 2.0, 60.0  # for a store that may hold another gateway's rescue
 
 
 @dataclass(frozen=True)
 class Saved:
+    """What became of a pod's variables. Both are None if there was no attempt to save them."""
+
     variables: Variables | None = None
     save: Save | None = None
 
-    def of(self, termination: Termination) -> Termination:
-        return replace(termination, variables=self.variables)
+
+@dataclass(frozen=True)
+class Restored:
+    variables: Variables
+    leftover: Leftover | None
 
 
 @dataclass
-class Saver:
-    log: Logger
-    clock: Clock
-    options: KernelOptions
-    settings: Callable[[], Settings]
-    record: Callable[[], KernelRecord]
-    stores: SaveStores
-    gateway: ThisGateway
-    installation: str
-    recorder: Recorder
-    router: MessageRouter
-    current: CurrentPod
-    pods: PodCache
-    turns: Turns
-    work: Cancellable
-    on_change: Callable[[], None]
-    phase: Phase | None = None
-    _began: float = 0
+class _Rescue:
+    pod_uid: str
+    task: "asyncio.Task[Saved]"
+    has_turn: bool = False
 
-    @cached_property
-    def _saves(self) -> KernelSaves:
-        return KernelSaves(self.stores, self.gateway, self.installation, self.options.kernel_id, self.record().user)
+
+class Saver:
+    def __init__(self, context: Context, current: CurrentPod, saves: KernelSaves) -> None:
+        self._context = context
+        self._current = current
+        self._saves = saves
+        self._began = 0.0
+        self._is_queued = False
+        self._rescue: _Rescue | None = None
+        self.phase: Phase | None = None
 
     @property
     def is_on(self) -> bool:
-        return self.settings().kernel.save_variables and self.options.is_python and self.options.can_wake
+        options = self._context.options
+        return self._context.settings.kernel.save_variables and options.is_python and options.can_wake
 
     @property
-    def timeout(self) -> float:
-        return self.settings().kernel.save_timeout or NO_TIMEOUT
+    def why_off(self) -> Variables:
+        """What becomes of the variables of a kernel that saves none."""
+        is_python = self._context.options.is_python
+        return Variables(failure=variable_notices.SAVING_IS_OFF if is_python else variable_notices.ONLY_PYTHON)
 
     @property
-    def progress(self) -> str:
-        """Empty unless a save or a restore has lasted long enough for a person to wonder."""
-        if not self.phase or self.clock() - self._began < PROGRESS_AFTER:
-            return ""
-        done, total = self._saves.progress
-        return variable_notices.progress(self.phase.value.capitalize(), done, total)
+    def progress(self) -> Notice | None:
+        """None unless a save or a restore has lasted long enough for a person to wonder."""
+        if not self.phase or self._context.clock() - self._began < PROGRESS_AFTER:
+            return None
+        text = variable_notices.progress(self.phase.value.capitalize(), *self._saves.progress)
+        return Notice(Code.SAVING if self.phase is Phase.SAVING else Code.RESTORING, text)
+
+    @property
+    def is_queued(self) -> bool:
+        return self._is_queued
+
+    def discard(self, save: Save) -> None:
+        self._saves.discard(save)
+
+    # Saving a pod that could be kept
 
     @asynccontextmanager
-    async def saving(
-        self,
-        why: str,
-        cancel_when: Callable[[], object],
-        seconds: float = NO_TIMEOUT,
-        keeps_pod: Callable[[Variables], bool] = lambda _: False,
-    ) -> AsyncIterator[Saved]:
-        """The block stops the pod, and a save that it does not put in the record is deleted. Raises Cancelled.
-
-        `why` is for a cell that has to be interrupted. A save that fails is no error: its `variables` say why.
-        """
-        if not self.is_on:
-            yield Saved(None if self.options.is_python else Variables(failure=variable_notices.ONLY_PYTHON))
-            return
-        made: list[Save] = []
+    async def admitted(self, *, is_drain: bool = False) -> AsyncIterator[None]:
+        """Wait for a place among the gateway's saves. Inside the block, the kernel's cells are held."""
+        self._is_queued = True
         try:
-            with self._in_phase(Phase.SAVING):
-                yield await self.work.run(self._try_save(made, why, min(seconds, self.timeout), keeps_pod), cancel_when)
+            async with self._saves.turn(is_drain=is_drain):
+                self._is_queued = False
+                with self._in_phase(Phase.SAVING):
+                    yield
         finally:
-            for save in set(made) - set(self.record().saves):
-                self._saves.discard(save)
+            self._is_queued = False
+
+    async def save(
+        self, why: Termination, *, must_be_whole: bool, commit: Callable[[Save, Variables], Awaitable[bool]]
+    ) -> Variables:
+        """Interrupt the running cell, and save. A save that fails is no error: what it returns says why.
+
+        `commit` gets the complete save while the kernel still runs nothing, and returns whether the pod is given up.
+        """
+        began, seconds = self._context.clock(), self._timeout
+        try:
+            was_interrupted = await self._interrupt(why, seconds / 2)
+
+            async def finish(save: Save, variables: Variables) -> bool:
+                return await commit(save, replace(variables, cell_was_interrupted=was_interrupted))
+
+            pod = self._subject(began + seconds - self._context.clock() if was_interrupted else seconds)
+            variables = await self._saves.save(pod, must_be_whole=must_be_whole, commit=finish)
+            variables = replace(variables, cell_was_interrupted=was_interrupted)
+        except SaveError as error:
+            variables = self._failed("saved", error)
+        self._context.recorder.saved(variables, self._context.clock() - began)
+        return variables
 
     async def trial(self) -> Variables:
         """What a save would keep now. Nothing is stored."""
         try:
-            return await self._saves.trial(self._subject(self.timeout))
+            return await self._saves.trial(self._subject(self._timeout)) if self.is_on else self.why_off
         except SaveError as error:
             return self._failed("saved", error)
 
-    async def restore(self, launched: Launched, save: Save, saved: Variables) -> Variables:
-        """After a failure the pod is in no known state.
+    # Rescuing a pod that is being taken away
 
-        It raises where the save is worth another try: ReplacePodError if the pod was taken away, and a Refusal if the
-        store has failed.
+    def update(self) -> None:
+        """Begin a rescue if one is due, and drop one whose pod the kernel has left."""
+        if (rescue := self._rescue) and rescue.pod_uid != self._current.uid:
+            self._rescue = None
+            if not rescue.task.cancel() and not rescue.task.cancelled() and not rescue.task.exception():
+                save = rescue.task.result().save
+                if save and save not in self._context.record.saves:
+                    self.discard(save)
+        if not self._rescue and self._current.grace_left and self.is_on and not self._context.record.save:
+            self._rescue = _Rescue(self._current.uid, self._context.tasks.spawn(self._rescue_in_time()))
+
+    async def rescued(self, why: Termination) -> Saved:
+        """What could be saved of a pod that has ended or is ending, by this gateway or by another."""
+        record, saved = self._context.record, Saved()
+        if record.save:
+            return Saved(record.variables, record.save)
+        self.update()
+        if rescue := self._rescue:
+            rescue.has_turn = True
+            self._context.changed()
+            saved = await asyncio.shield(rescue.task)
+        if saved.save or not (self.is_on and self._context.session.is_open) or why.by_exit:
+            return saved
+        is_likely = why.cause in TAKEN_AWAY and not (saved.variables and saved.variables.shortfall is Shortfall.STORE)
+        with suppress(asyncio.TimeoutError):
+            return await within(LONG_SEARCH_WAIT if is_likely else SEARCH_WAIT, self._find_rescued()) or saved
+        return saved
+
+    async def finish_rescue(self) -> None:
+        """For a gateway that stops, and may be on the very node that is being drained."""
+        if self._rescue:
+            await asyncio.wait([self._rescue.task])
+
+    # Restoring
+
+    async def restore(self, launched: Launched, save: Save) -> Restored:
+        """Load the save into a new pod. If its variables have a `failure`, the caller must replace the pod.
+
+        It raises where the save is worth another try as it is: ReplacePodError if the pod was taken away, and a Refusal
+        if the store or the kernel did not answer.
         """
+        context, saved = self._context, self._context.record.variables or Variables()
 
         def ended() -> Termination | None:
-            return diagnose(self.pods.get(launched.pod.uid) or launched.pod)
+            return diagnose(self._current.pods.get(launched.pod.uid) or launched.pod)
 
-        async def watch_pod() -> None:
-            await self.pods.until(ended, NO_TIMEOUT)
-            raise SaveError("the pod ended")
-
+        pod = self._subject(self._timeout, launched)
         with self._in_phase(Phase.RESTORING):
-            pod = Subject(
-                launched.connection, launched.pod.uid, launched.pod.memory_limit, self.timeout, self.settings()
-            )
             try:
-                loaded, _ = await unless(self._saves.restore(pod, save), watch_pod())
-            except SaveError as error:
-                if error.shortfall is Shortfall.KERNEL:
-                    await self.pods.until(ended, DEATH_NEWS)
-                if (end := ended()) and end.cause in TAKEN_AWAY:
+                loaded, parts = await context.changes.unless(ended, self._saves.restore(pod, save))
+                restored = _merged(saved, loaded, save, parts)
+            except SaveLost as error:
+                restored = Restored(self._failed("restored", error), None)
+            except (SaveError, CalledOff) as error:
+                if isinstance(error, SaveError) and error.shortfall is Shortfall.KERNEL:
+                    await context.changes.until(ended, DEATH_NEWS)
+                if (end := ended()) is None:
+                    assert isinstance(error, SaveError)
+                    context.recorder.restored(failed := self._failed("restored", error), 0)
+                    raise Refusal(f"{failed.failure} A restart starts it empty.", 503, Failure.REFUSED) from None
+                if end.cause in TAKEN_AWAY:
                     raise ReplacePodError(end) from None
-                if error.is_stores_fault and not end:
-                    self.recorder.restored(failed := self._failed("restored", error), 0)
-                    raise Refusal(variable_notices.still_saved(failed), 503, Failure.REFUSED) from None
-                how = (
-                    "ran the kernel out of memory" if end and end.remedy is Remedy.RAISE_LIMIT else "crashed the kernel"
-                )
-                variables = self._failed("restored", SaveError(f"loading them {how}") if end else error)
-            else:
-                variables = replace(with_losses_of(saved, loaded), cell_was_interrupted=saved.cell_was_interrupted)
-        self.recorder.restored(variables, self.clock() - self._began)
-        return variables
+                how = "ran the kernel out of memory" if end.remedy is Remedy.RAISE_LIMIT else "crashed the kernel"
+                failed = self._failed("restored", SaveError(f"loading them {how}"))
+                restored = Restored(replace(failed, has_leftover=True), Leftover(save, (), ()))
+        context.recorder.restored(restored.variables, context.clock() - self._began)
+        return restored
 
-    async def _try_save(
-        self, made: list[Save], why: str, seconds: float, keeps_pod: Callable[[Variables], bool]
-    ) -> Saved:
-        async def watch_pod() -> None:
-            await self.pods.until(lambda: self.current.has_died, NO_TIMEOUT)
-            raise SaveError("the pod ended before they were stored")
+    async def restore_leftover(self, leftover: Leftover) -> Restored:
+        """Load what a restore has left out into the running pod."""
+        with self._in_phase(Phase.RESTORING):
+            try:
+                loaded, parts = await self._saves.restore(self._subject(self._timeout), leftover.save, leftover.parts)
+                restored = _merged(Variables(), loaded, leftover.save, parts)
+            except SaveLost as error:
+                restored = Restored(self._failed("restored", error), None)
+            except SaveError as error:
+                restored = Restored(replace(self._failed("restored", error), has_leftover=True), leftover)
+        self._context.recorder.restored(restored.variables, self._context.clock() - self._began)
+        return restored
 
-        try:
-            saving = unless(self._save(made, why, seconds, keeps_pod), watch_pod(), self.turns.keep())
-            variables = await self._bounded(saving, seconds)
-        except SaveError as error:
-            variables = self._failed("saved", error)
-        self.recorder.saved(variables, self.clock() - self._began)
-        return Saved(variables, None if variables.failure else made[0])
+    @property
+    def _timeout(self) -> float:
+        return self._context.settings.kernel.save_timeout or NO_TIMEOUT
 
-    async def _save(
-        self, made: list[Save], why: str, seconds: float, keeps_pod: Callable[[Variables], bool]
-    ) -> Variables:
-        async def commit(save: Save, variables: Variables) -> bool:
-            self.work.commit()
-            made.append(save)
-            return not keeps_pod(variables)
+    def _subject(self, seconds: float, launched: Launched | None = None) -> Subject:
+        if launched:
+            pod = launched.pod
+            return Subject(launched.connection, pod.uid, pod.memory_limit, seconds, self._context.settings)
+        return Subject(self._connection, self._current.uid, self._current.memory.limit, seconds, self._context.settings)
 
-        if self.current.unreachable:
+    @property
+    def _connection(self) -> KernelConnection:
+        control = self._current.control
+        if not control or control.reachability.lost_since is not None:
             raise SaveError("the kernel could not be reached")
+        return control.connection
+
+    async def _rescue_in_time(self) -> Saved:
+        context, current = self._context, self._current
+        ends, rescue = context.clock() + current.grace_left, self._rescue
+        assert rescue
+
+        def is_clear() -> bool:
+            is_others = current.control and current.control.is_saved_elsewhere and not rescue.has_turn
+            return not (self.phase or self._is_queued or is_others)
+
+        async def save() -> Saved:
+            await context.changes.until(lambda: rescue.has_turn, TURN_WAIT)
+            await context.changes.until(is_clear, None)
+            async with self.admitted(is_drain=True):
+                was_interrupted = await self._interrupt(current.termination(), (ends - context.clock()) / 2)
+                while True:
+                    try:
+                        save, variables = await self._saves.rescue(self._subject(ends - context.clock()))
+                        current.kill()  # the kernel runs nothing more, and its node is waiting
+                        return Saved(replace(variables, cell_was_interrupted=was_interrupted), save)
+                    except SaveError as error:
+                        if not error.is_stores_fault or context.clock() + 2 * STORE_RETRY > ends:
+                            raise
+                    await asyncio.sleep(STORE_RETRY)
+
+        began = context.clock()
         try:
-            was_interrupted = await within(seconds / 2, self._interrupt(why))
+            saved = await context.changes.unless(lambda: current.has_died, save())
+        except CalledOff:
+            saved = Saved(self._failed("saved", SaveError("the pod ended before they were stored")))
+        except SaveError as error:
+            saved = Saved(self._failed("saved", error))
+        assert saved.variables
+        context.recorder.saved(saved.variables, context.clock() - began)
+        return saved
+
+    async def _find_rescued(self) -> Saved | None:
+        while True:
+            with suppress(SaveError):
+                save = await self._saves.find_rescued(self._current.uid, self._context.settings)
+                return Saved(Variables(size=save.size, is_counted=False), save) if save else None
+            await asyncio.sleep(STORE_RETRY)
+
+    async def _interrupt(self, why: Termination | None, seconds: float) -> bool:
+        """Stop whatever the kernel runs, since a busy one answers no request. Returns whether there was anything."""
+        context, demand = self._context, self._context.demand
+
+        async def interrupt() -> bool:
+            await context.changes.until(lambda: demand.is_known, INTERRUPT_EVERY)
+            was_running = demand.is_running_code
+            while demand.is_running_code:
+                context.router.close_prompt()
+                if why:
+                    context.router.tell_running_cell(notices.interrupting(why))
+                await self._current.interrupt(context.options.interrupt_signal)
+                await context.changes.until(lambda: not demand.is_running_code, INTERRUPT_EVERY)
+            return was_running
+
+        try:
+            return bool(self._connection and demand.is_running_code) and await within(seconds, interrupt())
         except (asyncio.TimeoutError, Refusal):
             raise SaveError("the running cell did not stop when it was interrupted") from None
-        pod = self._subject(self._began + seconds - self.clock() + 1)
-        variables = await self._saves.save(pod, must_be_whole=False, commit=commit)
-        return replace(variables, cell_was_interrupted=was_interrupted)
-
-    async def _interrupt(self, why: str) -> bool:
-        """A busy kernel answers no request. Returns whether any code had to be stopped."""
-        router, told = self.router, None
-        await poll_until(lambda: not router.activity.presumed_busy, INTERRUPT_EVERY)
-        was_running = router.is_running_code
-        while router.is_running_code:
-            router.close_prompt()
-            if (cell := router.sent.first_visible_cell()) is not told:
-                told = cell
-                router.tell_running_cell(notices.interrupting(why))
-            await self.current.interrupt(self.options.interrupt_signal)
-            await poll_until(lambda: not router.is_running_code, INTERRUPT_EVERY)
-        return was_running
-
-    def _subject(self, seconds: float) -> Subject:
-        assert self.current.connection
-        return Subject(
-            self.current.connection, self.record().pod_uid, self.current.memory.limit, seconds, self.settings()
-        )
-
-    async def _bounded(self, work: Coroutine[Any, Any, T], seconds: float) -> T:
-        try:
-            return await within(seconds, work)
-        except asyncio.TimeoutError:
-            bound = "save_timeout" if seconds == self.timeout else "all the time that the pod had left"
-            raise SaveError(f"that took longer than {duration_label(seconds)} ({bound})") from None
 
     def _failed(self, verb: str, error: SaveError) -> Variables:
-        what, detail = f"the variables of kernel {self.options.kernel_id}", error.detail and f" ({error.detail})"
-        self.log.warning("eg-proxies: %s could not be %s: %s%s.", what, verb, error, detail)
-        return Variables(
-            failure=variable_notices.failure(verb, str(error), needs_operator=isinstance(error, StoreFailure))
+        kernel_id, detail = self._context.options.kernel_id, error.detail and f" ({error.detail})"
+        self._context.log.warning(
+            "eg-proxies: the variables of kernel %s could not be %s: %s%s.", kernel_id, verb, error, detail
         )
+        return Variables(shortfall=error.shortfall, failure=f"The variables could not be {verb}, because {error}.")
 
     @contextmanager
     def _in_phase(self, phase: Phase) -> Iterator[None]:
         async def tick() -> None:
             while True:
                 await asyncio.sleep(PROGRESS_EVERY)
-                self.on_change()
+                self._context.changed()
 
-        self.phase, self._began, ticking = phase, self.clock(), asyncio.ensure_future(tick())
-        self.on_change()
+        self.phase, self._began, ticking = phase, self._context.clock(), asyncio.ensure_future(tick())
+        self._context.changed()
         try:
             yield
         finally:
             ticking.cancel()
             self.phase = None
+            asyncio.get_running_loop().call_soon(self._context.changed)
+
+
+def _merged(saved: Variables, loaded: Variables, save: Save, parts: tuple[int, ...]) -> Restored:
+    """What a restore has brought, beside all that its save had left out already."""
+    unsaved = dict(saved.left_out)
+    variables = replace(
+        loaded,
+        left_out=tuple((unsaved | dict(loaded.left_out)).items()),
+        unnamed=max(saved.unnamed, loaded.unnamed),
+        shortfall=saved.shortfall or loaded.shortfall,
+        cell_was_interrupted=saved.cell_was_interrupted,
+        is_restored=True,
+        has_leftover=bool(parts),
+    )
+    names = tuple(name for name, _ in loaded.left_out if name not in unsaved)
+    return Restored(variables, Leftover(save, parts, names) if parts else None)

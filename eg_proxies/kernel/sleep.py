@@ -1,81 +1,100 @@
-"""Puts a running kernel to sleep with its variables, at its deadline or at an operator's request."""
+"""The one way in which a kernel gives up a pod that is well.
 
+An idle sleep, `%kernel sleep`, a move for memory and an operator's suspend all come here, under one rule. The pod goes
+only when the save is whole, is in the store, and is named by the stored session. Otherwise the kernel keeps its pod and
+loses nothing, unless its caller has asked for force. A value that no save could hold, such as a socket, is named and
+does not stand in the way.
+
+The kernel runs nothing from the end of its save until it is killed or let go. So a running kernel whose record names a
+save is the same as that save, and a gateway that takes over at any moment may use either.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from eg_proxies.kernel.cancellable import Cancelled
-from eg_proxies.kernel.culler import Culler
+from eg_proxies.kernel.context import Context
 from eg_proxies.kernel.current_pod import CurrentPod
-from eg_proxies.kernel.events import EventQueue, Suspend
-from eg_proxies.kernel.idleness import Deadline
+from eg_proxies.kernel.resizer import Resizer
 from eg_proxies.kernel.saver import Saved, Saver
 from eg_proxies.kernel.transitions import Transitions
-from eg_proxies.messaging import notices
-from eg_proxies.messaging.router import MessageRouter
-from eg_proxies.model.causes import Termination
-from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.variables import Variables
-from eg_proxies.sessions.record import PODLESS, State
+from eg_proxies.messaging.notices import Outlook
+from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.errors import ExpectedError
+from eg_proxies.model.tasks import unless
+from eg_proxies.model.variables import Save, Shortfall, Variables
+from eg_proxies.saves.store import SaveError
+from eg_proxies.sessions.turns import Turns
+
+
+class KeptPod(ExpectedError):
+    """Giving the pod up would have lost something. `variables` says what, and why."""
+
+    def __init__(self, variables: Variables) -> None:
+        super().__init__(variables.failure)
+        self.variables = variables
 
 
 @dataclass(frozen=True)
 class Sleep:
-    steps: Transitions
-    events: EventQueue
-    router: MessageRouter
+    context: Context
     current: CurrentPod
-    culler: Culler
     saver: Saver
+    resizer: Resizer
+    steps: Transitions
+    turns: Turns
 
-    async def at_deadline(self, deadline: Deadline) -> None:
-        """Raises Cancelled."""
-        requests = self.router.activity.requests
+    async def give_up_pod(self, why: Termination, *, force: bool, is_unwanted: Callable[[], object]) -> None:
+        """Save the variables and stop the pod, which leaves the kernel STOPPING. Raises KeptPod or CalledOff.
 
-        def is_called_off() -> bool:
-            """A user who comes back during an idle kernel's save keeps its pod, with all that could not be saved."""
-            is_back = self.router.activity.requests != requests or self.culler.exemption()
-            return self.events.takes_pod or bool(is_back and not deadline.by_age)
-
-        why = notices.about_to_sleep(deadline.limit, by_age=deadline.by_age)
-
-        def keeps_pod(variables: Variables | None) -> bool:
-            return bool(self.saver.is_on and variables and not variables.is_whole and not deadline.by_age)
-
-        async with self.saver.saving(why, is_called_off, keeps_pod=keeps_pod) as saved:
-            if keeps_pod(saved.variables):
-                self.culler.put_off()
-                return
-            self._stop_pod(notices.culled(deadline.limit, by_age=deadline.by_age, suspend=True), saved)
-        self.steps.suspend()
-
-    async def for_operator(self, request: Suspend) -> None:
-        """Raises a Refusal, whose status is 409 if the kernel was left as it is because of its state."""
-        if why_not := self._obstacle(request):
-            raise Refusal(why_not, 409, Failure.REFUSED)
+        It is called off if `is_unwanted` comes true before the save is stored, and so it is if the pod ends or is taken
+        away, since a rescue knows how little time there is.
+        """
+        context, event = self.context, "end" if why.cause is Cause.RESIZED else "suspend"
+        if not self.saver.is_on:
+            if not force:
+                raise KeptPod(self.saver.why_off)
+            self.steps.stop_pod(why, Outlook.WAITING, Saved(self.saver.why_off), event)
+            return
 
         def is_called_off() -> bool:
-            return self.events.takes_pod or (self.router.holds_cell and not request.force)
+            return not context.record.save and bool(
+                context.events.takes_pod or self.current.termination() or is_unwanted()
+            )
 
-        why = notices.by_operator("is suspending this kernel", "").message
+        async def save() -> Variables:
+            return await unless(self._save(why, force), self.turns.keep())
+
         try:
-            async with self.saver.saving(why, is_called_off) as saved:
-                if self.saver.is_on and saved.variables and saved.variables.failure and not request.force:
-                    remedy = "The kernel still runs. With --force it is suspended without them."
-                    raise Refusal(f"{saved.variables.failure.removesuffix(' Tell an operator.')} {remedy}", 500)
-                self._stop_pod(notices.by_operator("suspended this kernel", request.message), saved)
-        except Cancelled:
-            raise Refusal("The kernel was used or restarted while it was being saved.", 409, Failure.REFUSED) from None
-        self.steps.suspend()
+            variables = await context.changes.unless(is_called_off, save())
+            if not (context.record.save or force):
+                raise KeptPod(variables)
+        except BaseException:
+            self.steps.forget_save()
+            raise
+        saved = Saved(context.record.variables, context.record.save) if context.record.save else Saved(variables)
+        self.steps.stop_pod(why, Outlook.WAITING, saved, event)
 
-    def _obstacle(self, request: Suspend) -> str:
-        state, router = self.steps.record.state, self.router
-        if state in PODLESS:
-            return "It has no pod already."
-        if state is not State.RUNNING or self.current.termination():
-            return "It is changing its pod just now. Try again in a moment."
-        if (router.busy or router.is_running_code or router.commands) and not request.force:
-            return "It is busy. With --force its cell is interrupted."
-        return ""
+    async def _save(self, why: Termination, force: bool) -> Variables:
+        """Save until the record names the save, or until a higher memory limit cannot help."""
+        may_borrow = self.resizer.can_lend
+        # A job that may lose nothing would be stopped by a socket, which nobody wants of a higher limit.
+        needs_all = why.cause is Cause.RESIZED and self.steps.fails_on_loss
 
-    def _stop_pod(self, why: Termination, saved: Saved) -> None:
-        termination = saved.of(why)
-        self.steps.stop_pod(termination, notices.stopped(termination, self.steps.record.home), "suspend", saved.save)
+        async def commit(save: Save, variables: Variables) -> bool:
+            if (may_borrow and variables.shortfall is Shortfall.MEMORY) or (needs_all and variables.left_out):
+                return False
+            if await self.steps.name_save(save, variables) or force or self.current.termination():
+                return True
+            self.steps.forget_save()
+            raise SaveError("the gateway's session store does not answer", shortfall=Shortfall.SESSION)
+
+        async with self.saver.admitted():
+            while True:
+                variables = await self.saver.save(why, must_be_whole=not force, commit=commit)
+                if variables.failure:
+                    self.steps.forget_save()
+                if self.context.record.save or not may_borrow or variables.shortfall is not Shortfall.MEMORY:
+                    return variables
+                if not ((has_more := await self.resizer.lend()) or force):
+                    return variables
+                may_borrow = has_more and self.resizer.can_lend

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum
-from typing import Any
 
 from eg_proxies.model.types import Clock
 from eg_proxies.sessions.record import PODLESS, KernelRecord, State
@@ -31,7 +30,7 @@ class IllegalTransitionError(Exception):
 
 
 class StateMachine:
-    """`on_change` gets the record before and after each change."""
+    """`on_change` gets the record before and after each change that this gateway makes."""
 
     def __init__(
         self, clock: Clock, record: KernelRecord, on_change: Callable[[KernelRecord, KernelRecord], None]
@@ -44,21 +43,24 @@ class StateMachine:
     def record(self) -> KernelRecord:
         return self._record
 
-    def move(self, state: State, **changes: Any) -> None:
+    def move(self, state: State, changed: KernelRecord | None = None, *, since: float | None = None) -> None:
+        """Go to that state. `changed` is the present record, with whatever else changes in the same step."""
         if state not in TRANSITIONS[self._record.state]:
             raise IllegalTransitionError(f"A kernel cannot go from {self._record.state.value} to {state.value}.")
-        implied: dict[str, Any] = {"state": state, "failure": "", "awaits_deletion": False}
+        record = replace(changed or self._record, state=state)
+        if state is not State.FAILED:
+            record = replace(record, failure="", awaits_deletion=False)
         if state is State.RUNNING or state in PODLESS:
-            implied["since"] = self._clock()
-        if state in (State.RUNNING, State.ENDED):  # or a later pod could be given variables that are out of date
-            implied["save"] = None
-        self._write(implied | changes)
+            record = replace(record, since=self._clock() if since is None else since)
+        if state is State.ENDED:
+            record = replace(record, save=None, leftovers=())
+        self._write(record)
 
-    def amend(self, **changes: Any) -> None:
+    def amend(self, changed: KernelRecord) -> None:
         """Change the record within its state."""
-        if "state" in changes or self._record.state is State.ENDED:
+        if changed.state is not self._record.state or changed.state is State.ENDED:
             raise IllegalTransitionError("Only a move changes a kernel's state, and one that has ended stays as it is.")
-        self._write(changes)
+        self._write(changed)
 
     def follow(self, record: KernelRecord) -> None:
         """Take up the result of the transitions that another replica has made."""
@@ -66,6 +68,6 @@ class StateMachine:
             raise IllegalTransitionError("A kernel that has ended follows nobody.")
         self._record = record
 
-    def _write(self, changes: dict[str, Any]) -> None:
-        before, self._record = self._record, replace(self._record, **changes)
-        self._on_change(before, self._record)
+    def _write(self, record: KernelRecord) -> None:
+        before, self._record = self._record, record
+        self._on_change(before, record)

@@ -1,172 +1,203 @@
-"""The steps that move a kernel from one state to the next. Nothing else does, and only `Lifecycle` takes them."""
+"""The steps that move a kernel from one state to the next. They are taken only while its queue handles an event.
+
+No step creates a pod before the last is confirmed gone, and the session names each pod before it is made. Whatever a
+step does to the variables goes into the record's news in that same step, so no loss can go untold.
+"""
 
 import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from logging import Logger
-from typing import Any
 
-from eg_proxies.config.precedence import Settings
+from eg_proxies.kernel.context import Context
 from eg_proxies.kernel.current_pod import CurrentPod
-from eg_proxies.kernel.events import Delete, EventQueue
-from eg_proxies.kernel.host import Host, KernelOptions
-from eg_proxies.kernel.pod_wait import PodWait
-from eg_proxies.kernel.saver import Saver
-from eg_proxies.kernel.states import StateMachine
+from eg_proxies.kernel.events import Delete
+from eg_proxies.kernel.following import Follower
+from eg_proxies.kernel.saver import Restored, Saved, Saver
 from eg_proxies.launch.attempts import Attempts, ReplacePodError
 from eg_proxies.launch.cleaner import PodCleaner
 from eg_proxies.launch.launcher import Launch, Launched
 from eg_proxies.launch.placement import Placement
 from eg_proxies.launch.plan import Plan, wake_timeout
 from eg_proxies.messaging import notices
-from eg_proxies.messaging.notices import Notice
-from eg_proxies.messaging.router import MessageRouter
-from eg_proxies.model.causes import Cause, Loss, Termination
+from eg_proxies.messaging.notices import Outlook
+from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.changes import CalledOff
 from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.news import Loss, News, loss_of, with_news
 from eg_proxies.model.tasks import is_set_within, log_unexpected, unless, within
-from eg_proxies.model.types import Clock
-from eg_proxies.model.variables import Save
+from eg_proxies.model.variables import Leftover, Save, Variables
 from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, State
-from eg_proxies.sessions.sync import SessionSync
-from eg_proxies.sessions.turns import MARGIN, Turns
-from eg_proxies.telemetry.recorder import Recorder
+from eg_proxies.sessions.turns import MARGIN
 from eg_proxies.telemetry.records import FailureEvent
 
 CLEANUP_WAIT = 1.5  # JupyterLab gives up 2 s after the launch timeout that it sends
 STORE_WAIT = 2.0  # a slower store catches up in the background
-LONGEST_WAIT_ON_ONE_LOCK = 300.0
+SAVE_NAME_WAIT = 10.0  # for the session to name a save, after which the kernel keeps its pod
+MAX_LEFTOVERS = 4
 
-SHUT_DOWN = Termination(Cause.SHUTDOWN, "This kernel was shut down.")
+RESTARTED = Termination(Cause.RESTARTED, "This kernel was restarted.")
 _CANCELLED = Termination(Cause.SHUTDOWN, "This pod's launch was cancelled.")
 _NOT_RESTORED = Termination(Cause.LAUNCH_FAILED, "Its variables could not be restored, so the pod was replaced.")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Transitions:
-    log: Logger
-    clock: Clock
-    options: KernelOptions
-    host: Host
-    events: EventQueue
-    machine: StateMachine
-    router: MessageRouter
+    context: Context
     current: CurrentPod
-    settings: Callable[[], Settings]
-    prepare_launch: Callable[[Attempts], Launch]
-    wait: PodWait
-    saver: Saver
     cleaner: PodCleaner
-    session: SessionSync
-    turns: Turns
-    recorder: Recorder
+    follower: Follower
+    saver: Saver
+    prepare_launch: Callable[[Attempts], Launch]
+    launch_in_progress: Launch | None = None
 
     @property
     def record(self) -> KernelRecord:
-        return self.machine.record
+        return self.context.record
 
     @property
     def placement(self) -> Placement:
         return Placement(self.record.namespace, self.record.owns_namespace, self.record.first_name)
 
     @property
-    def deletion_wait(self) -> float:
-        return self.cleaner.timeout or LONGEST_WAIT_ON_ONE_LOCK
-
-    @property
     def fails_on_loss(self) -> bool:
         return bool(self.record.policy and self.record.policy.fails_on_loss)
 
-    def lost_state(self, termination: Termination) -> str:
+    @property
+    def has_outlived_save(self) -> bool:
+        """Whether a running kernel is ready to go on from the save that its record names.
+
+        Until the session names its pod, the next gateway would delete that pod, and would need the save again.
+        """
+        is_ready = self.record.save and self.current.is_usable and self.context.demand.is_known
+        return bool(is_ready) and self.context.session.saved.is_set()
+
+    def lost_state(self, termination: Termination, variables: Variables | None) -> str:
         """What the record's `lost_state` is once that has happened."""
-        is_fatal = self.fails_on_loss and termination.loss is not Loss.NONE and termination.cause is not Cause.RESTARTED
-        return self.record.lost_state or (notices.loss(termination) if is_fatal else "")
-
-    def amend(self, **changes: Any) -> None:
-        self.machine.amend(**changes)
-
-    def stop_pod(
-        self, termination: Termination, notice: Notice | None, event: str = "end", save: Save | None = None
-    ) -> None:
-        """Stop using the running pod, and begin its deletion. `notice` ends the cell that it was running."""
-        self.current.kill()
-        self.recorder.pod_ended(termination, self.current.pod or self.record.pod_name, event)
-        self.current.detach(termination, notice)
-        self.machine.move(
-            State.STOPPING,
-            pod_uid="",
-            kernel_info=self.router.kernel_info,
-            **self._after(termination, save),
+        is_loss = loss_of(variables) is not Loss.NONE and termination.cause is not Cause.RESTARTED
+        return self.record.lost_state or (
+            notices.loss(termination, variables) if is_loss and self.fails_on_loss else ""
         )
-        self.host.pod_stopping(self.cleaner.delete_pods())
+
+    # Leaving a pod
+
+    async def name_save(self, save: Save, variables: Variables) -> bool:
+        """Put a running kernel's save in its record, and return whether the session store has taken that."""
+        session = self.context.session
+        self.context.machine.amend(replace(self.record, save=save, variables=variables))
+        return await is_set_within(session.saved, SAVE_NAME_WAIT) and not session.is_behind
+
+    def forget_save(self) -> None:
+        """Delete a running kernel's save, since its next cell will make that out of date."""
+        if self.record.state is State.RUNNING and self.record.save:
+            self.context.machine.amend(replace(self.record, save=None))
+
+    def stop_pod(self, why: Termination, outlook: Outlook, saved: Saved | None = None, event: str = "end") -> None:
+        """Stop using the running pod, and begin its deletion. The cell that it was running is told why."""
+        context, saved = self.context, saved or Saved()
+        is_lost = not (saved.variables and saved.variables.is_whole) and why.cause is not Cause.RESTARTED
+        news = News(why, saved.variables, is_lost and not why.by_exit and self._was_used, self.current.memory.limit)
+        record = replace(self._with_news(news), pod_uid="", save=saved.save, kernel_info=context.router.kernel_info)
+        self.current.kill()
+        context.recorder.pod_ended(why, self.current.pod or self.record.pod_name, event)
+        self.current.detach(record.news, outlook)
+        context.machine.move(State.STOPPING, record)
+        context.host.pod_stopping(self.cleaner.delete_pods())
+
+    def begin_anew(self) -> None:
+        """Forget all of the last pod's variables, for the restart button."""
+        self.context.router.begin_anew()
+        self.context.machine.amend(replace(self._with_news(News(RESTARTED)), save=None, leftovers=(), lost_state=""))
 
     def give_up(self, why: str) -> None:
         """After `stop_pod`, for a kernel that is not to get another pod until a cell asks for one."""
-        self.machine.move(State.FAILED, failure=why)
+        self.context.machine.move(State.FAILED, replace(self.record, failure=why, awaits_deletion=False))
 
     def suspend(self) -> None:
-        if not self.options.can_wake:
+        if not self.context.options.can_wake:
             self.end(None)
-            self.events.put_last(Delete())
+            self.context.events.put_last(Delete())
             return
-        self.recorder.metrics.suspends.inc()
-        self.machine.move(State.SUSPENDED)
+        self.context.recorder.metrics.suspends.inc()
+        self.context.machine.move(State.SUSPENDED)
 
     def end(self, termination: Termination | None) -> None:
-        """With no termination, the history has its record from elsewhere."""
+        """End the kernel for good. With no termination, the history has its record from elsewhere."""
+        context, why = self.context, termination or notices.SHUT_DOWN
+        record = self._with_news(News(why))
         if self.record.state is State.RUNNING and termination:
-            self.stop_pod(termination, notices.stopped(termination, self.record.home))
+            self.stop_pod(termination, Outlook.ENDED)
+            record = self.record
         elif self.record.state is State.RUNNING:
-            self.current.detach(None, notices.stopped(SHUT_DOWN, self.record.home))
-            self.machine.move(State.STOPPING)
+            self.current.detach(record.news, Outlook.ENDED)
+            context.machine.move(State.STOPPING)
         elif termination and (self.record.state in PODLESS or termination.cause is Cause.OPERATOR):
-            self.recorder.forgotten(termination, self.record.pod_name, self.current.memory.limit)
-        self.router.fail_held_cells(notices.stopped(termination or SHUT_DOWN, self.record.home))
-        self.machine.move(State.ENDED, termination=termination or SHUT_DOWN)
+            context.recorder.forgotten(termination, self.record.pod_name, self.current.memory.limit)
+        context.machine.move(State.ENDED, record)
+
+    def fail_if_abandoned(self) -> None:
+        """Fail a record that is in transition. With the lock in hand, that is what a killed gateway has left."""
+        if self.record.state in IN_TRANSITION:
+            self._fail("Its gateway stopped before the new pod answered.", is_told=False)
+
+    # Getting a pod
 
     async def restart_pod(self) -> None:
-        """A new pod within the launch timeout, since a request waits for it. Only a Refusal comes out of it."""
+        """Get a new pod within the launch timeout, since a request waits for it. Only a Refusal comes out of it."""
         await self._replace_pod(FailureEvent.RESTART, lambda plan: plan.timeout)
 
     async def wake_pod(self, delay: float = 0) -> bool:
-        """The same within `wake_timeout`, for a wake or a recovery. Returns False if the wait was cancelled."""
-        before = self.record
-        patience = wake_timeout(self.settings(), before.launch_timeout)
-        if await self.wait.run(self._replace_pod(FailureEvent.WAKE, lambda plan: plan.wake_timeout, delay, patience)):
-            return True
-        if self.record.state in (State.QUEUED, State.STARTING):
-            self.machine.move(State.STOPPING)
-        await self._begin_cleanup()
-        if self.record.state is State.STOPPING:
-            self.machine.move(State.SUSPENDED, since=before.since if before.state in PODLESS else self.clock())
-        return False
+        """The same within `wake_timeout`, for a wake or a recovery. Returns False if the wait was called off."""
+        context, before, had_cell = self.context, self.record, False
+
+        def is_unwanted() -> bool:
+            """Once its cells have been interrupted, or when an event waits that would undo it anyway."""
+            nonlocal had_cell
+            if self.record.state is State.RUNNING:
+                had_cell = False
+                return False
+            had_cell |= context.demand.wants_pod
+            is_interrupted = (had_cell and not context.demand.wants_pod) or context.demand.command_is_interrupted
+            return is_interrupted or context.events.takes_pod
+
+        patience = wake_timeout(context.settings, before.launch_timeout)
+        try:
+            waking = self._replace_pod(FailureEvent.WAKE, lambda plan: plan.wake_timeout, delay, patience)
+            await context.changes.unless(is_unwanted, waking)
+        except CalledOff:
+            if self.record.state in (State.QUEUED, State.STARTING):
+                context.machine.move(State.STOPPING)
+            await self._begin_cleanup()
+            if self.record.state is State.STOPPING:
+                context.machine.move(State.SUSPENDED, since=before.since if before.state in PODLESS else None)
+            return False
+        return True
 
     async def launch(self, plan: Plan, timeout: float) -> None:
-        """From QUEUED to RUNNING."""
-        began, attempts = self.clock(), Attempts(self.clock, plan, timeout)
+        """Go from QUEUED to RUNNING. The record still names the save that has been restored."""
+        context, machine = self.context, self.context.machine
+        began, attempts = context.clock(), Attempts(context.clock, plan, timeout)
         while True:
             launch = self.prepare_launch(attempts)
             try:
                 launched, restored = await self._try_launch(launch, attempts)
                 break
             except ReplacePodError as error:
-                self.machine.move(State.STOPPING)
+                machine.move(State.STOPPING)
                 try:
                     await within(attempts.time_left, self._await_deletion(math.inf))
                 except asyncio.TimeoutError:
                     raise attempts.timed_out(f"{error} That pod is not confirmed gone", reason=Failure.STUCK) from None
                 await asyncio.sleep(attempts.plan_next(error.termination, launch.pod))
-                await self.turns.extend(MARGIN)
-                self.machine.move(State.QUEUED)
-        self.recorder.metrics.launch_seconds.observe(self.clock() - began)
-        pod, self.router.kernel_info = launched.pod, launched.kernel_info
-        home = plan.home.path if plan.home else ""
+                await self.follower.turns.extend(MARGIN)
+                machine.move(State.QUEUED)
+        context.recorder.metrics.launch_seconds.observe(context.clock() - began)
+        pod, home = launched.pod, plan.home.path if plan.home else ""
         is_new_home = launched.home_uid != self.record.home_uid
-        replaced = is_new_home and home and self.record.home_uid
-        self.current.attach(launched.connection, notices.home_replaced(home) if replaced else attempts.notice)
-        self.machine.move(
-            State.RUNNING,
-            **self._announced(restored) if restored else {},
+        greeting = notices.home_replaced(home) if is_new_home and home and self.record.home_uid else attempts.notice
+        self.current.attach(launched.connection, launched.kernel_info, greeting)
+        record = replace(
+            self._after_restore(restored) if restored else self.record,
             pod_name=pod.name,
             pod_uid=pod.uid,
             node=pod.node,
@@ -177,83 +208,90 @@ class Transitions:
             home_uid=launched.home_uid,
             is_new_home=is_new_home,
         )
-        self.host.pod_attached(self.record, pod)
-        self.log.info("eg-proxies: kernel %s runs in pod %s/%s.", self.options.kernel_id, pod.namespace, pod.name)
+        machine.move(State.RUNNING, record)
+        context.host.pod_attached(self.record, pod)
+        context.log.info("eg-proxies: kernel %s runs in pod %s/%s.", context.options.kernel_id, pod.namespace, pod.name)
 
-    def fail_if_abandoned(self) -> None:
-        """With the lock in hand, a record in transition is what a gateway left when it was killed."""
-        if self.record.state in IN_TRANSITION:
-            why = "Its gateway stopped before the new pod answered."
-            self.router.pages.announce(notices.launch_failure(why, self.untold(), self.record.variables))
-            self.machine.move(State.FAILED, failure=why)
+    @property
+    def _was_used(self) -> bool:
+        """Whether the running pod can hold anything of its user's."""
+        has_restored = loss_of(self.record.variables) is not Loss.ALL
+        return has_restored or self.context.last_active > self.record.since
 
-    def untold(self) -> Termination | None:
-        """Why the last pod ended, if no page has been told."""
-        last = self.record.termination
-        return last if self.router.pages.untold and last and last.cause is not Cause.RESTARTED else None
+    def _with_news(self, news: News) -> KernelRecord:
+        return replace(
+            self.record,
+            termination=news.termination,
+            variables=news.variables,
+            news=with_news(self.record.news, news),
+            lost_state=self.lost_state(news.termination, news.variables),
+        )
 
-    def _announced(self, termination: Termination) -> dict[str, Any]:
-        """The record's changes after a restore, whose outcome the pages hear as part of why the last pod ended."""
-        self.router.pages.announce(termination)
-        return self._after(termination, None)
-
-    def _after(self, termination: Termination, save: Save | None) -> dict[str, Any]:
-        changes = {"termination": termination, "save": save, "lost_state": self.lost_state(termination)}
-        if termination.loss is Loss.ALL and termination.cause is not Cause.RESTARTED:
-            return changes | {"losses": self.record.losses + 1, "last_loss": termination}
-        return changes
+    def _after_restore(self, restored: Restored) -> KernelRecord:
+        """Pages hear a restore's outcome as part of why the last pod ended. What it left out stays saved."""
+        record, variables = self.record, restored.variables
+        was_unknown = record.variables is not None and not record.variables.is_counted
+        is_lost = bool(variables.failure or (was_unknown and variables.shortfall))
+        changed = self._with_news(News(record.termination or notices.SHUT_DOWN, variables, is_lost))
+        return replace(changed, leftovers=_with_leftover(record.leftovers, restored.leftover))
 
     async def _replace_pod(
         self, failure: FailureEvent, timeout: Callable[[Plan], float], delay: float = 0, patience: float = 0
     ) -> None:
-        """A new pod, once the old one is confirmed gone and `delay` has passed."""
+        """Get a new pod, once the old one is confirmed gone and `delay` has passed."""
+        context = self.context
         try:
-            ready_at = self.clock() + delay
+            ready_at = context.clock() + delay
             await self._await_deletion(patience)
-            await asyncio.sleep(ready_at - self.clock())
-            async with self.host.launching(self.placement) as plan:
-                await self.turns.extend(MARGIN)
-                self.machine.move(State.QUEUED)
+            await asyncio.sleep(ready_at - context.clock())
+            async with context.host.launching(self.placement) as plan:
+                await self.follower.turns.extend(MARGIN)
+                context.machine.move(State.QUEUED)
                 await self.launch(plan.adjusted(self.record.adjustments), timeout(plan))
         except Exception as error:
             if not isinstance(refusal := error, Refusal):
-                log_unexpected(self.log, f"restarting kernel {self.options.kernel_id}", error)
+                log_unexpected(context.log, f"restarting kernel {context.options.kernel_id}", error)
                 refusal = Refusal(f"Unexpected {type(error).__name__}. The gateway's log has more.", 500)
             if self.record.state is State.RUNNING:  # a subclass's `launch_process` has raised after the launch
-                self.stop_pod(Termination(Cause.LAUNCH_FAILED, str(refusal)), None)
-            if refusal.reason is Failure.STUCK:
-                self.recorder.metrics.launch_failures.labels(Failure.STUCK.value).inc()
+                saved = Saved(self.record.variables, self.record.save) if self.record.save else None
+                self.stop_pod(Termination(Cause.LAUNCH_FAILED, str(refusal)), Outlook.UNSAID, saved)
+            if is_stuck := refusal.reason is Failure.STUCK:
+                context.recorder.metrics.launch_failures.labels(Failure.STUCK.value).inc()
             else:
                 await self._begin_cleanup()
-            self.recorder.failed(failure, refusal)
-            self._fail(refusal)
+            context.recorder.failed(failure, refusal)
+            is_told = context.demand.has_visible_cell
+            context.router.fail_held_cells(notices.start_failed(refusal, is_saved=bool(self.record.save)))
+            self._fail(str(refusal), is_told=is_told, awaits_deletion=is_stuck)
             raise refusal from None
+        if self.record.save and await is_set_within(context.session.saved, STORE_WAIT) and self.has_outlived_save:
+            self.forget_save()
 
     async def _begin_cleanup(self) -> None:
         await asyncio.wait([self.cleaner.delete_pods()], timeout=CLEANUP_WAIT)
 
     async def _await_deletion(self, patience: float) -> None:
-        """For `deletion_timeout`. A pod that never ran gets `patience`, as it cannot be removed during its pull."""
-        ends = self.clock() + patience
-        while not await self.cleaner.wait(self.deletion_wait):
+        """Wait `deletion_timeout`. A pod that never ran gets `patience`, as it cannot be removed during its pull."""
+        clock, wait, turns = self.context.clock, self.follower.deletion_wait, self.follower.turns
+        ends = clock() + patience
+        while not await self.cleaner.wait(wait):
             left = self.cleaner.pods_left
             never_ran = left and all(pod.phase == "Pending" for pod in left)
-            if self.cleaner.timeout and not (never_ran and self.clock() < ends):
+            if self.cleaner.timeout and not (never_ran and clock() < ends):
                 raise self.cleaner.not_confirmed()
-            await self.turns.extend(self.deletion_wait)
+            await turns.extend(wait)
         if self.cleaner.pods_left:  # the lock ran out meanwhile, so they may be another replica's
-            await self.turns.extend(self.deletion_wait)
-            await self._await_deletion(ends - self.clock())
+            await turns.extend(wait)
+            await self._await_deletion(ends - clock())
 
-    async def _try_launch(self, launch: Launch, attempts: Attempts) -> tuple[Launched, Termination | None]:
-        """If it has restored variables, it also returns the last pod's termination with that outcome."""
-        plan = attempts.plan
+    async def _try_launch(self, launch: Launch, attempts: Attempts) -> tuple[Launched, Restored | None]:
+        context, plan, turns = self.context, attempts.plan, self.follower.turns
         self.cleaner.track(footprint := launch.footprint)
 
         async def admitted() -> None:
             """The session names what is about to be made, so that another gateway could clean up after this one."""
-            self.machine.move(
-                State.STARTING,
+            record = replace(
+                self.record,
                 pod_name=footprint.pod_name,
                 owns_namespace=plan.placement.owns_namespace,
                 application=footprint.application,
@@ -261,43 +299,52 @@ class Transitions:
                 policy=plan.policy,
                 launch_timeout=plan.timeout,
             )
-            await is_set_within(self.session.saved, STORE_WAIT)
-            await self.turns.extend(0)
+            context.machine.move(State.STARTING, record)
+            await is_set_within(context.session.saved, STORE_WAIT)
+            await turns.extend(0)
 
-        self.wait.launch = launch
+        self.launch_in_progress = launch
         try:
-            launched = await unless(launch.run(admitted), self.turns.keep())
+            launched = await unless(launch.run(admitted), turns.keep())
             return launched, await self._restore(launched, attempts)
         except BaseException as error:
             launch.abandon()
             if launch.pod:
-                self.recorder.pod_ended(_why_abandoned(error), launch.pod)
+                context.recorder.pod_ended(_why_abandoned(error), launch.pod)
             raise
         finally:
-            self.wait.launch = None
+            self.launch_in_progress = None
 
-    async def _restore(self, launched: Launched, attempts: Attempts) -> Termination | None:
-        """A save that has failed once is dropped, so that one which kills its kernel cannot do so again."""
-        save, last, began = self.record.save, self.record.termination, self.clock()
-        if not (save and last and last.saved):
+    async def _restore(self, launched: Launched, attempts: Attempts) -> Restored | None:
+        """Load the record's save, if it has one. One that has killed its kernel is loaded again only on request."""
+        if not (save := self.record.save):
             return None
+        began = self.context.clock()
         try:
-            restoring = self.saver.restore(launched, save, last.saved)
-            last = replace(last, variables=await unless(restoring, self.turns.keep()))
+            restored = await unless(self.saver.restore(launched, save), self.follower.turns.keep())
         finally:
-            attempts.allow(self.clock() - began)
-        if not last.saved:
-            self.amend(**self._announced(last))
+            attempts.allow(self.context.clock() - began)
+        if restored.variables.failure:
+            self.context.machine.amend(replace(self._after_restore(restored), save=None))
             raise ReplacePodError(_NOT_RESTORED)
-        return last
+        return restored
 
-    def _fail(self, refusal: Refusal) -> None:
-        why, stuck = str(refusal), refusal.reason is Failure.STUCK
-        earlier, had_cell = self.untold(), self.router.holds_visible_cell
-        self.router.fail_held_cells(notices.start_failed(refusal, earlier, self.record.variables, self.record.home))
-        if not had_cell or self.router.pages.untold:
-            self.router.pages.announce(notices.launch_failure(why, earlier, self.record.variables))
-        self.machine.move(State.FAILED, failure=why, awaits_deletion=stuck)
+    def _fail(self, why: str, *, is_told: bool, awaits_deletion: bool = False) -> None:
+        """A launch has failed. Unless a waiting cell `is_told` so, each page hears of it later."""
+        record = replace(self.record, failure=why, awaits_deletion=awaits_deletion)
+        if not is_told:
+            record = replace(record, news=with_news(record.news, News(notices.launch_failure(why), record.variables)))
+        self.context.machine.move(State.FAILED, record)
+
+
+def _with_leftover(leftovers: tuple[Leftover, ...], new: Leftover | None) -> tuple[Leftover, ...]:
+    """Add the newest. An older one goes if the new one has later values of all its names."""
+    if new is None:
+        return leftovers
+    others = [
+        each for each in leftovers if each.save != new.save and not (each.names and {*each.names} <= {*new.names})
+    ]
+    return (new, *others)[:MAX_LEFTOVERS]
 
 
 def _why_abandoned(error: BaseException) -> Termination:

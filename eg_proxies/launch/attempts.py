@@ -8,9 +8,9 @@ from eg_proxies.config.variables import quotable
 from eg_proxies.kube.pod import Pod
 from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.messaging import notices
-from eg_proxies.messaging.notices import Notice
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import ExpectedError, Failure, Refusal
+from eg_proxies.model.notice import Notice
 from eg_proxies.model.types import Clock
 
 FIRST_PAUSE, MAX_PAUSE = 0.5, 15.0

@@ -6,38 +6,82 @@ from dataclasses import replace
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import MIB, memory_text
 from eg_proxies.config.policy import ResourceLimits
-from eg_proxies.messaging.notices import Notice, clock_time, day_and_time
-from eg_proxies.messaging.variable_notices import ONLY_PYTHON, amount, fate, not_kept
+from eg_proxies.messaging.notices import clock_time, day_and_time
+from eg_proxies.messaging.variable_notices import (
+    amount,
+    fate,
+    needs_operator,
+    not_kept,
+    summary,
+    why_not_saved,
+)
 from eg_proxies.model.causes import Cause, Termination
-from eg_proxies.model.variables import Variables
+from eg_proxies.model.errors import Refusal
+from eg_proxies.model.notice import Code, Notice
+from eg_proxies.model.variables import Leftover, Variables
 
 REFUSED = "KernelCommandError"
-CALLED_OFF = Notice("The command was interrupted, and nothing has changed.", "KeyboardInterrupt")
+CALLED_OFF = Notice(Code.INTERRUPTED, "The command was interrupted, and nothing has changed.", "KeyboardInterrupt")
 ASKED_TO_SLEEP = Termination(Cause.CULLED, "This kernel was suspended by %kernel sleep.")
-ALREADY_ASLEEP = Notice("This kernel has no pod already. Run any cell to wake it.")
+ALREADY_ASLEEP = Notice(Code.ASLEEP, "This kernel has no pod already. Run any cell to wake it.")
+NOTHING_TO_RESTORE = Notice(Code.RESTORED, "No wake has left anything out, so there is nothing to restore.")
 
 
-def fell_asleep(termination: Termination, home: str) -> Notice:
-    return Notice(
-        f"This kernel is asleep. {fate(termination.variables, home, verb='are gone')} Run any cell to wake it."
-    )
+def refused(refusal: Refusal) -> Notice:
+    return Notice(Code.COMMAND_REFUSED, str(refusal), REFUSED, refusal.needs_operator)
 
 
 def idle_timeout_set(timeout: float, *, suspends: bool) -> Notice:
-    if not timeout:
-        return Notice("This kernel now has no idle timeout.")
-    return Notice(f"This kernel now {'sleeps' if suspends else 'is shut down'} after {duration_label(timeout)} idle.")
+    what = f"{'sleeps' if suspends else 'is shut down'} after {duration_label(timeout)} idle"
+    return Notice(Code.IDLE_TIMEOUT_SET, f"This kernel now {what if timeout else 'has no idle timeout'}.")
+
+
+# %kernel sleep, and %kernel restore
+
+
+def fell_asleep(variables: Variables | None, home: str) -> Notice:
+    text = f"This kernel is asleep. {fate(variables, home, verb='are gone')} Run any cell to wake it."
+    code = Code.ASLEEP if variables and variables.is_whole else Code.STATE_LOST
+    return Notice(code, text, needs_operator=needs_operator(variables))
+
+
+def stays_awake(variables: Variables) -> Notice:
+    lose = "all its variables" if variables.failure else "those"
+    text = f"{why_not_saved(variables)}\nSo this kernel stays awake, and nothing was lost."
+    text += f" To sleep and lose {lose}, run `%kernel sleep force`."
+    return Notice(Code.KEPT_AWAKE, text, REFUSED, needs_operator(variables))
+
+
+def restored(results: list[Variables]) -> Notice:
+    """It is an error while anything is still missing, so that no cell behind it runs without that."""
+    lines = [each.failure or f"Restored {amount(each)}.{not_kept(each, 'Not restored')}" for each in results]
+    if is_left := any(each.has_leftover for each in results):
+        lines.append("What is missing is still saved. Mend the cause, and run `%kernel restore` again.")
+    is_error = is_left or any(each.failure for each in results)
+    return Notice(Code.RESTORED, "\n".join(lines), REFUSED if is_error else "", any(map(needs_operator, results)))
 
 
 # %kernel memory
 
 
 def limit_in_place(limit: int) -> Notice:
-    return Notice(f"The memory limit is now {memory_text(limit)}. Nothing was lost.")
+    return Notice(Code.LIMIT_SET, f"The memory limit is now {memory_text(limit)}. Nothing was lost.")
+
+
+def limit_for_running_cell(limit: int) -> Notice:
+    return Notice(Code.LIMIT_SET, f"The cell that is running now has a memory limit of {memory_text(limit)}.")
+
+
+def limit_after_running_cell(limit: int, why_not_in_place: str) -> Notice:
+    return Notice(
+        Code.LIMIT_WAITS,
+        f"The cell that is running cannot have {memory_text(limit)}, because {why_not_in_place}. The kernel's next pod "
+        "has that limit. To move there now, interrupt the kernel, and run this command again.",
+    )
 
 
 def limit_at_wake(limit: int) -> Notice:
-    return Notice(f"The memory limit will be {memory_text(limit)} when this kernel wakes.")
+    return Notice(Code.LIMIT_SET, f"The memory limit will be {memory_text(limit)} when this kernel wakes.")
 
 
 def moving(limit: int) -> Termination:
@@ -47,17 +91,20 @@ def moving(limit: int) -> Termination:
 
 def limit_by_move(limit: int, variables: Variables | None, home: str) -> Notice:
     what = f"This kernel was moved to a new pod, with a memory limit of {memory_text(limit)}."
-    return Notice(f"{what} {fate(variables, home)}")
+    if variables is None or variables.failure:
+        return Notice(Code.STATE_LOST, f"{what} {fate(variables, home)}", REFUSED, needs_operator(variables))
+    return Notice(Code.LIMIT_SET, f"{what} {fate(variables, home)}")
 
 
-def limit_waits(limit: int, why_not_in_place: str, variables: Variables | None) -> Notice:
-    if variables is None:
-        why = "This kernel does not save its variables (save_variables is off)."
-    else:
-        why = variables.failure or f"A move to a new pod would lose variables.{not_kept(variables)}"
+def limit_waits(limit: int, why_not_in_place: str, variables: Variables) -> Notice:
+    """It is an error if the save fell short. A kernel that never saves has done all that it can."""
     return Notice(
-        f"The memory limit of {memory_text(limit)} waits for the next restart, because {why_not_in_place}. {why} "
-        "Nothing was lost. To get the new limit now, restart the kernel, which empties it."
+        Code.LIMIT_WAITS,
+        f"The memory limit of {memory_text(limit)} waits for this kernel's next pod, because {why_not_in_place}, and a "
+        f"move would lose variables. {why_not_saved(variables)}\n"
+        "Nothing was lost. To get the new limit now, restart the kernel, which empties it.",
+        REFUSED if variables.shortfall else "",
+        needs_operator(variables),
     )
 
 
@@ -65,14 +112,22 @@ def move_failed(limit: int, why: str, *, is_saved: bool) -> Notice:
     """With no `why`, the wait was interrupted."""
     variables = "Its variables are saved, and come back at your next cell." if is_saved else "Its variables are lost."
     text = f"No pod with {memory_text(limit)} was started. {why or 'The wait was interrupted.'}"
-    return Notice(f"{text}\nThis kernel keeps its earlier limit. {variables}", REFUSED)
+    code = Code.START_FAILED if is_saved else Code.STATE_LOST
+    return Notice(code, f"{text}\nThis kernel keeps its earlier limit. {variables}", REFUSED, bool(why))
+
+
+def cannot_measure(limit: int, *, saves: bool) -> str:
+    what = f"This kernel's use of memory cannot be measured, so a limit of {memory_text(limit)} could end it."
+    first = "Run `%kernel sleep` first," if saves else "Run `%kernel sleep force` first, which loses all its variables,"
+    return f"{what} {first} and then this command again."
 
 
 # %kernel: one line for each subject
 
 
 def status(state: str, memory: str, sleep: str, variables: str, usage: str) -> Notice:
-    return Notice(f"State:     {state}\nMemory:    {memory}\nSleep:     {sleep}\nVariables: {variables}\n{usage}")
+    text = f"State:     {state}\nMemory:    {memory}\nSleep:     {sleep}\nVariables: {variables}\n{usage}"
+    return Notice(Code.STATUS, text)
 
 
 def running(pod: str, since: float) -> str:
@@ -113,15 +168,22 @@ def kept_until(at: float | None) -> str:
     return f"If it is not woken, it is shut down at {day_and_time(at)}." if at else "It is kept until it is shut down."
 
 
-def would_survive(variables: Variables | None, *, is_python: bool) -> str:
-    if variables is None:
-        return f"None would survive a sleep. {'This kernelspec has save_variables off.' if is_python else ONLY_PYTHON}"
+def would_survive(variables: Variables) -> str:
+    if variables.shortfall:
+        return f"They cannot all be saved now, so the kernel would stay awake. {why_not_saved(variables)}"
     if variables.failure:
-        return f"None would survive a sleep now. {variables.failure}"
+        return f"None would survive a sleep. {variables.failure}"
     return f"{amount(variables)} would survive a sleep.{not_kept(variables)}"
 
 
 def are_saved(variables: Variables | None) -> str:
     if variables is None or variables.failure:
         return f"None are saved. {variables.failure if variables else ''}".rstrip()
-    return f"Saved {amount(variables)}.{not_kept(variables)}"
+    return summary(variables)
+
+
+def left_over(leftovers: tuple[Leftover, ...]) -> str:
+    names = ", ".join(
+        dict.fromkeys(name for each in leftovers for name in each.names or ["an earlier pod's variables"])
+    )
+    return f" Still saved, for `%kernel restore`: {names}." if names else ""

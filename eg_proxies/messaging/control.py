@@ -1,18 +1,22 @@
 """What the gateway itself says to a running pod: its first words, probes, interrupts and the kill signal."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any
 
 from eg_proxies.config.parsing.quantities import MAX_MEMORY
 from eg_proxies.in_kernel.pre_stop import STOPPING_ID
+from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import SAVING_PREFIX, KernelConnection
+from eg_proxies.messaging.debugger import DebugSession
+from eg_proxies.messaging.demand import Demand, Traffic
 from eg_proxies.messaging.reachability import Reachability
-from eg_proxies.messaging.router import MessageRouter
-from eg_proxies.model.tasks import Tasks, is_set_within, poll_until, within
-from eg_proxies.model.types import Clock
+from eg_proxies.model.changes import Changes
+from eg_proxies.model.tasks import Tasks, is_set_within, within
+from eg_proxies.model.types import Clock, Json
 
-PROBE_EVERY = 1.0
+CELL_PROBE_EVERY = 1.0
 CELL_START_WAIT = 2.0
 CELL_SETTLES_IN = 0.1
 REPLAY_WAIT = 15.0
@@ -20,50 +24,57 @@ SILENCE = 10.0
 
 
 class KernelControl:
-    """It lasts as long as one connection."""
+    """It lasts as long as one connection. `MessageRouter.attach` makes it."""
 
     def __init__(
         self,
         clock: Clock,
         tasks: Tasks,
-        router: MessageRouter,
+        traffic: Traffic,
+        debugger: DebugSession,
         connection: KernelConnection,
+        changes: Changes,
         on_change: Callable[[], None],
     ) -> None:
         self._clock = clock
         self._tasks = tasks
-        self._router = router
-        self.connection = connection
+        self._traffic = traffic
+        self._activity, self._demand = traffic.activity, Demand(traffic)
+        self._debugger = debugger
+        self._changes = changes
         self._on_change = on_change
         self._running: dict[str, asyncio.Task[None]] = {}
         self._measured: tuple[int, float] | None = None  # its memory when idle, and its last activity before that
+        self.connection = connection
         self.reachability = Reachability(clock, connection, on_change)
+        self.kernel_info: Json = {}  # of a pod that another gateway started
         self.ready = False  # for the notebooks' messages
-        self.pod_is_stopping = False  # as its preStop hook says
+        self.is_saved_elsewhere = False  # another replica is saving its variables just now
+        self.stopping_since: float | None = None  # when its preStop hook ran
         connection.on_probe = self._heard_probe
 
     @property
     def idle_memory(self) -> int | None:
         """What the kernel used after its last activity, unless it has been active since."""
-        measured, router = self._measured, self._router
-        return measured[0] if measured and measured[1] == router.activity.last_active and not router.busy else None
+        measured, demand = self._measured, self._demand
+        return measured[0] if measured and measured[1] == demand.last_active and not demand.busy else None
 
     def greet_new_pod(self) -> None:
-        self.ready = not self._router.debugger.started
+        self._activity.touch()
+        self.ready = not self._debugger.started
         if not self.ready:
-            self._running["greeting"] = self._tasks.spawn(self._get_ready())
+            self._start("greeting", self._get_ready)
 
     def greet_adopted_pod(self, *, was_busy: bool) -> None:
         """Another gateway started it. It counts as busy until its shell answers, unless nothing of it answers."""
-        activity = self._router.activity
+        activity = self._activity
 
         async def greet() -> None:
             await self.connection.listen("shell", "control")  # a busy kernel answers only the second
             activity.presumed_busy = True
             await self._get_ready()
-            reply = await self.connection.ask("shell", "kernel_info_request")
-            await asyncio.sleep(CELL_SETTLES_IN)  # for the last output of the cells before it
-            activity.presumed_busy, self._router.kernel_info = False, reply.content
+            reply = await self._pass_earlier_cells()
+            activity.presumed_busy, self.kernel_info = False, reply
             self._on_change()
 
         async def doubt() -> None:
@@ -72,69 +83,57 @@ class KernelControl:
                 self._on_change()
 
         activity.presumed_busy = True
-        self._running |= {"greeting": self._tasks.spawn(greet()), "doubt": self._tasks.spawn(doubt())}
+        self._traffic.inherited.listen()
+        self._start("greeting", greet)
+        self._start("doubt", doubt)
 
-    def watch_cells(self) -> None:
-        """A kernel ignores some cells, such as a repeated one. Its reply to a later request shows that it has."""
+    def watch(self) -> None:
+        """Start whichever probes the open notebooks and the running cells call for."""
+        demand, traffic = self._demand, self._traffic
 
-        async def probe() -> None:
-            await asyncio.sleep(PROBE_EVERY)
-            while self._router.sent.cells:
-                if not self._router.activity.running:
-                    count = self._router.sent.count
-                    await self.connection.ask("shell", "kernel_info_request")
-                    self._router.sent.settle(count)
-                    self._on_change()
-                await asyncio.sleep(PROBE_EVERY)
+        def has_anyone_to_tell() -> bool:
+            return bool(demand.connections or demand.busy)
 
-        if self._router.sent.cells and not self._is_running("cells"):
-            self._running["cells"] = self._tasks.spawn(probe())
-
-    def watch_reachability(self) -> None:
-        """For as long as there is anyone to tell."""
-
-        def is_wanted() -> bool:
-            return bool(self._router.clients or self._router.busy)
-
-        if is_wanted() and not self._is_running("reachability"):
-            self._running["reachability"] = self._tasks.spawn(self.reachability.watch(is_wanted))
+        if has_anyone_to_tell():
+            self._start("reachability", lambda: self.reachability.watch(has_anyone_to_tell))
+        if demand.busy and (traffic.sent.cells or traffic.inherited.running):
+            self._start("cells", self._watch_cells)
 
     def watch_memory(self, every: float, on_measured: Callable[[int], None]) -> None:
-        """While a cell runs, and once after."""
+        """Sample it while a cell runs, and once after."""
 
         async def probe() -> None:
             busy = True
-            while busy or self._router.busy:
+            while busy or self._demand.busy:
                 await asyncio.sleep(every)
-                busy = self._router.busy
+                busy = self._demand.busy
                 await self.sample_memory(on_measured)
 
-        if not self._is_running("memory"):
-            self._running["memory"] = self._tasks.spawn(probe())
+        self._start("memory", probe)
 
     def sample_memory(self, on_measured: Callable[[int], None]) -> "asyncio.Task[None]":
         """One request at a time, so an ipykernel too old to answer is asked only once."""
 
         async def sample() -> None:
-            busy, last_active = self._router.busy, self._router.activity.last_active
+            busy, last_active = self._demand.busy, self._demand.last_active
             if (used := await self.memory_used()) is not None:
                 self._measured = None if busy else (used, last_active)
                 on_measured(used)
 
-        if not self._is_running("sample"):
-            self._running["sample"] = self._tasks.spawn(sample())
-        return self._running["sample"]
+        return self._start("sample", sample)
 
     async def memory_used(self) -> int | None:
-        """A user's code can make the reply say anything."""
+        """Ask the kernel. A user's code can make the reply say anything."""
         used = (await self.connection.ask("control", "usage_request")).field("kernel_memory")
         return used if isinstance(used, int) and 0 <= used <= MAX_MEMORY else None
 
     async def interrupt(self, number: int | None) -> None:
-        """With no signal's number, it is a message. Raises OSError or asyncio.TimeoutError."""
+        """Send that signal, or with no number a message. Raises OSError or asyncio.TimeoutError."""
         # A kernel ignores the signal until it has begun the cell, and loses the cell's reply if it comes just then.
-        activity = self._router.activity
-        await poll_until(lambda: activity.running or activity.presumed_busy or not self._router.busy, CELL_START_WAIT)
+        activity = self._activity
+        await self._changes.until(
+            lambda: activity.running or activity.presumed_busy or not self._demand.busy, CELL_START_WAIT
+        )
         await asyncio.sleep(max(0, activity.running_since + CELL_SETTLES_IN - self._clock()))
         if self.connection.closed:
             return
@@ -146,36 +145,59 @@ class KernelControl:
     def kill(self) -> None:
         self._tasks.spawn(self.connection.kill())
 
-    def stop(self) -> None:
+    def close(self) -> None:
         for task in self._running.values():
             task.cancel()
+        self.connection.close()
+
+    def _start(self, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> "asyncio.Task[None]":
+        """Begin that work, unless it is still running."""
+        if name not in self._running or self._running[name].done():
+            self._running[name] = self._tasks.spawn(work())
+        return self._running[name]
+
+    async def _watch_cells(self) -> None:
+        """A kernel ignores some cells, such as a repeated one. Its reply to a later request shows that it has."""
+        sent, inherited = self._traffic.sent, self._traffic.inherited
+        await asyncio.sleep(CELL_PROBE_EVERY)
+        while sent.cells or inherited.running:
+            if not self._activity.running:
+                count = sent.count
+                await self._pass_earlier_cells()
+                sent.settle(count)
+                self._on_change()
+            await asyncio.sleep(CELL_PROBE_EVERY)
+
+    async def _pass_earlier_cells(self) -> Json:
+        """Wait until the shell has got past all that was sent before, and return the kernel's info."""
+        inherited = self._traffic.inherited
+        earlier = inherited.owed()
+        reply = await self.connection.ask("shell", "kernel_info_request")
+        await asyncio.sleep(CELL_SETTLES_IN)  # for the last output of the cells before it
+        inherited.end_all(notices.OUTCOME_UNKNOWN, earlier)
+        return reply.content
 
     def _heard_probe(self, request_id: str) -> None:
         async def await_save() -> None:
-            """Another replica is saving. If it goes on to stop the pod, this gets no answer."""
+            """If the other replica goes on to stop the pod, this gets no answer."""
             await self.connection.ask("shell", "kernel_info_request")
             await asyncio.sleep(CELL_SETTLES_IN)  # a save is two requests, and this may have come between them
             await self.connection.ask("shell", "kernel_info_request")
-            self.ready = True
+            self.is_saved_elsewhere = False
             self._on_change()
 
-        is_others_save = request_id.startswith(SAVING_PREFIX) and not request_id.startswith(
-            self.connection.saving_prefix
-        )
         if request_id == STOPPING_ID:
-            self.pod_is_stopping = True
+            self.stopping_since = self.stopping_since or self._clock()
             self._on_change()
-        elif is_others_save and self.ready:
-            self.ready, self._running["saving"] = False, self._tasks.spawn(await_save())
+        elif request_id.startswith(SAVING_PREFIX) and not request_id.startswith(self.connection.saving_prefix):
+            self.is_saved_elsewhere = True
+            self._start("saving", await_save)
             self._on_change()
-
-    def _is_running(self, name: str) -> bool:
-        return name in self._running and not self._running[name].done()
 
     async def _get_ready(self) -> None:
-        if self._router.debugger.started:
+        if self._debugger.started:
             with suppress(asyncio.TimeoutError):
-                await within(REPLAY_WAIT, self._router.debugger.replay(self.connection))
-            self._router.activity.touch()
+                await within(REPLAY_WAIT, self._debugger.replay(self.connection))
+            self._activity.touch()
         self.ready = True
         self._on_change()

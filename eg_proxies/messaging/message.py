@@ -1,7 +1,6 @@
 """Jupyter messages as raw frames. Only the two headers are read, so a message costs the same whatever it carries."""
 
 import json
-import re
 import uuid
 from dataclasses import dataclass
 from dataclasses import field as attribute
@@ -11,6 +10,7 @@ from typing import Any
 
 from jupyter_client.session import msg_header
 
+from eg_proxies.config.commands import Line, split_cell
 from eg_proxies.model.notice import Notice
 from eg_proxies.model.types import Json
 
@@ -28,8 +28,9 @@ _WORK = frozenset(
     {"execute_request", "complete_request", "inspect_request", "input_reply", "comm_open", "comm_msg", "comm_close"}
 )
 # All that the gateway reads of a client's message, unless that is for the debugger.
-_CLIENT_FIELDS = ("silent", "cursor_pos", "restart", "seq", "command", "comm_id", "target_name", "stop_on_error")
-_COMMAND = re.compile(r"[\s\ufeff\u200b]*%kernel(?![\w-])(.*)\s*")  # a cell that holds only this line
+_CLIENT_FIELDS = (
+    *("silent", "store_history", "stop_on_error", "cursor_pos", "restart", "seq", "command", "comm_id", "target_name"),
+)
 
 
 @dataclass(slots=True)
@@ -39,6 +40,7 @@ class Message:
     header: Json
     parent: Json
     _content: Json | None = attribute(default=None, compare=False)
+    _commands: list[Line] | None = attribute(default=None, compare=False)
     id: str = attribute(init=False)
     kind: str = attribute(init=False)
     parent_id: str = attribute(init=False)
@@ -66,7 +68,8 @@ class Message:
         """
         message = cls.read(channel, frames)
         if message.kind != "debug_request" or len(frames[3]) > LONGEST_READ:
-            message._content = short_fields(_parse_content(frames[3]))
+            message._content = _parse_content(frames[3])
+            message._commands, message._content = message.commands, short_fields(message._content)
         return message
 
     @classmethod
@@ -105,10 +108,25 @@ class Message:
         return self.is_cell and not self.field("silent")
 
     @property
-    def command(self) -> list[str]:
-        """The words of a `%kernel` cell, without its comment. It is empty for any other message."""
-        match = _command(self.content) if self.is_cell else None
-        return ["%kernel", *match[1].partition("#")[0].split()] if match else []
+    def is_persons_cell(self) -> bool:
+        """VS Code's hidden requests are not silent. They differ from a cell only in staying out of the history."""
+        return self.is_visible_cell and self.field("store_history") is not False
+
+    @property
+    def commands(self) -> list[Line]:
+        """The `%kernel` lines of a cell."""
+        if self._commands is None:
+            code = self.field("code") if self.is_cell else None
+            self._commands = split_cell(code)[0] if isinstance(code, str) else []
+        return self._commands
+
+    def without_commands(self) -> "Message | None":
+        """The cell as its kernel is to run it, or None if it holds nothing else."""
+        content = _parse_content(self.frames[3])
+        if not (code := split_cell(content["code"])[1]):
+            return None
+        is_too_deep = _is_too_deep(self.frames[3], content)
+        return self.with_content((short_fields(content) if is_too_deep else content) | {"code": code})
 
     @property
     def stops_on_error(self) -> bool:
@@ -150,13 +168,7 @@ def is_work(header: Json) -> bool:
 def short_fields(content: Json) -> Json:
     """All that is needed to route a client's message, or to answer it in the kernel's place."""
     scalars = {name: value for name in _CLIENT_FIELDS if isinstance(value := content.get(name), str | int | float)}
-    short = {name: value for name, value in scalars.items() if len(str(value)) <= LONGEST_FIELD}
-    return short | {"code": content["code"]} if _command(content) else short
-
-
-def _command(content: Json) -> re.Match[str] | None:
-    code = content.get("code")
-    return _COMMAND.fullmatch(code) if isinstance(code, str) and len(code) <= LONGEST_FIELD else None
+    return {name: value for name, value in scalars.items() if len(str(value)) <= LONGEST_FIELD}
 
 
 def _parse_content(frame: Frame) -> Json:

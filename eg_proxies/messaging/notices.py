@@ -1,18 +1,23 @@
-"""What the notebook's user reads: the cause, then the remedy. Each text must be true when it is shown.
+"""What a notebook's user reads: the cause, what was kept or lost, and a remedy that they can carry out.
 
-`home` is where the kernel's pods mount the user's home, and is empty for a kernel that has none.
+Each text must be true when it is shown, so it is worded only then. No decision rests on these words: a notice's `code`
+says what it is about. `home` is where the kernel's pods mount the user's home, and is empty for a kernel with none.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
 from enum import Enum
 
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import MAX_MEMORY, MIB, memory_text
 from eg_proxies.config.policy import ResourceLimits, memory_ceiling_name
-from eg_proxies.messaging.variable_notices import fate, not_kept
-from eg_proxies.model.causes import PLANNED, Cause, Loss, Remedy, Termination
+from eg_proxies.messaging.variable_notices import HOW_TO_RESTORE, fate, needs_operator, not_kept, why_not_saved
+from eg_proxies.model.causes import PLANNED, Cause, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
+from eg_proxies.model.news import Loss, News, loss_of
+from eg_proxies.model.notice import Code
+from eg_proxies.model.notice import Notice as Notice
 from eg_proxies.model.variables import Variables
 
 _ONCE_GONE = "Keep this notebook open, and the kernel starts by itself once that pod has gone."
@@ -20,7 +25,9 @@ _AFTER_FAILED_START: dict[Failure | Cause, str] = {
     Failure.STUCK: _ONCE_GONE,
     Failure.QUOTA: "Once there is room, run a cell.",
 }
+_STOPPED_BY_GATEWAY = (*PLANNED, Cause.SHUTDOWN, Cause.OVER_CEILING, Cause.LAUNCH_FAILED)
 _ERROR_NAMES = {
+    **dict.fromkeys(_STOPPED_BY_GATEWAY, "KernelStopped"),
     Cause.OOM_KILLED: "KernelOutOfMemory",
     Cause.EVICTED: "KernelEvicted",
     Cause.PREEMPTED: "KernelPreempted",
@@ -39,13 +46,6 @@ _REMEDIES = {
 }
 
 
-@dataclass(frozen=True)
-class Notice:
-    text: str
-    error: str = ""  # the name of a red error; without one it is a line on stderr
-    loss: Loss = Loss.ALL  # the worst that a page need not be told of again, once this has ended its cell
-
-
 class Outlook(Enum):
     """What has become of a kernel that lost its pod, at the moment when a notebook is told."""
 
@@ -56,78 +56,51 @@ class Outlook(Enum):
     STOPPED = (
         "Since on_state_loss is fail, no further cell is run. Restart the kernel, and run the notebook from its top."
     )
+    ENDED = "To go on, start a new kernel: in JupyterLab, choose Kernel, and then Change Kernel."
+    UNSAID = ""  # what follows in the same notice says it
 
 
 ASLEEP = "This kernel is asleep. Run any cell to wake it."
-INTERRUPTED = Notice("The cell was interrupted before it began.", "KeyboardInterrupt")
+INTERRUPTED = Notice(Code.INTERRUPTED, "The cell was interrupted before it began.", "KeyboardInterrupt")
+RESTARTED = Notice(Code.RESTARTED, "The kernel was restarted before this cell had ended.")
 TOO_MUCH_WAITING = Notice(
+    Code.NOT_SENT,
     "Too much is already waiting for this kernel, so this was not sent. Run it again later, or restart the kernel.",
     "KernelBusy",
 )
 NOT_SENT = Notice(
+    Code.NOT_SENT,
     "The gateway met an error, so this was not sent to the kernel. Run it again, and tell an operator if that fails.",
     "GatewayError",
+    needs_operator=True,
+)
+GATEWAY_RESTARTING = Notice(
+    Code.GATEWAY_RESTARTING,
+    "The gateway is restarting, so this cell was not run. Run it again in a moment.",
+    "GatewayRestarting",
+)
+OUTCOME_UNKNOWN = Notice(
+    Code.OUTCOME_UNKNOWN,
+    "This cell ended while the gateway was restarting, so its last output is missing, and it is not known whether "
+    "it succeeded. Check its results before you go on.",
+    "OutcomeUnknown",
 )
 OUTPUT_CUT_SHORT = Notice(
+    Code.OUTPUT_LOST,
     "The kernel exited before the end of this cell had arrived, so some output may be missing. "
-    "To see all of it, run the cell again with the exit in a cell of its own."
+    "To see all of it, run the cell again with the exit in a cell of its own.",
 )
-
-
-def with_help(text: str, help_message: str) -> str:
-    """The operator's `help_message` ends whatever sends its reader to "an operator"."""
-    return f"{text}\n{help_message}" if help_message and "an operator" in text.lower() else text
 
 
 def refusal_with_help(refusal: Refusal, help_message: str) -> str:
-    """For a first start. Its user can mend what they have typed, and needs a person for anything else."""
-    is_theirs = refusal.reason is Failure.BAD_INPUT and "an operator" not in str(refusal).lower()
-    return str(refusal) if is_theirs else f"{refusal} {help_message}"
+    """The reply to a first start that has failed."""
+    return f"{refusal} {help_message}" if refusal.needs_operator else str(refusal)
 
 
-# When a pod has ended
+# Why a pod ended
 
-
-def pod_ended(termination: Termination, outlook: Outlook, memory: ResourceLimits, home: str) -> Notice:
-    cause, message, saved = termination.cause, termination.message, termination.saved
-    if cause in PLANNED:
-        return Notice(pod_lost(termination, home))
-    what = fate(termination.variables, home, cause)
-    if cause is Cause.LAUNCH_FAILED:
-        return Notice(f"{message}\nIt has started since. {what}", "KernelStartFailed")
-    if saved and outlook is Outlook.RESTARTED:
-        return Notice(f"{message} {what}")
-    text = f"{message}\n{outlook.value}\n{what}"
-    if termination == ASKED_TO_EXIT:
-        return Notice(text)
-    remedies = {} if saved or outlook is Outlook.STOPPED else _REMEDIES | {Remedy.RAISE_LIMIT: _more_memory(memory)}
-    remedy = remedies.get(termination.remedy)
-    return Notice(f"{text}\n{remedy}" if remedy else text, _ERROR_NAMES.get(cause, "KernelDied"))
-
-
-def stopped(termination: Termination, home: str) -> Notice:
-    """For a cell that was running when the gateway itself ended the pod."""
-    error = _ERROR_NAMES.get(termination.cause, "KernelStopped")
-    return Notice(f"{termination.message} {fate(termination.variables, home)}", error)
-
-
-def interrupting(why: str) -> Notice:
-    return Notice(
-        f"{why} This cell is being interrupted, so that your variables can be saved. Run it again afterwards."
-    )
-
-
-def start_failed(refusal: Refusal, earlier: Termination | None, variables: Variables | None, home: str) -> Notice:
-    what = fate(variables, home, earlier.cause if earlier else None)
-    remedy = _AFTER_FAILED_START.get(refusal.reason, "Run a cell to try again. If that fails too, ask an operator.")
-    failure = launch_failure(str(refusal), earlier, variables)
-    return Notice(f"{failure.message}\n{what} {remedy}", "KernelStartFailed", failure.loss)
-
-
-def launch_failure(why: str, earlier: Termination | None, variables: Variables | None) -> Termination:
-    """`earlier` is why the last pod ended, if no page has been told yet."""
-    before = f"{earlier.message}\n" if earlier else ""
-    return Termination(Cause.LAUNCH_FAILED, f"{before}The kernel could not be started. {why}", variables=variables)
+ASKED_TO_EXIT = Termination(Cause.EXITED, "This kernel was asked to exit.", by_exit=True)
+SHUT_DOWN = Termination(Cause.SHUTDOWN, "This kernel was shut down.")
 
 
 def culled(limit: float, *, by_age: bool, suspend: bool) -> Termination:
@@ -142,118 +115,186 @@ def by_operator(what: str, message: str) -> Termination:
     return Termination(Cause.OPERATOR, f"An operator {what}{f': {message}' if message else '.'}")
 
 
-def about_to_sleep(limit: float, *, by_age: bool) -> str:
-    return f"This kernel has {'reached its maximum age of' if by_age else 'been idle for'} {duration_label(limit)}."
+def launch_failure(why: str) -> Termination:
+    return Termination(Cause.LAUNCH_FAILED, f"The kernel could not be started. {why}")
 
 
-def loss(termination: Termination) -> str:
+# What a page is told of that
+
+
+def of_news(news: Sequence[News], outlook: Outlook, memory: ResourceLimits, home: str) -> Notice:
+    """Tell all that a page has not heard, as the error of a cell. The gravest item is told in full."""
+    gravest = max(each.weight[:2] for each in news)
+    alike = [each for each in news if each.weight[:2] == gravest]
+    main = alike[0] if alike[0].stops_cell else alike[-1]  # a page lost its work at the first, whatever came after
+    termination, variables = main.termination, main.variables
+    is_kept = loss_of(variables) is not Loss.ALL
+    lines = [termination.message, *_asides(news, main)]
+    if outlook is Outlook.RESTARTED and termination.cause is Cause.LAUNCH_FAILED:
+        lines.append("It has started since.")
+    elif termination.cause not in _STOPPED_BY_GATEWAY and not (is_kept and outlook is Outlook.RESTARTED):
+        lines.append(outlook.value if outlook is not Outlook.ENDED else "")
+    lines.append(fate(variables, home, termination.cause))
+    asks_operator = needs_operator(variables)
+    if outlook is Outlook.ENDED:
+        lines.append(outlook.value)
+    elif not is_kept and outlook is not Outlook.STOPPED:
+        remedy, is_operators = _remedy(main, memory)
+        lines.append(remedy)
+        asks_operator |= is_operators
+    code = Code.STATE_KEPT if variables and variables.is_whole else Code.STATE_LOST
+    if is_kept and not main.stops_cell and any(each.variables and each.variables.has_leftover for each in news):
+        code = Code.STATE_LEFT_OVER
+    error = "" if termination.by_exit else _ERROR_NAMES.get(termination.cause, "KernelDied")
+    return Notice(code, "\n".join(filter(None, lines)), error, asks_operator)
+
+
+def cell_not_run(loss: Notice) -> Notice:
+    text = f"{loss.text}\nThis cell was not run, since it may rely on what was lost. The next one will be."
+    return replace(loss, text=text)
+
+
+def start_failed(refusal: Refusal, *, is_saved: bool) -> Notice:
+    remedy = _AFTER_FAILED_START.get(refusal.reason, "Run a cell to try again. If that fails too, ask an operator.")
+    text = f"{launch_failure(str(refusal)).message}\n{'Your variables are still saved. ' * is_saved}{remedy}"
+    return Notice(Code.START_FAILED, text, "KernelStartFailed", refusal.reason not in _AFTER_FAILED_START)
+
+
+def joined(news: Notice, failure: Notice) -> Notice:
+    """The error of a waiting cell, after what its page had yet to hear."""
+    code = Code.STATE_LOST if news.code is Code.STATE_LOST else failure.code
+    return Notice(code, f"{news.text}\n{failure.text}", failure.error, news.needs_operator or failure.needs_operator)
+
+
+def shut_down(termination: Termination, home: str) -> Notice:
+    text = f"{termination.message} {fate(None, home, verb='are gone')} {Outlook.ENDED.value}"
+    return Notice(Code.SHUT_DOWN, text, _ERROR_NAMES.get(termination.cause, "KernelStopped"))
+
+
+def loss(termination: Termination, variables: Variables | None) -> str:
     """What a job has lost."""
-    if not (saved := termination.saved):
-        return f"{termination.message} {fate(termination.variables, '')}"
-    interrupted = " A running cell was interrupted." if saved.cell_was_interrupted else ""
-    return f"{termination.message}{interrupted}{not_kept(saved)}"
+    if variables is None or variables.failure:
+        return f"{termination.message} {fate(variables, '')}"
+    interrupted = " A running cell was interrupted." if variables.cell_was_interrupted else ""
+    return f"{termination.message}{interrupted}{not_kept(variables)}"
 
 
 def state_lost(what: str) -> Notice:
-    return Notice(f"{what}\n{Outlook.STOPPED.value}", "KernelStateLost")
+    return Notice(Code.STATE_LOST, f"{what}\n{Outlook.STOPPED.value}", "KernelStateLost")
 
 
-ASKED_TO_EXIT = Termination(Cause.EXITED, "This kernel was asked to exit.")
+def interrupting(why: Termination) -> Notice:
+    """For the cell that runs as a save begins. The pod is not given up yet, so a planned end is not told as past."""
+    reason = "An operator is suspending this kernel." if why.cause is Cause.OPERATOR else why.message
+    if why.cause is Cause.CULLED:
+        reason = "This kernel has reached its time limit, and is going to sleep."
+    text = f"{reason} This cell is being interrupted, so that your variables can be saved. Run it again afterwards."
+    return Notice(Code.INTERRUPTING, text)
 
 
-# The banner: one line under a page's last cell, which is rewritten as things change
+# Lines that are rewritten as things change. A notebook's file may keep one for ever, so each is shown with its time.
 
 
-def cull_warning(at: float, left: float, forecast: str, *, max_age: float | None, suspend: bool) -> str:
+def as_of(moment: float, text: str) -> str:
+    return f"As of {day_and_time(moment)}: {text}"
+
+
+def cull_warning(at: float, left: float, forecast: str, *, max_age: float, suspend: bool, awaits_input: bool) -> Notice:
     when = f"will be {_action(suspend)} in {duration_label(left)} (at {clock_time(at)})"
     if max_age:
-        return f"This kernel {when}, at its maximum age of {duration_label(max_age)}. {forecast}"
-    return f"This kernel is idle and {when}. {forecast} Run any cell to keep it."
+        text = f"This kernel {when}, at its maximum age of {duration_label(max_age)}. {forecast}"
+    else:
+        remedy = "Answer its prompt" if awaits_input else "Run any cell"
+        text = f"This kernel is idle and {when}. {forecast} {remedy} to keep it."
+    return Notice(Code.IDLE_WARNING, text)
 
 
-def asleep(since: float, variables: Variables | None, home: str) -> str:
-    what = fate(variables, home, verb="are gone")
-    return f"This kernel has been asleep since {day_and_time(since)}. {what} Run any cell to wake it."
+def kept_awake(variables: Variables, forced_at: float | None) -> Notice:
+    then = "It tries again from time to time."
+    if forced_at:
+        then += f" At {day_and_time(forced_at)} it sleeps with what can be saved (max_unsaved_idle)."
+    text = f"This kernel is idle, but stays awake so that nothing is lost. {why_not_saved(variables)} {then}"
+    return Notice(Code.KEPT_AWAKE, text, needs_operator=needs_operator(variables))
 
 
-def failed(why: str, *, awaits_deletion: bool) -> str:
-    return f"This kernel has no pod. {why} {_ONCE_GONE if awaits_deletion else 'The next cell tries again.'}"
+def asleep(since: float, termination: Termination | None, variables: Variables | None, home: str) -> Notice:
+    why = f"{termination.message}\n" if termination and termination.cause is Cause.OPERATOR else ""
+    what = f"This kernel has been asleep since {day_and_time(since)}. {fate(variables, home, verb='are gone')}"
+    return Notice(Code.ASLEEP, f"{why}{what} Run any cell to wake it.", needs_operator=needs_operator(variables))
 
 
-def pod_lost(termination: Termination, home: str) -> str:
-    return f"{termination.message} {fate(termination.variables, home, verb='are gone')}"
+def failed(why: str, *, awaits_deletion: bool) -> Notice:
+    then = _ONCE_GONE if awaits_deletion else "The next cell tries again."
+    return Notice(Code.START_FAILED, f"This kernel has no pod. {why} {then}", needs_operator=not awaits_deletion)
 
 
-# While a cell waits for a pod
-
-
-def waiting(what: str) -> str:
-    return f"{what.rstrip('.')}. Interrupt the kernel to stop waiting."
+def waiting(what: str) -> Notice:
+    return Notice(Code.WAITING, f"{what.rstrip('.')}. Interrupt the kernel to stop waiting.")
 
 
 def queued(ahead: int) -> str:
     return f"Queued for a start, behind {ahead} other kernel{'' if ahead == 1 else 's'}"
 
 
-# While it runs
+def unreachable(node: str, since: float) -> Notice:
+    where = f"its pod on node {node}" if node else "its pod"
+    return Notice(
+        Code.UNREACHABLE,
+        f"This kernel cannot be reached: {where} has not answered since {clock_time(since)}. If it comes back, it "
+        "carries on with its variables. If Kubernetes gives it up, a new kernel starts without them. "
+        "You can wait, or change to another kernel.",
+    )
+
+
+def awaits_turn(termination: Termination, why: str) -> Notice:
+    """For a pod that has ended while the gateway cannot act on its kernel."""
+    text = f"{termination.message} It gets no new pod yet. {why} The gateway keeps trying. Tell an operator."
+    return Notice(Code.WAITING, text, needs_operator=True)
+
+
+# While a cell runs
 
 
 def memory_warning(used: int, memory: ResourceLimits) -> Notice:
     limit = memory.limit or used
     return Notice(
+        Code.MEMORY_WARNING,
         f"Memory warning: this kernel is using {used // MIB}Mi, {used / limit:.0%} of its {memory_text(limit)} "
         f"limit.\nAt the limit it is restarted and its variables are lost. {_more_memory(memory)}\n"
-        "(The figure includes memory-mapped files, which are no danger.)"
+        "(The figure includes memory-mapped files, which are no danger.)",
+        needs_operator=not _may_rise(memory),
     )
 
 
 def grown(before: int, memory: ResourceLimits) -> Notice:
     now = memory_text(memory.limit or before)
     most = " That is the most allowed here." if memory.limit == memory.ceiling else ""
-    return Notice(f"This kernel neared its memory limit of {memory_text(before)}, so that was raised to {now}.{most}")
-
-
-def unreachable(node: str, since: float) -> str:
-    where = f"its pod on node {node}" if node else "its pod"
-    return (
-        f"This kernel cannot be reached: {where} has not answered since {clock_time(since)}. If it comes back, it "
-        "carries on with its variables. If Kubernetes gives it up, a new kernel starts without them. "
-        "You can wait, or change to another kernel."
-    )
+    text = f"This kernel neared its memory limit of {memory_text(before)}, so that was raised to {now}.{most}"
+    return Notice(Code.LIMIT_SET, text)
 
 
 def home_full(error: str) -> Notice:
     return Notice(
+        Code.HOME_FULL,
         f"The disk that holds your home folder is full ({error}). So this kernel runs without your IPython profile "
-        "and history. Delete some files, and then restart the kernel."
+        "and history. Delete some files, and then restart the kernel.",
     )
 
 
 def home_replaced(home: str) -> Notice:
     return Notice(
+        Code.HOME_REPLACED,
         f"Your home folder, {home}, is a new one, because its volume claim was deleted from outside the gateway. "
-        "If files are missing, ask an operator whether they can be restored."
+        "If files are missing, ask an operator whether they can be restored.",
+        needs_operator=True,
     )
-
-
-def output_too_large(size: int, limit: int) -> Notice:
-    return Notice(
-        f"An output of {_size(size)} was dropped, because the most for one is {memory_text(limit)} (max_output_size). "
-        "Show less of it, or write it to a file."
-    )
-
-
-def too_many_parts(limit: int) -> Notice:
-    return Notice(f"A message from the kernel was dropped, because it had over {limit:,} parts. Send fewer buffers.")
 
 
 def output_dropped(count: int, size: int, *, offline: bool) -> Notice:
-    what = f"{count:,} outputs ({_size(size)}) were" if count > 1 else f"An output of {_size(size)} was"
-    if offline:
-        why = "while this notebook was disconnected, for lack of room in the gateway"
-        return Notice(f"{what} dropped {why} (max_offline_output). Run the cell again to see everything.")
-    why = "because this notebook was too far behind the kernel"
-    return Notice(f"{what} dropped {why} (max_output_backlog). Print less, or write it to a file.")
+    amount = f"{size / MIB:.1f}Mi"
+    what = f"{count:,} outputs ({amount}) were" if count > 1 else f"An output of {amount} was"
+    why = "while this notebook was disconnected" if offline else "because this notebook was too far behind the kernel"
+    return Notice(Code.OUTPUT_DROPPED, f"{what} dropped {why}.")
 
 
 def clock_time(moment: float) -> str:
@@ -264,18 +305,44 @@ def day_and_time(moment: float) -> str:
     return f"{clock_time(moment)} on {datetime.fromtimestamp(moment, timezone.utc):%Y-%m-%d}"
 
 
-def _size(size: int) -> str:
-    return f"{size / MIB:.1f}Mi" if size >= MIB else f"{size:,} bytes"
+def _asides(news: Sequence[News], main: News) -> list[str]:
+    """What the other items add: a death, an operator's words, or further variables that were left out."""
+    named = set(main.variables.left_out) if main.variables else set()
+    lines = []
+    for each in news:
+        if each.termination.cause not in (Cause.CULLED, Cause.RESIZED):
+            lines.append(each.termination.message)
+        if each.variables and loss_of(main.variables) is not Loss.ALL:
+            if others := tuple(pair for pair in each.variables.left_out if pair not in named):
+                lines.append(not_kept(replace(each.variables, left_out=others, unnamed=0)).strip())
+            named.update(others)
+        if each.variables and each.variables.has_leftover and not (main.variables and main.variables.has_leftover):
+            lines.append(HOW_TO_RESTORE)
+    return [line for line in dict.fromkeys(lines) if line != main.termination.message]
+
+
+def _remedy(news: News, memory: ResourceLimits) -> tuple[str, bool]:
+    """The remedy as things are now, and whether it is an operator's."""
+    remedy = news.termination.remedy
+    if remedy is not Remedy.RAISE_LIMIT:
+        return _REMEDIES.get(remedy, ""), remedy in (Remedy.USE_LESS_MEMORY, Remedy.WRITE_LESS)
+    if news.memory_limit and memory.limit and memory.limit > news.memory_limit:
+        return f"The limit has since been raised to {memory_text(memory.limit)}, so run your cells again.", False
+    return _more_memory(memory), not _may_rise(memory)
 
 
 def _action(suspend: bool) -> str:
     return "suspended" if suspend else "shut down"
 
 
+def _may_rise(memory: ResourceLimits) -> bool:
+    return not memory.is_fixed and not (memory.ceiling and (memory.limit or 0) >= memory.ceiling)
+
+
 def _more_memory(memory: ResourceLimits) -> str:
     if memory.is_fixed:
         return "For more, change to a kernel with more memory. If the list has none, ask an operator."
-    if memory.ceiling and (memory.limit or 0) >= memory.ceiling:
+    if not _may_rise(memory):
         return f"That is the most allowed here. Use less, or ask an operator to raise {memory_ceiling_name(memory)}."
     more = min(2 * (memory.limit or 2**31), memory.ceiling or MAX_MEMORY)
     ceiling = f" (up to {memory_text(memory.ceiling)})" if memory.ceiling else ""

@@ -1,23 +1,23 @@
 """What each open notebook or console has yet to be told. A page can show text only under a cell that it has run."""
 
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from eg_proxies.messaging.message import Message
-from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
-from eg_proxies.model.causes import SLEEPS, Cause, Loss, Termination
+from eg_proxies.model.causes import Cause
+from eg_proxies.model.news import MAX_PAGES, Heard, News, latest_number
+from eg_proxies.model.notice import Notice
 from eg_proxies.model.types import Json
 
-MAX_PAGES = 32
-LONGEST_WIDGET_UPDATE = 2**12  # a larger one carries data, and is not worth parsing
+MAX_WIDGET_UPDATE = 2**12  # a larger one carries data, and is not worth parsing
+MAX_PAGE_NAME = 100
 
 
 @dataclass(slots=True)
 class _Page:
+    glimpsed: int  # the last news that was shown where a person may not have read it
     last_cell: Json | None = None  # its header
-    untold: Termination | None = None
 
 
 @dataclass(slots=True)
@@ -37,65 +37,53 @@ class _Shown:
 
 
 class Pages:
-    """`describe` words a termination at the moment when it is shown."""
-
-    def __init__(self, replies: SyntheticReplies, describe: Callable[[Termination], Notice]) -> None:
+    def __init__(self, replies: SyntheticReplies) -> None:
         self._replies = replies
-        self._describe = describe
         self._pages: OrderedDict[str, _Page] = OrderedDict()
         self._shown: dict[str, _Shown] = {}  # by the cell's id
-        self.untold: Termination | None = None  # what no page has heard yet, so that a new page is told too
-        self.greeting: Notice | None = None  # what is amiss with the present pod, for the first cell that it runs
+        self._glimpsed = 0  # by any page
+        self.news: tuple[News, ...] = ()
+        self.heard = Heard()
 
     def see(self, message: Message) -> None:
-        page = self._pages.setdefault(message.page, _Page())
-        self._pages.move_to_end(message.page)
+        if (page := self._pages.get(name := _page_of(message))) is None:
+            page = self._pages[name] = _Page(self._glimpsed)
+            self.heard = self.heard.merged(Heard(0, {name: self.heard.by(name)}))
+        self._pages.move_to_end(name)
         if len(self._pages) > MAX_PAGES:
             self._pages.popitem(last=False)
-        if message.is_visible_cell:
+        if message.is_persons_cell or (message.is_visible_cell and not page.last_cell):
             page.last_cell = message.header
 
     def last_cells(self) -> list[Json]:
         return [page.last_cell for page in self._pages.values() if page.last_cell]
 
-    # Why the last pod ended
+    # News
 
-    def announce(self, termination: Termination) -> None:
-        """Each page is told at its own next cell."""
-        self.untold = _more_telling(self.untold, termination)
+    def unheard(self, cell: Message) -> list[News]:
+        """What is to be told under that cell."""
+        if not (self.news and cell.is_visible_cell):
+            return []
+        last = self.heard.by(name := _page_of(cell))
+        if not cell.is_persons_cell and (page := self._pages.get(name)):
+            last = max(last, page.glimpsed)
+        return [each for each in self.news if each.number > last and each.termination.cause is not Cause.RESTARTED]
 
-    def announce_to_open_pages(self, termination: Termination) -> None:
-        """For what a page that opens later has no need to hear."""
-        for page in self._pages.values():
-            page.untold = _more_telling(page.untold, termination)
-
-    def mark_told(self, name: str | None, loss: Loss = Loss.ALL) -> None:
-        """That page, or one on another replica, has heard of such a loss. The other open pages still have to."""
-        if self.untold:
-            self.announce_to_open_pages(self.untold)
-            self.untold = None
-        if name and (page := self._pages.get(name)) and page.untold and page.untold.loss <= loss:
-            page.untold = None
-
-    def forget_untold(self) -> None:
-        self.untold = None
-        for page in self._pages.values():
-            page.untold = None
-
-    def tell_untold(self, cell: Message) -> None:
-        self.mark_told(None)
-        if (page := self._pages.get(cell.page)) and page.untold:
-            notice, page.untold = self._describe(page.untold), None
-            self.tell(notice, cell)
-        if self.greeting:
-            self.tell(self.greeting, cell)
-            self.greeting = None
+    def mark_told(self, cell: Message) -> None:
+        """Some programs send only hidden requests, so those are told too. A person's next cell is told again."""
+        name, number = _page_of(cell), latest_number(self.news)
+        if cell.is_persons_cell:
+            self.heard = self.heard.merged(Heard(number, {name: number}))
+        elif page := self._pages.get(name):
+            page.glimpsed = self._glimpsed = number
 
     # Notices under a cell that has not ended
 
     def tell(self, notice: Notice, cell: Message) -> None:
+        if notice in (shown := self._shown.setdefault(cell.id, _Shown())).notices:
+            return
         self._replies.tell(notice, cell.header)
-        self._shown.setdefault(cell.id, _Shown()).notices.append(notice)
+        shown.notices.append(notice)
         if len(self._shown) > MAX_PAGES:
             del self._shown[next(iter(self._shown))]
 
@@ -103,7 +91,7 @@ class Pages:
         """Broadcast a kernel's iopub message. A notice that its cell has erased is shown again as the cell ends."""
         broadcast = self._replies.clients.broadcast
         if shown := self._shown.get(output.parent_id):
-            if output.kind == "comm_msg" and output.size <= LONGEST_WIDGET_UPDATE:
+            if output.kind == "comm_msg" and output.size <= MAX_WIDGET_UPDATE:
                 shown.follow_widget(output)
             clears = output.kind == "clear_output" and not shown.widget
             # A clear that waits takes effect at the next output, which must be the cell's own and not the notice.
@@ -122,9 +110,5 @@ class Pages:
         broadcast(output)
 
 
-def _more_telling(earlier: Termination | None, later: Termination) -> Termination:
-    """A page that never heard of a death lost its variables then, whatever a later sleep kept or lost."""
-    if earlier and (earlier.loss > later.loss or (earlier.loss is Loss.ALL and later.cause in SLEEPS)):
-        is_unread = later.cause is Cause.OPERATOR and later.message not in earlier.message
-        return replace(earlier, message=f"{earlier.message}\n{later.message}") if is_unread else earlier
-    return later
+def _page_of(message: Message) -> str:
+    return message.page[:MAX_PAGE_NAME]

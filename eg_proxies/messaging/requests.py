@@ -1,6 +1,7 @@
-"""The notebooks' messages that are not finished: those that wait for a pod, and those that wait for its reply."""
+"""The notebooks' messages that are not finished. They wait for a pod, behind a `%kernel` cell, or for a reply."""
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from eg_proxies.messaging.message import Message, short_fields
@@ -16,6 +17,7 @@ class Request:
     sender: str  # the websocket's key
     message: Message
     number: int = 0  # its place among those sent to the pod
+    went_busy: bool = False  # the gateway has said so, before any pod had it
     replied: bool = False
     went_idle: bool = False
 
@@ -45,6 +47,10 @@ class HeldRequests:
         self._count(request.message, -1)
         return request
 
+    @property
+    def first(self) -> Request:
+        return self._queue[0]
+
     def first_visible_cell(self) -> Request | None:
         return next((request for request in self._queue if request.message.is_visible_cell), None)
 
@@ -53,18 +59,65 @@ class HeldRequests:
         cells = (request.message for request in reversed(self._queue) if request.message.is_visible_cell)
         return list({cell.page: cell for cell in cells}.values())
 
-    def remove_those_needing_pod(self) -> list[Request]:
+    def remove(self, which: Callable[[Message], bool]) -> list[Request]:
         requests = [self.pop() for _ in range(len(self))]
         for request in requests:
-            if not needs_pod(request.message):
+            if not which(request.message):
                 self.append(request)
-        return [request for request in requests if needs_pod(request.message)]
+        return [request for request in requests if which(request.message)]
 
     def _count(self, message: Message, change: int) -> None:
         self.size += change * message.size
         self.cells += change * message.is_cell
         self.visible_cells += change * message.is_visible_cell
         self.needing_pod += change * needs_pod(message)
+
+
+class CommandQueue:
+    """Cells with `%kernel` lines, which the gateway runs itself, and the cells that wait their turn behind one.
+
+    Other messages pass them, or a cell before the command could never get its `input_reply`.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[Request] = deque()  # the first is a command, unless one is running
+        self.size = 0
+        self.running: Request | None = None
+        self.is_interrupted = False  # of the one that is running
+        self.early: Request | None = None  # the latest to come behind a running cell, until the kernel has seen it
+
+    def __len__(self) -> int:
+        return len(self._waiting) + (self.running is not None)
+
+    @property
+    def next(self) -> Request | None:
+        return self._waiting[0] if self._waiting and not self.running else None
+
+    def append(self, cell: Request) -> None:
+        self._waiting.append(cell)
+        self.size += cell.message.size
+
+    def begin(self) -> Request:
+        self.running = self._pop()
+        return self.running
+
+    def finish(self) -> list[Request]:
+        """End the running command, and return the cells up to the next."""
+        self.running, self.is_interrupted, cells = None, False, []
+        while self._waiting and not self._waiting[0].message.commands:
+            cells.append(self._pop())
+        return cells
+
+    def clear(self) -> list[Request]:
+        """Remove and return all that wait."""
+        return [self._pop() for _ in range(len(self._waiting))]
+
+    def _pop(self) -> Request:
+        cell = self._waiting.popleft()
+        self.size -= cell.message.size
+        if cell is self.early:
+            self.early = None
+        return cell
 
 
 class SentRequests:
@@ -86,13 +139,16 @@ class SentRequests:
     def first_visible_cell(self) -> Request | None:
         return next((request for request in self._cells.values() if request.message.is_visible_cell), None)
 
-    def add(self, sender: str, message: Message) -> None:
+    def add(self, sent: Request) -> None:
+        message = sent.message
         key = _key(message.header)
         if message.channel == "stdin" or not message.kind.endswith("_request") or key in self._cells:
             return
         self.count += 1
         content = short_fields(message.content)
-        request = Request(sender, Message(message.channel, [], message.header, {}, content), self.count)
+        request = Request(
+            sent.sender, Message(message.channel, [], message.header, {}, content), self.count, sent.went_busy
+        )
         if message.is_cell and _on_main_shell(message):
             self._others.pop(key, None)
             self._cells[key] = request

@@ -1,42 +1,47 @@
 """Carries messages between a kernel's notebooks and whichever pod it has, or answers for it when it has none.
 
+It guarantees that every cell gets one reply, from the pod or from the gateway, and that no cell runs before its page
+has heard of a loss. It decides nothing about pods. The kernel reads its `demand`, and tells it the mode and the news.
+
 Every user's messages pass through here on one event loop. So each message takes constant work, every queue has a
 bound, and a long queue is worked off in slices.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from logging import Logger
 
 from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging import notices
-from eg_proxies.messaging.activity import Activity
-from eg_proxies.messaging.banner import Banner
-from eg_proxies.messaging.command_queue import CommandQueue
 from eg_proxies.messaging.connection import KernelConnection
+from eg_proxies.messaging.control import KernelControl
 from eg_proxies.messaging.debugger import DebugSession
+from eg_proxies.messaging.demand import Demand, Traffic
+from eg_proxies.messaging.inherited import MAX_CELLS, left_over
 from eg_proxies.messaging.message import Message
-from eg_proxies.messaging.notices import Notice
+from eg_proxies.messaging.notices import Outlook
 from eg_proxies.messaging.outbox import Client
 from eg_proxies.messaging.pages import Pages
-from eg_proxies.messaging.podless_replies import reply_content
-from eg_proxies.messaging.progress_line import ProgressLine
-from eg_proxies.messaging.prompt import Prompt
-from eg_proxies.messaging.requests import HeldRequests, Request, SentRequests, needs_pod
-from eg_proxies.messaging.synthetic_replies import SyntheticReplies
-from eg_proxies.messaging.wire import MAX_PARTS
-from eg_proxies.model.causes import Cause, Termination
-from eg_proxies.model.tasks import log_unexpected
+from eg_proxies.messaging.requests import Request, needs_pod
+from eg_proxies.messaging.synthetic_replies import StatusLine, SyntheticReplies, reply_content
+from eg_proxies.model.causes import Cause
+from eg_proxies.model.changes import Changes
+from eg_proxies.model.news import Heard, News
+from eg_proxies.model.notice import Notice
+from eg_proxies.model.tasks import Tasks, log_unexpected
 from eg_proxies.model.types import Clock, Json
 
 SLICE = 100  # messages in one turn of the event loop
 MAX_SUBSHELLS = 1000
+# A cell that a loss stops is answered once no other has come for a moment, so that the rest of a Run All stops with it.
+BURST_GAP, MAX_BURST = 0.25, 2.0
 
-_SHUT_DOWN = Notice("This kernel was shut down. Start a new one.", "KernelStopped")
+Describe = Callable[[Sequence[News], Outlook], Notice]  # words news at the moment when it is shown
 
 
 class Mode(Enum):
@@ -45,199 +50,265 @@ class Mode(Enum):
     FORWARD = "the pod gets it"
     HOLD = "it waits for the pod that is on its way"
     ANSWER = "the gateway answers it, unless it needs a pod"
-    REJECT = "the gateway answers it, since there will be no more pods"
+    REJECT = "the gateway answers it, since it will get no more pods here"
 
 
 class MessageRouter:
-    """`on_change` is called when something may have changed that the kernel's state or its deadline depends on."""
+    """`on_change` is called when its `demand` may have changed. `changes` is notified of each message as well."""
 
     def __init__(
         self,
         log: Logger,
         clock: Clock,
+        tasks: Tasks,
         limits: MessageLimits,
-        buffers_offline: bool,
-        describe: Callable[[Termination], Notice],
+        describe: Describe,
         on_change: Callable[[], None],
+        *,
+        buffers_offline: bool = True,
         help_message: str = "",
     ) -> None:
         self._log = log
+        self._clock = clock
+        self._tasks = tasks
         self._limits = limits
+        self._describe = describe
         self._on_change = on_change
-        self.replies = SyntheticReplies(clock, limits, buffers_offline, help_message)
-        self.clients = self.replies.clients
-        self.pages = Pages(self.replies, describe)
-        self.banner = Banner(self.replies, self.pages.last_cells)
-        self.progress = ProgressLine(self.replies)
-        self.activity = Activity(clock)
-        self.debugger = DebugSession()
-        self.kernel_info: Json = {}
-        self.commands = CommandQueue()
+        self._replies = replies = SyntheticReplies(clock, limits, buffers_offline, help_message)
+        self._traffic = Traffic(clock, replies, limits.max_waiting_messages)
+        self._held, self._commands = self._traffic.held, self._traffic.commands
+        self._pages = Pages(replies)
+        self._debugger = DebugSession()
+        self._banner, self._progress = StatusLine(replies), StatusLine(replies)
+        self._banner_notice: Notice | None = None
+        self._greeting: Notice | None = None  # for the next cell that the present pod runs
         self._mode = Mode.HOLD
         self._refusal: Notice | None = None  # the answer to every cell that is not held
-        self._held = HeldRequests()
         self._releasing = False
-        # These last as long as one pod.
-        self._connection: KernelConnection | None = None
-        self.sent = SentRequests(limits.max_waiting_messages)
-        self._prompt = Prompt(self.replies, self.sent, self.activity)
-        self._subshells: set[str] = set()
-        self._exit_request: Request | None = None
-
-    @property
-    def busy(self) -> bool:
-        return self.wants_pod or (self.is_running_code and not self._prompt.is_open)
-
-    @property
-    def is_running_code(self) -> bool:
-        """In the pod, for any replica. A cell that waits on `input()` counts."""
-        return bool(self.activity.presumed_busy or self.activity.running or self.sent.cells)
-
-    @property
-    def command_is_due(self) -> bool:
-        return self.commands.next is not None and not (self.holds_cell or self.is_running_code)
-
-    @property
-    def asked_to_exit(self) -> bool:
-        return self._exit_request is not None
-
-    @property
-    def exiting_cell(self) -> Message | None:
-        """The cell that asked to exit, until it goes idle. Its reply can overtake a large output."""
-        request = self._exit_request
-        return request.message if request and request.message.is_cell and not request.went_idle else None
-
-    @property
-    def wants_pod(self) -> bool:
-        return bool(self._held.needing_pod)
-
-    @property
-    def holds_cell(self) -> bool:
-        return bool(self._held.cells)
-
-    @property
-    def holds_visible_cell(self) -> bool:
-        return bool(self._held.visible_cells)
-
-    @property
-    def has_visible_cell(self) -> bool:
-        """Held, or sent to the pod."""
-        return bool(self.holds_visible_cell or self.sent.first_visible_cell() or self.commands.running)
-
-    def waiting_cells(self, *, with_sent: bool) -> list[Message]:
-        """The first of each page. With `with_sent`, the cell that the pod is running counts too."""
-        running = self.commands.running or (self.sent.first_visible_cell() if with_sent else None)
-        cells = [*self._held.first_visible_cells(), *([running.message] if running else [])]
-        return list({cell.page: cell for cell in cells}.values())
+        self._last_cell_at = self._stopping_since = 0.0
+        self._control: KernelControl | None = None
+        self._kernel_info: Json = {}
+        self.clients = replies.clients
+        self.demand = Demand(self._traffic)
+        self.changes = Changes()
 
     # What websockets call
 
+    def has_room_for(self, key: str) -> bool:
+        return self._replies.clients.has_room_for(key)
+
     def join(self, client: Client) -> None:
-        self.clients.join(client)
-        if self.busy:  # its kernel_info request will wait for the cell
-            self.replies.status("busy")
+        self._replies.clients.join(client)
+        self._traffic.inherited.join(client)
+        if self.demand.busy:  # its kernel_info request will wait for the cell
+            self._replies.status("busy")
         self._on_change()
 
     def leave(self, client: Client) -> None:
-        self.clients.leave(client)
+        self._replies.clients.leave(client)
         self._on_change()
 
     def receive(self, client: Client, message: Message) -> None:
-        request = Request(client.key, message)
-        by_person = self.activity.from_notebook(message)
-        self._prompt.from_notebook(message)
-        self.pages.see(message)
-        if self._mode is Mode.ANSWER and by_person and not message.is_cell:
-            self.banner.show()  # or a widget that does nothing would get no explanation
+        request, traffic = Request(client.key, message), self._traffic
+        by_person = traffic.activity.from_notebook(message)
+        traffic.prompt.from_notebook(message)
+        self._pages.see(message)
+        if message.is_cell:
+            self._last_cell_at = self._clock()
+        elif self._mode is Mode.ANSWER and by_person:
+            self.show_banner(self._banner_notice, unasked=True)  # or a widget that does nothing would be a riddle
         if not self._has_room(message):
             self._refuse(request, notices.TOO_MUCH_WAITING)
-        elif message.is_cell and (self.commands or message.command) and self._mode is not Mode.REJECT:
-            self.commands.append(request)
+        elif message.is_cell and (self._commands or message.commands) and self._mode is not Mode.REJECT:
+            self._commands.append(request)
+            if message.commands and self.demand.is_running_code:
+                self._commands.early = request
         elif self._mode is Mode.HOLD or self._releasing or (self._waits_for_wake and needs_pod(message)):
             self._held.append(request)
-            if message.is_cell and self._held.cells == 1 and self._connection is None:
-                self.replies.status("busy", message.header)
+            if message.is_cell and self._held.cells == 1 and self._control is None:
+                self._replies.begin_cell(request)
+        elif self._is_stopped(message):
+            self._hold_and_release([request])
         else:
             self._dispatch(request)
         self._on_change()
 
-    # What the kernel calls
+    # What the kernel reads, to store it
 
-    def set_mode(self, mode: Mode, refusal: Notice | None = None) -> None:
+    @property
+    def heard(self) -> Heard:
+        return self._pages.heard
+
+    @property
+    def kernel_info(self) -> Json:
+        return (self._control and self._control.kernel_info) or self._kernel_info
+
+    @property
+    def answered_cells(self) -> frozenset[str]:
+        """The ids of those that an earlier gateway has left, and that have had their reply."""
+        return self._traffic.inherited.answered
+
+    # What the kernel tells it of its state
+
+    def update(self, mode: Mode, news: tuple[News, ...], refusal: Notice | None = None) -> None:
+        """`refusal` is the answer to each cell, and REJECT needs one."""
+        self._pages.news = news
         if (mode, refusal) != (self._mode, self._refusal):
             self._mode, self._refusal = mode, refusal
-            self._hold_and_release(self.commands.clear() if mode is Mode.REJECT else [])
+            self._hold_and_release(self._commands.clear() if mode is Mode.REJECT else [])
 
-    def begin_command(self) -> Message:
-        command = self.commands.begin().message
-        self.replies.status("busy", command.header)
-        return command
+    def follow(self, heard: Heard, unanswered: Sequence[Json]) -> None:
+        """Take in what other gateways have stored: what their pages have heard, and the cells that they have left."""
+        self._pages.heard = self._pages.heard.merged(heard)
+        self._traffic.inherited.inherit(unanswered)
+        if self._control is None:
+            self._traffic.inherited.end_all(notices.OUTCOME_UNKNOWN)
 
-    def end_command(self, answer: Notice) -> None:
-        command = self.commands.running
-        assert command
-        self.progress.remove()
-        self.activity.touch()
-        if not answer.error:
-            self.replies.finish_cell(command, answer.text)
-        else:
-            self.replies.end_cell(command, answer)
-            self._end(self.commands.clear() if command.message.stops_on_error else [], None, None)
-        self._hold_and_release(self.commands.finish())
+    def take_over(self, kernel_info: Json, last_active: float) -> None:
+        """Begin where another gateway's pod, or its sleep, has left off."""
+        self._kernel_info, self._traffic.activity.last_active = kernel_info, last_active
 
-    def attach(self, connection: KernelConnection) -> None:
+    def attach(self, connection: KernelConnection, kernel_info: Json, greeting: Notice | None = None) -> KernelControl:
         """Relay what the pod says. Nothing is sent to it until the mode is FORWARD."""
-        self._connection = connection
-        self.replies.session = connection.session or self.replies.session
+        self._kernel_info, self._greeting = kernel_info, greeting
+        self._replies.session = connection.session or self._replies.session
         connection.on_message = self._from_kernel
+        self._control = KernelControl(
+            self._clock, self._tasks, self._traffic, self._debugger, connection, self.changes, self._on_change
+        )
+        return self._control
 
-    def detach(self, termination: Termination | None, notice: Notice | None) -> None:
-        """The pod is no more. `notice` ends the cell that was running, and every other page is told later."""
-        if self._connection:
-            self._connection.transport.drain()
-            self._connection.close()
-        running, unfinished = self.sent.first_visible_cell(), self.sent.unfinished()
-        if (exiting := self.exiting_cell) and exiting.is_visible_cell:
-            self.replies.tell(notices.OUTPUT_CUT_SHORT, exiting.header)
+    def detach(self, news: tuple[News, ...], outlook: Outlook) -> None:
+        """The pod is no more. The cell that was running ends with the news, and other pages hear at their next."""
+        traffic, cause = self._traffic, news[-1].termination.cause if news else None
+        self._disconnect()
+        self._pages.news = news
+        running, unfinished = traffic.sent.first_visible_cell(), traffic.sent.unfinished()
+        if (exiting := self.demand.exiting_cell) and exiting.is_visible_cell:
+            self._replies.tell(notices.OUTPUT_CUT_SHORT, exiting.header)
         self.close_prompt()
-        if self.sent.cells:  # a command ends with the cells before it
-            unfinished += self.commands.clear()
-        self._connection, self.sent = None, SentRequests(self._limits.max_waiting_messages)
-        self._prompt = Prompt(self.replies, self.sent, self.activity)
-        self._subshells, self._exit_request = set(), None
-        self.activity.reset()
-        if termination and termination.cause is Cause.RESTARTED:
-            self.forget_last_pod()
-        elif termination:
-            self.pages.announce(termination)
+        if traffic.sent.cells:  # a command ends with the cells before it
+            unfinished += self._commands.clear()
+        traffic.forget_pod()
+        if traffic.inherited.running:
+            is_told = cause not in (None, Cause.RESTARTED)
+            traffic.inherited.end_all(self._describe(news[-1:], outlook) if is_told else notices.RESTARTED)
+        notice = self._take_news(running, outlook) if running else None
+        if running and not notice and any(each.termination.cause is Cause.RESTARTED for each in news):
+            self._replies.tell(notices.RESTARTED, running.message.header)
         self._end(unfinished, running, notice)
 
-    def forget_last_pod(self) -> None:
-        """After the restart button, nobody needs telling, and a page sets its debugger up again by itself."""
-        self.pages.forget_untold()
-        self.debugger.forget()
-        self.replies.execution_count = 0
+    def hand_over(self) -> list[Json]:
+        """Let go of a pod that runs on, and return the headers of its cells, which the next gateway is to answer."""
+        self.fail_waiting(notices.GATEWAY_RESTARTING)
+        self._disconnect()
+        cells = (each for each in self._traffic.sent.unfinished() if each.message.is_cell)
+        headers = [
+            left_over(each.message.header, has_reply=each.replied, is_silent=not each.message.is_visible_cell)
+            for each in cells
+            if not (each.replied and each.went_idle)
+        ]
+        return [*self._traffic.inherited.unanswered(), *headers][:MAX_CELLS]
 
-    def close_prompt(self) -> None:
-        if self._prompt.is_open:
-            running = self.sent.first_visible_cell()
-            self._prompt.close(running.message.header if running else {})
+    async def flush(self) -> None:
+        await self._replies.clients.flushed()
 
-    def fail_held_cells(self, notice: Notice) -> None:
-        first, behind = self._held.first_visible_cell(), self.commands.clear() if self.holds_cell else []
-        self._end(self._held.remove_those_needing_pod() + behind, first, notice)
+    def announce(self, execution_state: str) -> None:
+        """After "restarting" a page sets its debugger up again by itself."""
+        if execution_state == "restarting":
+            self._debugger.forget()
+        self._replies.status(execution_state)
+
+    def begin_anew(self) -> None:
+        """For the restart button."""
+        self._debugger.forget()
+        self._replies.execution_count = 0
+
+    # Ending cells that wait in the gateway
+
+    def fail_held_cells(self, failure: Notice) -> None:
+        """No pod is coming for them. The first also hears its page's news."""
+        first, behind = self._held.first_visible_cell(), self._commands.clear() if self._held.cells else []
+        news = self._take_news(first, Outlook.UNSAID) if first else None
+        self._end(self._held.remove(needs_pod) + behind, first, notices.joined(news, failure) if news else failure)
+
+    def fail_waiting(self, notice: Notice | None) -> None:
+        """End every cell that has not begun. With no notice, all are aborted."""
+        first = self._held.first_visible_cell() or (None if self.demand.is_running_code else self._commands.next)
+        self._end(self._held.remove(needs_pod) + self._commands.clear(), first, notice)
 
     def interrupt(self) -> None:
-        """End the cells that wait in the gateway. A command that has begun stops where it can."""
-        self.fail_held_cells(notices.INTERRUPTED)
-        first = None if self.is_running_code else self.commands.next
-        self._end(self.commands.clear(), first, notices.INTERRUPTED)
-        self.commands.is_interrupted = self.commands.running is not None
+        """End the cells that wait. A command that has begun stops where it can."""
+        self.fail_waiting(notices.INTERRUPTED)
+        self._commands.is_interrupted = self._commands.running is not None
+
+    def close_prompt(self) -> None:
+        if self._traffic.prompt.is_open:
+            running = self._traffic.sent.first_visible_cell()
+            self._traffic.prompt.close(running.message.header if running else {})
+
+    # Running a `%kernel` cell
+
+    def begin_command(self) -> Message:
+        self._replies.begin_cell(command := self._commands.begin())
+        return command.message
+
+    def take_early_command(self) -> Message | None:
+        """It stays in the queue, and is run in its turn as any other."""
+        early, self._commands.early = self._commands.early, None
+        return early.message if early else None
+
+    def answer_command(self, answer: Notice, cell: Message) -> None:
+        self._progress.remove()
+        self._replies.print(answer, cell)
+
+    def tell_command_news(self, outlook: Outlook, *, is_shown: bool = False) -> None:
+        """Show the command's page its news, unless the last `is_shown` by its answer. A loss still stops a cell."""
+        assert self._commands.running
+        cell = self._commands.running.message
+        if unheard := self._pages.unheard(cell):
+            if not is_shown:
+                self._replies.tell(replace(self._describe(unheard, outlook), error=""), cell.header)
+            if not any(each.stops_cell for each in (unheard[:-1] if is_shown else unheard)):
+                self._pages.mark_told(cell)
+
+    def end_command(self, failure: Notice | None) -> None:
+        """Unless it has failed, the rest of its cell goes to the pod."""
+        command = self._commands.running
+        assert command
+        self._progress.remove()
+        self._traffic.activity.touch()
+        rest = None if failure else command.message.without_commands()
+        if failure:
+            self._replies.end_cell(command, failure)
+            self._end(self._commands.clear() if command.message.stops_on_error else [], None, None)
+        elif rest is None:
+            self._replies.finish_cell(command)
+        self._hold_and_release([*([replace(command, message=rest)] if rest else []), *self._commands.finish()])
+
+    # Showing notices
 
     def tell_running_cell(self, notice: Notice) -> bool:
-        if cell := self.sent.first_visible_cell():
-            self.pages.tell(notice, cell.message)
+        """Show it under the running cell, and return whether there is one. A cell is not shown it twice."""
+        if cell := self._traffic.sent.first_visible_cell():
+            self._pages.tell(notice, cell.message)
         return cell is not None
+
+    def tell_next_cell(self, notice: Notice) -> None:
+        self._greeting = notice
+
+    def show_banner(self, notice: Notice | None, *, unasked: bool) -> None:
+        """Set the line under each page's last cell. Unless it is `unasked`, it appears only when a person acts."""
+        self._banner_notice = notice
+        # With no cell, JupyterLab puts it in its log console.
+        if cells := self._banner.cells or (self._pages.last_cells() or [{}] if notice and unasked else []):
+            self._banner.show(notice, cells)
+
+    def show_progress(self, notice: Notice | None, *, under_sent: bool = False) -> None:
+        """Set the line under each page's first waiting cell. With `under_sent`, the one that the pod has counts too."""
+        running = self._commands.running or (self._traffic.sent.first_visible_cell() if under_sent else None)
+        cells = [*self._held.first_visible_cells(), *([running.message] if running else [])] if notice else []
+        self._progress.show(notice, list({cell.page: cell.header for cell in cells}.values()))
 
     # From the notebooks
 
@@ -247,17 +318,23 @@ class MessageRouter:
 
     def _has_room(self, message: Message) -> bool:
         """Cells that the pod has yet to run count only against further cells, so that an `input_reply` gets through."""
-        transport = self._connection and self._connection.transport
+        transport = self._control and self._control.connection.transport
         unsent, size = (transport.unsent_count, transport.unsent_size) if transport else (0, 0)
-        count = len(self._held) + max(unsent, (self.sent.cells + len(self.commands)) * message.is_cell)
-        size += self._held.size + self.commands.size * message.is_cell
+        cells = self._traffic.sent.cells + len(self._commands) if message.is_cell else 0
+        count = len(self._held) + max(unsent, cells)
+        size += self._held.size + (self._commands.size if message.is_cell else 0)
         return not (0 < self._limits.max_waiting_messages <= count or 0 < self._limits.max_waiting_size <= size)
+
+    def _is_stopped(self, message: Message) -> bool:
+        """Whether it would run in a kernel that has lost work, of which its page has not heard."""
+        is_forwarded = self._mode is Mode.FORWARD and not self._refusal
+        return is_forwarded and any(each.stops_cell for each in self._pages.unheard(message))
 
     def _refuse(self, request: Request, notice: Notice) -> None:
         if request.message.is_cell:
-            self.replies.end_cell(request, notice)
+            self._replies.end_cell(request, notice)
         else:
-            self.replies.tell(Notice(notice.text), request.message.header)
+            self._replies.tell(replace(notice, error=""), request.message.header)
             self._answer(request, asleep=False)
 
     def _hold_and_release(self, cells: list[Request]) -> None:
@@ -267,22 +344,40 @@ class MessageRouter:
             self._release()
 
     def _release(self) -> None:
+        delay = 0.0
         for _ in range(SLICE):
             self._releasing = bool(self._held) and self._mode is not Mode.HOLD
-            if not self._releasing or (self._waits_for_wake and self.wants_pod):
-                self._releasing = False
+            if not self._releasing or (self._waits_for_wake and self.demand.wants_pod):
+                self._releasing, self._stopping_since = False, 0
                 return
-            self._dispatch(self._held.pop())
-        asyncio.get_running_loop().call_soon(self._release_more)
+            if not self._is_stopped(self._held.first.message):
+                self._dispatch(self._held.pop())
+                continue
+            self._stopping_since = self._stopping_since or self._clock()
+            if (delay := min(self._last_cell_at + BURST_GAP, self._stopping_since + MAX_BURST) - self._clock()) > 0.001:
+                break
+            self._stop_cell(self._held.pop())
+        asyncio.get_running_loop().call_later(max(0, delay), self._release_more)
 
     def _release_more(self) -> None:
         self._release()
         self._on_change()
 
+    def _stop_cell(self, cell: Request) -> None:
+        """The cells that its page has sent behind it are aborted, as after any error."""
+        self._stopping_since, behind = 0, []
+        if cell.message.stops_on_error:
+            behind = self._held.remove(lambda each: each.is_cell and each.page == cell.message.page)
+            behind += [] if self._commands.running else self._commands.clear()
+        loss = self._take_news(cell, Outlook.RESTARTED)
+        assert loss
+        self._replies.begin_cell(cell)
+        self._end(behind, cell, notices.cell_not_run(loss))
+
     def _dispatch(self, request: Request) -> None:
         """It never raises, or the requests that are held behind this one would wait for good."""
         try:
-            self.progress.remove()
+            self._progress.remove()
             self._forward_or_answer(request)
         except Exception as error:  # such as having no file left for a socket
             log_unexpected(self._log, "passing on a notebook's message", error)
@@ -292,37 +387,48 @@ class MessageRouter:
     def _forward_or_answer(self, request: Request) -> None:
         message = request.message
         if message.kind == "debug_request":
-            message = self.debugger.from_notebook(message)
+            message = self._debugger.from_notebook(message)
         if message.is_cell and self._refusal:
-            self.replies.end_cell(request, self._refusal)
-        elif self._mode is Mode.FORWARD and self._connection:
-            if message.is_visible_cell:
-                self.pages.tell_untold(message)
-            if "subshell_id" in message.header and str(message.header["subshell_id"]) not in self._subshells:
+            self._replies.end_cell(request, self._refusal)
+            if self._refusal is not notices.GATEWAY_RESTARTING and message.is_visible_cell:
+                self._pages.mark_told(message)
+        elif self._mode is Mode.FORWARD and self._control:
+            if news := self._take_news(request, Outlook.RESTARTED):
+                self._pages.tell(replace(news, error=""), message)
+            if self._greeting and message.is_visible_cell:
+                self._pages.tell(self._greeting, message)
+                self._greeting = None if message.is_persons_cell else self._greeting
+            if "subshell_id" in message.header and str(message.header["subshell_id"]) not in self._traffic.subshells:
                 # A page keeps the subshells of an earlier pod, and this one would refuse their messages.
                 message = message.with_header({k: v for k, v in message.header.items() if k != "subshell_id"})
-            self._connection.transport.send(message)
-            self.sent.add(request.sender, message)
+            self._control.connection.transport.send(message)
+            self._traffic.sent.add(replace(request, message=message) if message is not request.message else request)
         elif message.is_cell:
-            self.replies.end_cell(request, _SHUT_DOWN)
+            self._replies.end_cell(request, notices.NOT_SENT)
         else:
             self._answer(request, asleep=self._mode is Mode.ANSWER)
 
+    def _take_news(self, cell: Request, outlook: Outlook) -> Notice | None:
+        """What that cell's page has not heard, which counts as told from now on."""
+        if not (unheard := self._pages.unheard(cell.message)):
+            return None
+        if cell.sender in self._replies.clients or outlook is Outlook.RESTARTED:
+            self._pages.mark_told(cell.message)
+        return self._describe(unheard, outlook)
+
     def _answer(self, request: Request, *, asleep: bool) -> None:
         if request.message.kind == "debug_request":
-            self.replies.answer(request, self.debugger.podless_reply(request.message))
+            self._replies.answer(request, self._debugger.podless_reply(request.message))
         else:
-            self.replies.answer(request, reply_content(request.message, self.kernel_info, asleep=asleep))
+            self._replies.answer(request, reply_content(request.message, self.kernel_info, asleep=asleep))
 
     def _end(self, requests: list[Request], first: Request | None, notice: Notice | None) -> None:
-        """Answer requests that no pod will. The notice goes under `first`, and counts as seen if its page is open."""
-        self.progress.remove()
+        """Answer requests that no pod will. The notice goes under `first`, and the other cells are aborted."""
+        self._progress.remove()
         if first:
-            self.replies.end_cell(first, notice)
-            if notice and notice is not notices.INTERRUPTED and first.sender in self.clients:
-                self.pages.mark_told(first.message.page, notice.loss)
+            self._replies.end_cell(first, notice)
         _in_slices(
-            partial(self.replies.end_cell, request, None)
+            partial(self._replies.end_cell, request, None)
             if request.message.is_cell
             else partial(self._answer, request, asleep=False)
             for request in requests
@@ -331,47 +437,59 @@ class MessageRouter:
 
     # From the pod
 
+    def _disconnect(self) -> None:
+        if control := self._control:
+            control.connection.transport.drain()
+            self._kernel_info, self._control, self._greeting = self.kernel_info, None, None
+            control.close()
+
     def _from_kernel(self, message: Message) -> None:
-        if len(message.frames) > MAX_PARTS:
-            self.replies.tell(notices.too_many_parts(MAX_PARTS), message.parent)
-            return
-        before = self.busy, self.command_is_due, self._exit_request
-        self.replies.session = message.page
-        self.activity.from_kernel(message)
-        self._prompt.from_kernel(message)
+        demand, traffic = self.demand, self._traffic
+        before = demand.busy, demand.is_running_code, demand.exiting_cell
+        self._replies.session = message.page
+        traffic.activity.from_kernel(message)
+        traffic.prompt.from_kernel(message)
         if message.kind in ("debug_reply", "debug_event"):
-            message = self.debugger.from_kernel(message)
+            message = self._debugger.from_kernel(message)
+        had_exited = demand.asked_to_exit
         if message.channel == "iopub":
             self._relay_output(message)
-        elif request := self.sent.get(message.parent):
+        elif request := traffic.sent.get(message.parent):
             self._relay_reply(request, message)
-        if (self.busy, self.command_is_due, self._exit_request) != before or self.banner.is_shown:
+        is_changed = (demand.busy, demand.is_running_code, demand.exiting_cell) != before
+        if is_changed or demand.asked_to_exit != had_exited or self._banner.cells:
             self._on_change()
+        self.changes.notify()
 
     def _relay_output(self, message: Message) -> None:
-        if 0 < self._limits.max_output_size < message.size:
-            self.replies.tell(notices.output_too_large(message.size, self._limits.max_output_size), message.parent)
+        traffic, state = self._traffic, message.execution_state
+        traffic.prompt.keep_output(message)
+        if message.kind not in ("status", "execute_input", "error"):
+            self._pages.relay(message)
             return
-        self._prompt.keep_output(message)
-        self.pages.relay(message)
-        if message.execution_state == "idle":
-            if request := self.sent.get(message.parent):
-                self.sent.went_idle(request)
-            elif self.activity.presumed_busy:
-                self.replies.replace_lost_reply(message.parent)
+        request = traffic.sent.get(message.parent)
+        if request and request.went_busy and state == "busy":
+            self._replies.status("busy")  # its cell has had one, but the kernel may have shown as idle since
+            return
+        self._pages.relay(message)
+        if request and state == "idle":
+            traffic.sent.went_idle(request)
+        elif request is None and message.parent.get("msg_type") == "execute_request":
+            traffic.inherited.follow(message, is_owed=traffic.activity.presumed_busy)
 
     def _relay_reply(self, request: Request, reply: Message) -> None:
+        traffic = self._traffic
         if reply.channel != "stdin":
-            self.sent.replied(request)
+            traffic.sent.replied(request)
             if _asks_exit(reply):
-                self._exit_request = self._exit_request or request
+                traffic.exit_request = traffic.exit_request or request
         if reply.kind == "execute_reply" and isinstance(count := reply.field("execution_count"), int):
-            self.replies.execution_count = count
-        if reply.kind == "create_subshell_reply" and len(self._subshells) < MAX_SUBSHELLS:
-            self._subshells.add(str(reply.field("subshell_id"))[:100])
-        self.clients.send(request.sender, reply)
-        if self.commands.next and request.message.stops_on_error and reply.field("status") == "error":
-            self._end(self.commands.clear(), None, None)  # as the kernel aborts the cells that it has
+            self._replies.execution_count = count
+        if reply.kind == "create_subshell_reply" and len(traffic.subshells) < MAX_SUBSHELLS:
+            traffic.subshells.add(str(reply.field("subshell_id"))[:100])
+        self._replies.clients.send(request.sender, reply)
+        if self._commands.next and request.message.stops_on_error and reply.field("status") == "error":
+            self._end(self._commands.clear(), None, None)  # as the kernel aborts the cells that it has
 
 
 def _asks_exit(reply: Message) -> bool:

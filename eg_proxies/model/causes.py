@@ -1,9 +1,7 @@
 """Why a kernel's pod ended."""
 
 from dataclasses import dataclass
-from enum import Enum, IntEnum
-
-from eg_proxies.model.variables import Variables
+from enum import Enum
 
 
 class Cause(str, Enum):
@@ -26,8 +24,7 @@ class Cause(str, Enum):
 
 
 TAKEN_AWAY = (Cause.EVICTED, Cause.PREEMPTED, Cause.NODE_LOST, Cause.DELETED)  # as against ending by itself
-SLEEPS = (Cause.CULLED, Cause.OPERATOR)  # for which a kernel is put to sleep
-PLANNED = (*SLEEPS, Cause.RESIZED)  # the gateway chose to give up a pod that was well
+PLANNED = (Cause.CULLED, Cause.OPERATOR, Cause.RESIZED)  # the gateway chose to give up a pod that was well
 WOKEN = "woken"  # in the history only, where a wake has a row too
 
 
@@ -41,28 +38,12 @@ class Remedy(str, Enum):
     WRITE_LESS = "write_less"
 
 
-class Loss(IntEnum):
-    """How much of the kernel's state went with its pod."""
-
-    NONE = 0
-    SOME = 1
-    ALL = 2
-
-
 @dataclass(frozen=True)
 class Termination:
+    """Why a pod ended, and no more. `Variables` says what was saved, and a `Notice` is what a user reads."""
+
     cause: Cause
-    message: str
+    message: str  # the evidence in one sentence, as the history keeps it
     remedy: Remedy = Remedy.NONE
     doubt: str = ""  # what else the evidence would fit, which only the history is told
-    variables: Variables | None = None  # None if there was no attempt to save them
-
-    @property
-    def saved(self) -> Variables | None:
-        return self.variables if self.variables and not self.variables.failure else None
-
-    @property
-    def loss(self) -> Loss:
-        if not (saved := self.saved):
-            return Loss.ALL
-        return Loss.SOME if saved.left_out or saved.cell_was_interrupted else Loss.NONE
+    by_exit: bool = False  # the notebook itself asked the kernel to exit

@@ -43,8 +43,11 @@ class Refusal(ExpectedError):
     `status` is the HTTP status for the client. `reason` is a Cause when a starting pod was ended from outside.
     """
 
-    def __init__(self, message: str, status: int = 400, reason: Failure | Cause = Failure.BAD_INPUT) -> None:
+    def __init__(
+        self, message: str, status: int = 400, reason: Failure | Cause = Failure.BAD_INPUT, *, to_operator: bool = False
+    ) -> None:
         super().__init__(message)
+        self.needs_operator = to_operator or reason is not Failure.BAD_INPUT  # its user cannot simply retype it
         self.status = status
         self.reason = reason
 

@@ -10,6 +10,7 @@ class Code(str, Enum):
     # What has become of a pod, and of the variables in it
     STATE_LOST = "state_lost"  # some or all of them are gone
     STATE_KEPT = "state_kept"  # all that any save could hold is saved, or is back
+    STATE_LEFT_OVER = "state_left_over"  # a restore has left something out, which is still saved
     START_FAILED = "start_failed"
     RESTARTED = "restarted"
     SHUT_DOWN = "shut_down"
@@ -48,3 +49,4 @@ class Notice:
     code: Code
     text: str
     error: str = ""  # the name of a red error. Without one it is a line of text.
+    needs_operator: bool = False  # it sends its reader to one, so the operator's `help_message` follows it

@@ -25,13 +25,15 @@ class Variables:
     unnamed: int = 0  # how many more were left out
     shortfall: Shortfall | None = None
     cell_was_interrupted: bool = False
+    is_counted: bool = True  # False for another gateway's rescue, of which only the size is known until its restore
     is_restored: bool = False
+    has_leftover: bool = False  # what the restore left out is still saved
     failure: str = ""
 
     @property
     def is_whole(self) -> bool:
         """Whether it holds all that any save could."""
-        return not (self.failure or self.shortfall)
+        return not (self.failure or self.shortfall or self.has_leftover)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +43,12 @@ class Save:
     location: str
     name: str
     size: int  # without its header and checksums
+
+
+@dataclass(frozen=True, slots=True)
+class Leftover:
+    """A save that is kept because its restore left something out, which `%kernel restore` can still bring."""
+
+    save: Save
+    parts: tuple[int, ...]  # the numbers of those that did not load. With none, nothing of it has been loaded.
+    names: tuple[str, ...]  # of their variables, as far as those were reported

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from eg_proxies.kernel.states import Phase
 from eg_proxies.launch.admission import Admission
 from eg_proxies.launch.breaker import Breaker
+from eg_proxies.model.variables import Shortfall
 from eg_proxies.runtime.registry import KernelRegistry
 from eg_proxies.sessions.record import PODLESS, State
 
@@ -75,6 +76,12 @@ class Gauges(Collector):
         freed.add_metric(["request"], sum(memory.request or memory.limit or 0 for memory in asleep))
         freed.add_metric(["limit"], sum(memory.limit or 0 for memory in asleep))
         yield freed
+        kept = Counter(each.variables.shortfall for kernel in kernels if (each := kernel.culler.kept_awake))
+        meaning = "Idle kernels that keep their pod because they cannot be saved whole, by what the save lacked."
+        awake = GaugeMetricFamily("eg_proxies_kernels_kept_awake", meaning, labels=["reason"])
+        for shortfall in Shortfall:
+            awake.add_metric([shortfall.value], kept[shortfall])
+        yield awake
         saves = [kernel.record.save for kernel in kernels if kernel.record.state in PODLESS]
         meaning = "The size of the saves that kernels with no pod hold."
         yield GaugeMetricFamily("eg_proxies_saved_bytes", meaning, sum(save.size for save in saves if save))

@@ -9,10 +9,11 @@ from eg_proxies.model.errors import Refusal
 from eg_proxies.model.memory import MemorySample, latest_of
 from eg_proxies.model.types import Clock, Json
 from eg_proxies.runtime.registry import KernelRegistry
-from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoredSession, StoreError
+from eg_proxies.sessions.record import PODLESS, KernelRecord, NotAsleep, State, StoredSession, StoreError
 from eg_proxies.sessions.store import SessionStore, answered_within
 
 STORE_WAIT = 5.0
+UNSAVED = "unsaved variables"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def kernel_row(kernel: Kernel, now: float, stored: StoredSession | None = None) 
     """`stored` is its session as just read, which wins if another replica has changed it since this one followed."""
     if stored and kernel.session.lags(stored):
         return _stored_row(kernel.options.kernel_id, stored, now)
-    record, busy, deadline = kernel.record, kernel.router.busy, kernel.culler.deadline()
+    record, busy, deadline = kernel.record, kernel.busy, kernel.culler.deadline()
     pods = [*kernel.cleaner.stuck_pods, kernel.current.pod, *(pod for pod in kernel.pods.present() if pod.is_kernel)]
     pod = next(filter(None, pods), None)
     row = _common(
@@ -66,6 +67,7 @@ def kernel_row(kernel: Kernel, now: float, stored: StoredSession | None = None) 
         kernel.memory.latest,
         stored.memory if stored else None,
     )
+    not_asleep = kernel.not_asleep
     if pod:
         row |= {"pod": pod.name, "node": pod.node, "request": pod.memory_request, "limit": pod.memory_limit}
     return row | {
@@ -73,24 +75,27 @@ def kernel_row(kernel: Kernel, now: float, stored: StoredSession | None = None) 
         "saves_variables": kernel.saves_variables,
         "busy": busy,
         "connections": kernel.connections,
-        "idle": 0 if busy else _seconds(now - max(kernel.culler.last_active, stored.last_active if stored else 0)),
+        "idle": 0 if busy else _seconds(now - max(kernel.last_active, stored.last_active if stored else 0)),
         "time_left": _seconds(deadline.at - now) if deadline else None,
-        "kept_by": kernel.culler.exemption(),
+        "kept_by": UNSAVED if not_asleep else kernel.culler.exemption(),
         "stuck": bool(kernel.cleaner.stuck_pods),
-        "reason": kernel.reason or row["reason"],
+        "reason": kernel.reason or _why_awake(not_asleep) or row["reason"],
     }
 
 
 def _stored_row(kernel_id: str, stored: StoredSession, now: float) -> Json:
     """A running kernel's deadline depends on settings that only a replica which has loaded it knows."""
     busy = stored.busy and stored.record.state is State.RUNNING
-    return _common(kernel_id, stored.kernelspec, stored.record, stored.memory) | {
+    row, kept = _common(kernel_id, stored.kernelspec, stored.record, stored.memory), stored.not_asleep
+    is_kept = kept and stored.record.state is State.RUNNING and kept.at >= max(stored.last_active, stored.record.since)
+    return row | {
         "state": stored.record.state.value,
         "busy": busy,
         "connections": sum(each.count for each in stored.presence.values() if each.until > now),
         "idle": 0 if busy else _seconds(now - stored.last_active),
         "time_left": _seconds(stored.forget_at - now) if stored.forget_at else None,
-        "kept_by": "",
+        "kept_by": UNSAVED if is_kept else "",
+        "reason": _why_awake(kept if is_kept else None) or row["reason"],
         "stuck": False,
     }
 
@@ -113,6 +118,10 @@ def _common(kernel_id: str, kernelspec: str, record: KernelRecord, *samples: Mem
         "saves_variables": record.saves_variables,
         "reason": record.failure or asleep_for,
     }
+
+
+def _why_awake(kept: NotAsleep | None) -> str:
+    return f"Idle, but kept awake. {kept.why}" if kept else ""
 
 
 def _seconds(seconds: float) -> float:

@@ -7,7 +7,7 @@ from functools import partial
 from logging import Logger
 
 from eg_proxies.config.precedence import Settings
-from eg_proxies.kernel.host import Host, KernelOptions
+from eg_proxies.kernel.context import Host, KernelOptions
 from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.watch import PodReflector
@@ -20,6 +20,7 @@ from eg_proxies.pool.pools import WarmPools
 from eg_proxies.pool.waiting_pod import Cluster
 from eg_proxies.runtime.orphans import Sweeper
 from eg_proxies.runtime.stray_saves import StraySaves
+from eg_proxies.saves.kernel_saves import KernelSaves
 from eg_proxies.saves.stores import SaveStores
 from eg_proxies.sessions.lock import KernelLock, Locks
 from eg_proxies.sessions.record import KernelRecord, StoredSession
@@ -104,7 +105,7 @@ class KernelRegistry:
             recorder=self.recorder(kernel_id, record.user, options.kernelspec),
             store=store,
             lock=KernelLock(self._locks, kernel_id, installation) if self._locks else None,
-            saves=self.saves,
+            saves=KernelSaves(self.saves, launcher.gateway, installation, kernel_id, record.user),
             on_finished=lambda: self._remove(kernel_id),
         )
         self.reflector.add(kernel.pods)

@@ -8,18 +8,28 @@
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from logging import Logger
 
 from eg_proxies.kube.api import ApiError
-from eg_proxies.model.causes import Termination
+from eg_proxies.messaging.inherited import MAX_CELLS
 from eg_proxies.model.memory import MemorySample, latest_of
+from eg_proxies.model.news import Heard
 from eg_proxies.model.tasks import Tasks
-from eg_proxies.model.types import Clock
+from eg_proxies.model.types import Clock, Json
 from eg_proxies.sessions.lock import KernelLock, NoLock
-from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, Presence, State, StoredSession, StoreError
+from eg_proxies.sessions.record import (
+    IN_TRANSITION,
+    PODLESS,
+    KernelRecord,
+    NotAsleep,
+    Presence,
+    State,
+    StoredSession,
+    StoreError,
+)
 from eg_proxies.sessions.store import SessionStore
 
 SAVE_DELAY = 1.0  # how stale the stored idle clock may be, and the pause after a failure
@@ -30,15 +40,18 @@ ASLEEP_PRESENCE_LASTS = 600.0  # the same on a sleeping kernel, where they decid
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
-    """What changes while the record stays the same."""
+class LiveState:
+    """What changes while the record stays the same. Each replica's is merged into the session."""
 
     last_active: float
     busy: bool | None  # None while it is not known
-    untold: Termination | None
     connections: int
     forget_at: float | None
     memory: MemorySample | None = None
+    heard: Heard = field(default_factory=Heard)
+    not_asleep: NotAsleep | None = None
+    unanswered: tuple[Json, ...] = ()  # the cells that this gateway leaves to the next
+    answered: frozenset[str] = frozenset()  # the ids of those that an earlier one left to this
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +61,7 @@ class _Write:
     gateway: str
     now: float
     record: KernelRecord
-    usage: Usage
+    usage: LiveState
     followed: int  # the newest generation that the record takes into account
     changed: bool
     may_create: bool
@@ -60,8 +73,17 @@ class _Write:
         # A DELETE does not wait long for the lock, and must win all the same.
         if not is_ahead(new, self.followed, self.gateway) or self.record.state is State.ENDED:
             new = self._with_record(new)
-        new = replace(new, last_active=max(new.last_active, self.usage.last_active), presence=self._presence(new))
-        new = replace(new, memory=latest_of(new.record.pod_name, new.memory, self.usage.memory))
+        usage = self.usage
+        cells = {cell.get("msg_id"): cell for cell in (*new.unanswered, *usage.unanswered)}
+        new = replace(
+            new,
+            last_active=max(new.last_active, usage.last_active),
+            presence=self._presence(new),
+            memory=latest_of(new.record.pod_name, new.memory, usage.memory),
+            heard=new.heard.merged(usage.heard),
+            not_asleep=max(filter(None, (new.not_asleep, usage.not_asleep)), key=lambda each: each.at, default=None),
+            unanswered=tuple(cell for name, cell in cells.items() if name not in usage.answered)[-MAX_CELLS:],
+        )
         return None if new == found else new
 
     def _with_record(self, stored: StoredSession) -> StoredSession:
@@ -69,8 +91,8 @@ class _Write:
         busy = stored.busy if usage.busy is None or stored.last_active > usage.last_active else usage.busy
         same = replace(stored, record=self.record, generation=generation, busy=busy, forget_at=usage.forget_at)
         if self.changed and stored.record != self.record:
-            return replace(same, generation=generation + 1, writer=self.gateway, untold=usage.untold)
-        return replace(same, untold=stored.untold and usage.untold)
+            return replace(same, generation=generation + 1, writer=self.gateway)
+        return same
 
     def _presence(self, stored: StoredSession) -> dict[str, Presence]:
         presence = {name: each for name, each in stored.presence.items() if each.until > self.now}
@@ -114,7 +136,7 @@ class SessionSync:
         store: SessionStore | None,
         gateway: str,
         kernel_id: str,
-        usage: Callable[[], Usage],
+        usage: Callable[[], LiveState],
         on_change: Callable[[], None],
     ) -> None:
         self._log = log
@@ -130,8 +152,9 @@ class SessionSync:
         self._task: asyncio.Task[None] | None = None
         self._wanted = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._written: Usage | None = None
+        self._written: LiveState | None = None
         self._trouble = ""
+        self._is_put_off = False  # the last write, for lack of the lock
         self._flushes = self._flushed = 0  # how many were asked for, and how many have been written
         self.lock: KernelLock | None = None  # which the kernel's `Turns` supplies
         self.saved = asyncio.Event()  # the store has the record, or has one that takes its place
@@ -223,10 +246,14 @@ class SessionSync:
         self.latest = None
         self.save(self._record)
 
-    async def close(self) -> None:
-        """Leave the session for another gateway, with the latest usage."""
+    async def close(self, unanswered: Sequence[Json] = ()) -> None:
+        """Leave the session for another gateway, with the latest usage and the cells that it is to answer."""
         self._stop()
-        await self._sync()
+        await self._sync(unanswered)
+        while self._trouble or self._is_put_off:  # until the gateway exits
+            await asyncio.sleep(SAVE_DELAY)
+            await self._sync(unanswered)
+        self._stop()
 
     async def delete(self) -> None:
         self._stop()
@@ -268,9 +295,10 @@ class SessionSync:
                 await asyncio.sleep(SAVE_DELAY)
                 self._wanted.set()
 
-    async def _sync(self) -> None:
+    async def _sync(self, unanswered: Sequence[Json] = ()) -> None:
         record, changed, is_new = self._record, not self.saved.is_set(), self.latest is None
-        self._written = usage = self._usage()
+        self._written, self._is_put_off = self._usage(), False
+        usage = replace(self._written, unanswered=tuple(unanswered))
         write = _Write(self._gateway, self._clock(), record, usage, self._followed, changed, may_create=is_new)
         try:
             stored = await self._write(write)
@@ -299,6 +327,7 @@ class SessionSync:
                 stored = await self._store.update(self._kernel_id, write.apply)
             self._flushed = flushes
         except (ApiError, NoLock, asyncio.TimeoutError) as error:
+            self._is_put_off = True
             self._sync_within(READ_EVERY if isinstance(error, NoLock) else SAVE_DELAY)
         return stored
 

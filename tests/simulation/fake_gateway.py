@@ -8,7 +8,7 @@ from collections import defaultdict
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
-from eg_proxies.kernel.host import KernelOptions
+from eg_proxies.kernel.context import KernelOptions
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.paths import path
@@ -215,7 +215,7 @@ class FakeGateway:
     def __init__(self, world, slot, *, persists, operator):
         self.world, self.slot, self.alive = world, slot, True
         self.address = f"{slot}:{now()}"
-        self.calm_since = now()
+        self.calm_since, self.is_stopping = now(), False
         self.loaded = {}  # when each kernel was
         self.transports = []
         self._expected = {}
@@ -264,6 +264,8 @@ class FakeGateway:
 
     def kernel(self, kernel_id):
         """As a request finds it: revived from the store if need be, and None for a 404."""
+        if self.is_stopping:  # it takes no more requests
+            return None
         if kernel_id not in self.registry.kernels and self.store and (stored := self.store.peek(kernel_id)):
             self.loaded[kernel_id] = now()
             self.registry.revive(_options(kernel_id), self.world.specs[kernel_id][0], stored, Host(self, kernel_id))
@@ -271,6 +273,12 @@ class FakeGateway:
 
     def troubled_until(self, moment):
         self.calm_since = max(self.calm_since, moment)
+
+    async def stop(self):
+        """As at SIGTERM."""
+        self.is_stopping = True
+        self.troubled_until(float("inf"))
+        await self.registry.close()
 
     def kill(self):
         """Nothing that it does from now on reaches anything, its `finally` blocks included."""

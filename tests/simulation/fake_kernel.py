@@ -1,4 +1,7 @@
-"""A kernel's process, and the gateways' connections to it. A cell's code is how many seconds it runs, or `exit()`."""
+"""A kernel's process, and the gateways' connections to it.
+
+A cell's code is `exit()`, or how many seconds it runs. With `raise` after the seconds, it then fails.
+"""
 
 import asyncio
 from collections import deque
@@ -29,7 +32,9 @@ class FakeKernel:
         self._on_cell = on_cell
         self._shell = deque()
         self._cell = None  # its transport, its request and its timer
-        self._exiting = False
+        self._exiting = self.has_exited = False
+        self._aborted = set()  # the cells that were behind an error
+        self.outcomes = {}  # of each cell that has ended, by its id
 
     @property
     def alive(self):
@@ -67,11 +72,15 @@ class FakeKernel:
             self._publish("status", request, execution_state="busy")
             if request.field("user_expressions"):
                 self._own_request = asyncio.ensure_future(self._run_own(transport, request))
+            elif request.kind == "execute_request" and request.id in self._aborted:
+                self._finish(transport, request, status="aborted")
             elif request.kind == "execute_request":
+                if request.is_visible_cell:
+                    self._publish("execute_input", request)
                 self._on_cell(self, request)
                 self.variables = [*self.variables, request.id[:8]]
-                code = request.field("code")
-                self._cell = transport, request, later(0 if code == "exit()" else float(code), self._end_cell, "ok")
+                seconds, *raises = request.field("code").replace("exit()", "0").split()
+                self._cell = transport, request, later(float(seconds), self._end_cell, "error" if raises else "ok")
             else:
                 self._finish(transport, request)
 
@@ -85,7 +94,11 @@ class FakeKernel:
 
     def _end_cell(self, status):
         (transport, request, _), self._cell = self._cell, None
-        self._exiting = request.field("code") == "exit()" and status == "ok"
+        self.outcomes[request.id] = status
+        if status == "error":
+            self._publish("error", request, ename="Error", evalue="", traceback=[])
+            self._aborted |= {each.id for _, each in self._shell if request.stops_on_error}
+        self._exiting = self.has_exited = request.field("code") == "exit()" and status == "ok"
         self._finish(transport, request, status=status, payload=[{"source": "ask_exit"}] * self._exiting)
         if self._exiting:
             self.on_exit()

@@ -1,11 +1,14 @@
 """One seeded run: random operations that do not wait for each other, the rules after each, and no leak at the end."""
 
 import asyncio
+import json
 from contextlib import suppress
 
 from eg_proxies.kube.api import MAX_TIMEOUT
 from eg_proxies.model.errors import Refusal
+from eg_proxies.saves.file_format import HEADER_SIZE
 
+from .fake_saves import Value
 from .virtual_time import later, now
 from .world import SHARED
 
@@ -20,6 +23,7 @@ SITES = [
 ]
 PAUSES = [0, 0, 0, 0.001, 0.001, 0.01, 0.01, 0.03, 0.1, 0.1, 0.2, 0.3, 0.5, 0.5, 1, 1, 2, 3, 5, 12]
 TROUBLES = [0.5, 3, 6, 15, 45]  # seconds. A gateway's lock outlasts the longest.
+NEED_MEMORY = Value(memory_to_save=2**31), Value(memory_to_load=2**31)
 WEIGHTS = {
     "cell": 60,
     "silent_cell": 6,
@@ -55,13 +59,17 @@ WEIGHTS = {
     "fail_saves": 1,
     "damage_save": 1,
     "kill_gateway": 1.5,
+    "roll_gateway": 2,
+    "roll_during_outage": 1,
+    "add_value": 4,
+    "limit_saves": 1,
 }
 
 
 class RandomRun:
     def __init__(self, world):
         self.world, self.random, self.cluster = world, world.random, world.cluster
-        self.kernel_ids, self.starting = [], 0
+        self.kernel_ids, self.starting, self._rollouts = [], 0, []
 
     async def run(self):
         world = self.world
@@ -80,9 +88,11 @@ class RandomRun:
     async def _wind_down(self):
         """With every fault over, each kernel must work again, and then leave nothing."""
         world = self.world
+        await asyncio.gather(*self._rollouts)
         ends = max([now(), self.cluster.full_until, *(pod.stalled_until for pod in self.cluster.pods.values())])
         for gateway in world.gateways:
             gateway.network.replies_to_lose = 0
+        world.save_bandwidth = world.save_capacity = float("inf")
         self.cluster.is_quick, self.cluster.rejections, self.cluster.may_patch = True, 0, True
         for pod in self.cluster.pods.values():  # a slow save is a fault too, and a waiting pod may last until the end
             if pod.kernel:
@@ -93,8 +103,10 @@ class RandomRun:
             gateway = self.any(world.gateways)
             if (kernel := gateway.kernel(kernel_id)) and not kernel.ending:
                 await _until(lambda kernel=kernel: kernel.is_settled)  # a StopPod may be queued behind a slow restart
-                cell = world.open(gateway, kernel_id).run()
-                await _until(lambda cell=cell: cell.replies)
+                notebook = world.open(gateway, kernel_id)
+                for _ in range(2):  # the first may be stopped by a loss that no page has heard of
+                    cell = notebook.run()
+                    await _until(lambda cell=cell: cell.replies)
                 is_stopped = kernel.ending or kernel.record.lost_state
                 assert cell.replies == ["ok"] or is_stopped, f"{kernel_id} does not recover: {cell.notices}"
                 await world.delete(kernel)
@@ -103,6 +115,10 @@ class RandomRun:
             await _until(lambda: self._waiting() == size)
             assert self._waiting() == size, f"The pools have {self._waiting()} pods, and not {size}"
             world.pool = {}
+        await _until(lambda: not world.unanswered())
+        assert not world.unanswered(), "a cell got no reply"
+        for notebook in world.notebooks:
+            notebook.close()
         await _until(lambda: not world.leftovers())
         assert not world.leftovers(), f"Left over: {world.leftovers()}"
 
@@ -122,7 +138,7 @@ class RandomRun:
     def _kernel(self):
         kernel_id = self.any(self.kernel_ids)
         kernel = kernel_id and self.gateway.kernel(kernel_id)
-        if kernel_id and not kernel:
+        if kernel_id and not (kernel or self.gateway.is_stopping):
             self.kernel_ids.remove(kernel_id)
         return kernel
 
@@ -176,8 +192,9 @@ class RandomRun:
             "suspend_timeout": self.any([100, 3000, 3000]),
             "wake_timeout": self.any([20, 600, 600, "never"]),
             "deletion_timeout": self.any([8, 8, 30, "never"]),
-            "save_variables": self.any([True, True, False]),
+            "save_variables": self.any([True, True, True, False]),
             "save_timeout": self.any([10, 120]),
+            "max_unsaved_idle": self.any([None] * 5 + [20]),
             "on_state_loss": self.any(["continue"] * 5 + ["fail"]),
             "memory_growth": self.any([True, False, False]),
             "max_memory_limit": "4Gi",
@@ -186,7 +203,9 @@ class RandomRun:
         return f"{namespace} {settings}"
 
     def cell(self):
-        return self._with_notebook(lambda notebook: notebook.run(self.any(["0", "0", "0", "0.2", "3", "20"])))
+        return self._with_notebook(
+            lambda notebook: notebook.run(self.any(["0", "0", "0", "0.2", "3", "20", "0 raise", "3 raise"]))
+        )
 
     def silent_cell(self):
         return self._with_notebook(lambda notebook: notebook.run(self.any(["0", "3"]), silent=True))
@@ -196,7 +215,9 @@ class RandomRun:
         return self._with_notebook(lambda notebook: notebook.send(kind))
 
     def command(self):
-        line = self.any(["", "sleep", "sleep", "memory 2Gi", "memory 3Gi", "memory 9Gi", "idle 10s"])
+        line = self.any(
+            ["", *["sleep"] * 4, "sleep force", "restore", "memory 2Gi", "memory 3Gi\n0", "memory 9Gi", "idle 10s"]
+        )
         return self._with_notebook(lambda notebook: notebook.run(f"%kernel {line}"))
 
     def use_memory(self):
@@ -221,7 +242,7 @@ class RandomRun:
 
     def open_notebook(self):
         kernel = self._kernel()
-        if kernel and not kernel.ending and len(kernel.router.clients) < 3:
+        if kernel and not kernel.ending and kernel.router.demand.connections < 3:
             return f"{self.world.open(self.gateway, kernel.options.kernel_id).key} of {kernel.options.kernel_id}"
         return None
 
@@ -235,10 +256,27 @@ class RandomRun:
         return self._with_kernel(lambda kernel: self._request(self.world.delete(kernel, self.any([True, False]))))
 
     def suspend(self):
-        return self._with_kernel(lambda kernel: self._request(kernel.suspend("Why.", force=self.any([True, False]))))
+        def suspend(kernel):
+            if force := self.any([True, False]):
+                self.world.excuse(kernel)
+            self._request(kernel.suspend("Why.", force=force))
+
+        return self._with_kernel(suspend)
 
     def stop_pod(self):
-        return self._with_kernel(lambda kernel: kernel.stop_pod())
+        return self._with_kernel(lambda kernel: (self.world.excuse(kernel), kernel.stop_pod()))
+
+    def add_value(self):
+        value = self.any([Value(10**4), Value(3 * 10**5), Value(is_socket=True), Value(module="xgboost"), *NEED_MEMORY])
+        return self._with_pod(
+            lambda pod: pod.kernel and pod.kernel.variables and pod.kernel.values.setdefault(str(value), value)
+        )
+
+    def limit_saves(self):
+        attribute, amount = self.any([("save_bandwidth", 10**4), ("save_bandwidth", 10**5), ("save_capacity", 10**5)])
+        setattr(self.world, attribute, amount)
+        later(self.any(TROUBLES), setattr, self.world, attribute, float("inf"))
+        return attribute, amount
 
     def out_of_memory(self):
         return self._with_pod(self.cluster.run_out_of_memory)
@@ -300,6 +338,7 @@ class RandomRun:
     def damage_save(self):
         if name := self.any([name for name in self.world.saves if name.endswith(".save")]):
             self.world.saves[name] = self.world.saves[name][:-9] + b"changed!!"
+            self.world.excused[json.loads(self.world.saves[name][:HEADER_SIZE])["kernel_id"]] = now()
         return name
 
     def lose_replies(self):
@@ -309,6 +348,24 @@ class RandomRun:
     def kill_gateway(self):
         self.gateway = self.world.replace(self.gateway)
         return ""
+
+    def roll_gateway(self):
+        if self.gateway.is_stopping:
+            return None
+        self._rollouts.append(asyncio.ensure_future(self.world.roll(self.gateway, self.any([0, 1, 5]))))
+        return ""
+
+    def roll_during_outage(self):
+        """The session store fails while a kernel is being saved, and the gateway is replaced before it is back."""
+
+        def act(notebook):
+            notebook.run("%kernel sleep")
+            later(0.06, setattr, store := notebook.gateway.store, "failing_until", max(store.failing_until, now() + 15))
+            later(self.any([1, 3, 12]), lambda: notebook.gateway in world.gateways and world.replace(notebook.gateway))
+            notebook.gateway.troubled_until(now() + 30)
+
+        world = self.world
+        return self._with_notebook(act) if self.gateway.store else None
 
 
 async def _until(condition):

@@ -39,9 +39,9 @@ async def opened(world, **settings):
 
 
 def banners(notebook):
-    """Each text of the lines that the gateway rewrites in place. An empty one is a removal."""
+    """Each text of the lines that the gateway rewrites in place, without its time. An empty one is a removal."""
     shown = (each for each in notebook.messages if each.kind.endswith("display_data"))
-    return [each.field("data").get("text/plain", "") for each in shown]
+    return [each.field("data").get("text/plain", "").partition(": ")[2] for each in shown]
 
 
 def rows(gateway):

@@ -48,7 +48,7 @@ async def test_a_save_that_fails_keeps_the_pod_unless_forced(world):
     cell = notebook.run()
     await sleep(5)
     assert (cell.replies, cell.notices, cell.pods) == (["ok"], [], [pod.name])
-    assert not (await kernel.suspend("", force=True)).saved
+    assert (await kernel.suspend("", force=True)).failure
     assert not pod.live
     assert "are gone" in banners(notebook)[-1]
 
@@ -83,7 +83,7 @@ async def test_so_does_that_of_a_sleeping_kernel_which_has_no_pod_to_give_the_ne
     await sleep(2 * HOUR)
     await world.delete(world.gateways[1].kernel(kernel.options.kernel_id), by_operator=True)
     await sleep(20)
-    assert (banners(notebook)[-1], world.sessions) == ("An operator shut this kernel down.", {})
+    assert (banners(notebook)[-1].startswith("An operator shut this kernel down."), world.sessions) == (True, {})
 
 
 @scenario()
@@ -93,7 +93,7 @@ async def test_a_notebook_that_was_closed_reads_the_message_at_its_next_cell(wor
     await kernel.suspend("Back at 3!", force=False)
     cell = world.open(world.gateways[0], kernel.options.kernel_id).run()
     await sleep(10)
-    assert cell.notices[0].startswith("An operator suspended this kernel: Back at 3! Restored 1 variable")
+    assert cell.notices[0].startswith("An operator suspended this kernel: Back at 3!\nRestored 1 variable")
 
 
 @scenario()

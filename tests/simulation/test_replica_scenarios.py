@@ -58,8 +58,12 @@ async def test_a_replica_whose_lock_ran_out_neither_launches_nor_undoes_what_the
         await sleep(0.001)
     first.network.cut_until = first.store.failing_until = first.calm_since = now() + 600
     await sleep(500)
+    other.run()  # which hears of the loss, since the restart was never stored
+    await sleep(100)
     theirs = other.run()
-    await sleep(200)
+    await sleep(100)
+    notebook.run()
+    await sleep(5)
     ours = notebook.run()
     await sleep(5)
     assert isinstance(restart.exception(), Refusal)
@@ -86,7 +90,7 @@ async def test_a_sleeping_kernel_that_nobody_asks_for_is_forgotten_after_its_gat
     world.replace(world.gateways[0])
     if by_release:  # which stores no deadline
         world.sessions[kernel.options.kernel_id] = replace(world.sessions[kernel.options.kernel_id], forget_at=None)
-    await sleep(24 * HOUR * by_release + HOUR + 400)
+    await sleep(30 * 24 * HOUR * by_release + HOUR + 400)
     assert (world.leftovers(), world.history[-1].event) == ([], "forget")
     assert path("namespaces", name=SHARED) in world.cluster.objects
 

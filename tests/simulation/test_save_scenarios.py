@@ -4,6 +4,8 @@ from asyncio import sleep
 
 import pytest
 
+from eg_proxies.model.notice import Code
+from eg_proxies.model.variables import Shortfall
 from eg_proxies.sessions.record import State
 
 from .scenarios import HOUR, SLEEPY, opened, rows, scenario
@@ -33,14 +35,14 @@ async def test_a_kernel_keeps_its_pod_while_the_store_fails_and_sleeps_afterward
 
 @scenario()
 async def test_a_drain_waits_for_a_slow_save_only_within_the_grace_period(world):
-    _, notebook, pod = await opened(world, **SAVING)
+    kernel, notebook, pod = await opened(world, **SAVING)
     pod.kernel.transfer_time = 100
     world.cluster.evict(pod)
     await sleep(40)
     cell = notebook.run()
     await sleep(10)
-    assert (cell.replies, pod.live, world.saves) == (["ok"], False, {})
-    assert "longer than 28 s (all the time that the pod had left)" in cell.notices[0]
+    assert (cell.replies, pod.live, world.saves) == (["error"], False, {})
+    assert (cell.codes, kernel.record.variables.shortfall) == ([Code.STATE_LOST], Shortfall.TIME)
 
 
 @scenario()
@@ -103,7 +105,7 @@ async def test_a_loss_is_told_on_a_replica_that_did_not_look_until_after_the_nex
     await sleep(100)
     cell = other.run()
     await sleep(10)
-    assert "are gone" in cell.notices[0] and "no longer in its store" in cell.notices[0]
+    assert cell.codes == [Code.STATE_LOST] and "no longer in its store" in cell.notices[0]
 
 
 @pytest.mark.parametrize("fault", ["failing_until", "stalled_until"])
@@ -114,7 +116,7 @@ async def test_a_store_that_fails_at_a_wake_costs_the_cell_and_not_the_save(worl
     setattr(gateway.save_store, fault, now() + 200)
     refused = notebook.run()
     await sleep(210)
-    assert (refused.replies, "The save is kept" in refused.notices[0]) == (["error"], True)
+    assert (refused.replies, refused.codes, len(world.saves)) == (["error"], [Code.START_FAILED], 1)
     notebook.run()
     await sleep(10)
     assert running_pod(world, kernel).kernel.variables[:-1] == first.kernel.variables
@@ -159,4 +161,5 @@ async def test_a_failed_start_that_speaks_of_a_save_does_not_hide_an_earlier_los
     await sleep(HOUR + 60)
     cell = notebook.run()
     await sleep(30)
-    assert (first.live, "Saved" in refused.notices[0], "asked to exit" in cell.notices[0]) == (False, True, True)
+    assert (first.live, refused.codes, "asked to exit" in refused.notices[0]) == (False, [Code.STATE_LOST], True)
+    assert (cell.replies, cell.codes) == (["ok"], [Code.STATE_KEPT])

@@ -59,7 +59,7 @@ async def test_the_next_gateway_carries_on_with_a_deletion_that_is_stuck(world):
 @pytest.mark.parametrize("running", [True, False])
 @scenario()
 async def test_nobody_is_told_of_a_restart_that_has_not_happened(world, running):
-    kernel, notebook, pod = await opened(world)
+    kernel, notebook, pod = await opened(world, save_variables=False)
     cell = running and notebook.run("600")
     await sleep(1)
     pod.stalled_until = now() + 100
@@ -70,7 +70,11 @@ async def test_nobody_is_told_of_a_restart_that_has_not_happened(world, running)
     await sleep(70)
     later = notebook.run()
     await sleep(5)
-    assert (later.replies, "not confirmed gone" in later.notices[0], kernel.reason) == (["ok"], True, "")
+    assert (later.replies, "not confirmed gone" in later.notices[0], kernel.reason) == (
+        ["ok" if running else "error"],
+        True,
+        "",
+    )
 
 
 # Idleness
@@ -115,7 +119,7 @@ async def test_the_settings_of_the_latest_launch_hold(world):
 
 @scenario()
 async def test_a_cell_that_the_kernel_ignores_does_not_keep_it(world):
-    kernel, notebook, pod = await opened(world, **SLEEPY)
+    kernel, notebook, pod = await opened(world, **SLEEPY, save_variables=False)  # or it would ignore the save too
     receive = pod.kernel.receive
     pod.kernel.receive = lambda transport, request: request.is_cell or receive(transport, request)
     notebook.run()
@@ -138,7 +142,7 @@ async def test_the_listing_says_why_a_kernel_is_not_culled(world, settings, code
 @pytest.mark.parametrize("settings", [{"max_age": 120, "idle_action": "suspend"}, SLEEPY | {"cull_idle_timeout": 120}])
 @scenario(persists=True)
 async def test_a_revived_kernel_whose_pod_never_answers_is_culled(world, settings):
-    kernel, _, pod = await opened(world, **settings)
+    kernel, _, pod = await opened(world, **settings, save_variables=False)
     await sleep(2)
     pod.kernel.receive = lambda *_: None
     revived = world.replace(world.gateways[0]).kernel(kernel.options.kernel_id)

@@ -47,7 +47,7 @@ async def test_one_line_follows_a_wake_from_the_queue_to_its_pod(world):
         "Waiting for a node: 0/1 nodes are available: 1 Insufficient memory",
         "Pulling the image kernel:1, or attaching volumes, on node node",
     ]
-    lines = [each for each in notebook.messages if each.kind.endswith("display_data") and each.parent_id]
+    lines = [each for each in notebook.messages if each.kind.endswith("display_data") and each.parent_id == cell.id]
     assert [each.kind for each in lines] == ["display_data"] + ["update_display_data"] * 3
     assert (len({each.field("transient")["display_id"] for each in lines}), lines[-1].field("data")) == (1, {})
 

@@ -1,6 +1,7 @@
 """A cluster, its gateways and their users, and the rules that must hold between them at every moment."""
 
 import asyncio
+import json
 import logging
 import random
 import sqlite3
@@ -11,12 +12,14 @@ from eg_proxies.config.precedence import resolve
 from eg_proxies.kube.paths import path
 from eg_proxies.messaging.message import Message
 from eg_proxies.model.errors import Refusal
+from eg_proxies.model.notice import Code
 from eg_proxies.model.tasks import UNEXPECTED
 from eg_proxies.sessions.record import State
 from eg_proxies.telemetry import schema, spans
 
 from .fake_cluster import FakeCluster
 from .fake_gateway import NAMESPACE, FakeGateway
+from .fake_saves import Value
 from .virtual_time import VirtualLoop, now
 
 SHARED = "team"
@@ -24,16 +27,21 @@ DEATHS = ("oom_killed", "evicted", "deleted", "crashed", "exited", "node_lost")
 OPERATOR = resolve({}, {"orphan_grace": 240}, {})
 LOG_LINES = 80
 PROBE_TIME = 8  # a probe that was lost, and the pause before the next
+ASKED_AHEAD = 120  # how long a request that loses variables may wait, and so meet a later pod
 NOTICING = 1.0  # how long a gateway that has had no trouble may take to learn of a change
 
 
 @dataclass(eq=False)
 class Cell:
     notebook: "Notebook"
+    id: str
     silent: bool
+    is_command: bool
     pods: list = field(default_factory=list)  # on which it began to run
     replies: list = field(default_factory=list)
-    notices: list = field(default_factory=list)
+    notices: list = field(default_factory=list)  # the texts that the gateway put under it
+    codes: list = field(default_factory=list)  # and their codes
+    hears_of_loss: bool = False  # of variables that its notebook had
 
 
 class Notebook:
@@ -53,12 +61,20 @@ class Notebook:
     def send(self, kind, channel="shell", **content):
         message = Message.make(channel, kind, content, session=self.key)
         if kind == "execute_request":
-            self.world.cells[message.id] = Cell(self, content["silent"])
+            self.world.cells[message.id] = Cell(self, message.id, content["silent"], bool(message.commands))
         self.kernel.router.receive(self, message)
         return self.world.cells.get(message.id)
 
-    def run(self, code="0", silent=False):
-        return self.send("execute_request", code=code, silent=silent)
+    def run(self, code="0", silent=False, **content):
+        if "force" in code:
+            self.world.excuse(self.kernel)
+        return self.send("execute_request", code=code, silent=silent, **content)
+
+    def reconnect(self, gateway):
+        """The same page, after its gateway has been replaced."""
+        if (kernel := gateway.kernel(self.kernel.options.kernel_id)) and not kernel.ending:
+            self.gateway, self.kernel, self.is_open = gateway, kernel, True
+            kernel.router.join(self)
 
     def close(self):
         self.is_open = False
@@ -72,19 +88,31 @@ class Notebook:
             if cell and cell.notebook is self and message.kind == "execute_reply":
                 cell.replies.append(message.field("status"))
                 self.world.expect(len(cell.replies) == 1, "a cell got two replies")
-            elif cell and cell.notebook is self and message.kind in ("error", "stream"):
-                self._told(cell, message.field("evalue") or message.field("text"))
+                self._check_reply(cell, message)
+            elif cell and cell.notebook is self and message.kind in ("error", "stream") and code_of(message):
+                self._told(cell, code_of(message), message.field("evalue") or message.field("text"))
         (written := asyncio.get_running_loop().create_future()).set_result(None)
         return written
 
-    def _told(self, cell, text):
+    def _check_reply(self, cell, reply):
+        outcome = self.world.cluster.pods[cell.pods[0]].kernel.outcomes.get(cell.id) if cell.pods else None
+        if reply.field("status") == "ok" and not cell.is_command:
+            self.world.expect(outcome == "ok", f"a cell was answered with ok, and its outcome was {outcome}")
+
+    def _told(self, cell, code, text):
         cell.notices.append(text)
+        cell.codes.append(code)
         self.world.expect(not cell.silent, f"a silent request was told: {text}")
-        if "are lost" in text or "are gone" in text:
+        if code in (Code.STATE_LOST, Code.SHUT_DOWN):
+            restarted = self.world.restarted.get(self.kernel.options.kernel_id, 0)
+            cell.hears_of_loss |= bool(self.last_pod and restarted <= self.last_pod.created and not cell.pods)
             self.last_pod = self.last_cell = None
-        if "was restarted" in text and cell.pods:
-            pods = [pod for pod in self.world.cluster.pods.values() if pod.kernel_id == self.kernel.options.kernel_id]
-            self.world.expect(pods[-1].name != cell.pods[0], "a cell was told of a restart that had not happened")
+
+
+def code_of(message):
+    """The code of the notice that a message shows, if it shows one."""
+    code = json.loads(bytes(message.frames[2])).get("eg_proxies", {}).get("notice")
+    return code and Code(code)
 
 
 class World:
@@ -103,6 +131,7 @@ class World:
         self.deleted = set()  # the kernels whose deletion somebody has asked for
         self.restarted = {}  # when each kernel's restart button was last pressed, or answered
         self.emptied = {}  # when it was last pressed with success
+        self.excused = {}  # when somebody last did what may cost a kernel its variables
         self._pods_with_cells, self._began = set(), {}
         self._persists = persists
         self.has_atomic_store, self.has_replicas = atomic, not standalone
@@ -137,7 +166,7 @@ class World:
         return kernel_id
 
     def settings(self, **settings):
-        return resolve({}, {"memory_limit": "1Gi", **settings}, {}).checked()
+        return resolve({}, {"memory_limit": "1Gi", "keep_kernels_on_exit": True, **settings}, {}).checked()
 
     def open(self, gateway, kernel_id):
         self.notebooks.append(Notebook(self, gateway, gateway.kernel(kernel_id)))
@@ -166,6 +195,25 @@ class World:
                 notebook.close()
         self.gateways[self.gateways.index(gateway)] = successor = self._new_gateway(gateway.slot)
         return successor
+
+    async def roll(self, gateway, gap=1):
+        """Stop it cleanly and start another, to which its notebooks reconnect. Without sessions, its kernels end."""
+        if not self._persists:
+            self.deleted |= gateway.registry.kernels.keys()
+        notebooks, was_calm = [each for each in self.notebooks if each.gateway is gateway], now() >= gateway.calm_since
+        await gateway.stop()
+        # A gateway that could not store which cells it had sent is no better than one that was killed.
+        notebooks = [each for each in notebooks if each.is_open and each.kernel.finished.is_set() and was_calm]
+        if gateway in self.gateways:
+            self.replace(gateway)
+        await asyncio.sleep(gap)
+        successor = next(each for each in self.gateways if each.slot == gateway.slot)
+        for notebook in notebooks:
+            notebook.reconnect(successor)
+        return successor
+
+    def excuse(self, kernel):
+        self.excused[kernel.options.kernel_id] = now()
 
     # The history, as the gateways write it
 
@@ -210,6 +258,9 @@ class World:
         if read and stored and State.ENDED not in (stored.record.state, new.record.state):
             self.expect(stored.record == read.record, "a write replaced a newer record")
 
+    def unanswered(self):
+        return [cell for cell in self.cells.values() if cell.notebook.is_open and not cell.replies]
+
     def leftovers(self):
         """What remains, once every kernel has been deleted."""
         own = {path("pods", NAMESPACE, gateway.slot) for gateway in self.gateways}
@@ -218,7 +269,6 @@ class World:
             *(f"session {each}" for each in self.sessions),
         ]
         left += [f"the save {name}" for name in self.saves]
-        left += ["a cell with no reply" for cell in self.cells.values() if cell.notebook.is_open and not cell.replies]
         for gateway in self.gateways:
             left += [f"{kernel_id} in memory" for kernel_id in gateway.registry.kernels]
             left += ["a socket" for transport in gateway.transports if not transport.closed]
@@ -234,7 +284,7 @@ class World:
         state, pod = kernel.shown_state, self.cluster.pods.get(kernel.record.pod_name)
         if state is State.RUNNING and kernel.reason:
             is_silent = not pod.kernel.alive or now() < pod.kernel.cut_until + PROBE_TIME
-            self.expect(is_silent and "cannot be reached" in kernel.reason, "a kernel that answers has a reason")
+            self.expect(is_silent and kernel.current.unreachable, "a kernel that answers has a reason")
             self.counts["unreachable"] += 1
         if calm_for < 5 or not kernel.is_settled or not pod:
             return
@@ -275,6 +325,31 @@ class World:
         self.expect(not variables or variables == used[-1].kernel.variables, f"{pod.name} got stale variables")
         self._check_emptied(pod, variables)
 
+    def _pods_of(self, kernel_id):
+        return [each for each in self.cluster.pods.values() if each.kernel_id == kernel_id]
+
+    def _check_nothing_lost(self, pod):
+        """A kernel whose pod was well loses nothing to a passing fault. `pod` is about to run its first cell."""
+        pods = self._pods_of(pod.kernel_id)
+        used = [each for each in pods if each.name in self._pods_with_cells]
+        if not used:
+            return
+        old, new, settings = used[-1].kernel, pod.kernel, self.specs[pod.kernel_id][0].kernel
+        keepable = {name for name, value in old.values.items() if value == Value(value.size)}
+        if old.variables == new.variables and keepable <= new.values.keys() and old.save_size == new.save_size:
+            self.counts["kept"] += 1
+            return
+        since = used[-1].created
+        was_well = not (old.has_exited or any(each.struck for each in pods[pods.index(used[-1]) :] if each is not pod))
+        was_asked = (
+            self.restarted.get(pod.kernel_id, 0) > since or self.excused.get(pod.kernel_id, 0) > since - ASKED_AHEAD
+        )
+        may_lose = settings.max_age or settings.max_unsaved_idle or settings.idle_action == "shutdown"
+        self.expect(
+            not was_well or was_asked or may_lose or not settings.save_variables,
+            f"{used[-1].name} was well, and lost its variables",
+        )
+
     def _check_emptied(self, pod, variables):
         emptied = self.emptied.get(pod.kernel_id, 0)
         self.expect(
@@ -283,7 +358,9 @@ class World:
 
     def _cell_began(self, kernel, request):
         cell = self.cells[request.id]
-        self.expect(not request.command, "a command went to the kernel")
+        self.expect(not request.commands, "a command went to the kernel")
+        if kernel.name not in self._pods_with_cells:
+            self._check_nothing_lost(self.cluster.pods[kernel.name])
         self._pods_with_cells.add(kernel.name)
         self._began[request.id[:8]] = now()
         cell.pods.append(kernel.name)
@@ -299,6 +376,8 @@ class World:
             if (last := notebook.last_pod) and notebook.last_cell not in kernel.variables:
                 restarted = self.restarted.get(pod.kernel_id, 0) > last.created
                 self.expect(restarted, f"{notebook.key} lost {last.name} untold")
+            is_after_exit = any(each.kernel and each.kernel.has_exited for each in self._pods_of(pod.kernel_id))
+            self.expect(not cell.hears_of_loss or cell.is_command or is_after_exit, "a cell ran as it heard of a loss")
             notebook.last_pod, notebook.last_cell = pod, request.id[:8]
 
     def _new_gateway(self, slot):

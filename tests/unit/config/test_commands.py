@@ -4,7 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eg_proxies.config.commands import SetIdle, SetMemory, Show, Sleep, check_idle, check_memory, parse_command
+from eg_proxies.config.commands import (
+    Restore,
+    SetIdle,
+    SetMemory,
+    Show,
+    Sleep,
+    check_idle,
+    check_memory,
+    parse_command,
+    parse_commands,
+)
 from eg_proxies.config.policy import Adjustments, ResourceLimits, adjusted
 from eg_proxies.config.precedence import resolve
 from eg_proxies.messaging.message import Message
@@ -15,12 +25,13 @@ from ..builders import GIB, MIB, policy, refusal
 HOUR = 3600
 
 
-def words(code):
-    return Message.make("shell", "execute_request", {"code": code}, session="page").command
+def cell(code):
+    return Message.make("shell", "execute_request", {"code": code, "allow_stdin": True}, session="page")
 
 
 def parsed(code):
-    return parse_command(words(code)[1:])
+    [command] = parse_commands(cell(code).commands)
+    return command
 
 
 @pytest.mark.parametrize(
@@ -38,15 +49,47 @@ def parsed(code):
         ("%kernel idle 12h", SetIdle(12 * HOUR)),
         ("%kernel idle = 1 hour 30 min", SetIdle(1.5 * HOUR)),
         ("%kernel idle never", SetIdle(0)),
+        ("%kernel idle 0", SetIdle(0)),
+        ("%kernel sleep --force", Sleep(force=True)),
+        ("%kernel sleep Force", Sleep(force=True)),
+        ("%kernel restore", Restore()),
+        ("%kernel  # " + "why " * 500, Show()),
     ],
 )
 def test_spellings(code, command):
     assert parsed(code) == command
 
 
-@pytest.mark.parametrize("code", ["%kernel\nx = 1", "x = 1\n%kernel", "%kernels", "%%kernel", "'%kernel'", "kernel"])
-def test_any_other_cell_goes_to_the_kernel(code):
-    assert words(code) == []
+@pytest.mark.parametrize(
+    "code",
+    [
+        *("%kernels", "%%kernel", "'%kernel'", "kernel", "# %kernel sleep", "x = 7 %kernel"),
+        'notes = """\n%kernel sleep\n"""',
+        "text <- 'one\n%kernel sleep\ntwo'",
+        "rest = (size\n%kernel\n)",
+        "rest = size \\\n%kernel",
+        "%%writefile notes.txt\n%kernel sleep",
+    ],
+)
+def test_any_other_cell_goes_to_the_kernel_as_it_is(code):
+    assert cell(code).commands == []
+
+
+@pytest.mark.parametrize(
+    ("code", "commands", "rest"),
+    [
+        ("%kernel memory 2Gi\nx = 1", [SetMemory(2 * GIB)], "\nx = 1"),
+        ("# it's large\n%kernel memory 2Gi\n# done", [SetMemory(2 * GIB)], None),
+        ("%kernel memory 2Gi\r\n%kernel idle 1h\r\n", [SetMemory(2 * GIB), SetIdle(HOUR)], None),
+        ("!echo it's\nimport os\n%kernel memory 2Gi\nf()", [SetMemory(2 * GIB)], "!echo it's\nimport os\n\nf()"),
+        ("%kernel\nx = '" + "a" * 10**5 + "'", [Show()], "\nx = '" + "a" * 10**5 + "'"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_commands_share_a_cell_with_code_whose_lines_keep_their_numbers(code, commands, rest):
+    left = cell(code).without_commands()
+    assert parse_commands(cell(code).commands) == commands
+    assert (left and left.content) == (rest and {"code": rest, "allow_stdin": True})
 
 
 @pytest.mark.parametrize(
@@ -59,6 +102,12 @@ def test_any_other_cell_goes_to_the_kernel(code):
         ("%kernel memory -1Gi", "%kernel memory: '-1Gi'"),
         ("%kernel idle soon", "%kernel idle: 'soon'"),
         ("%kernel sleep 2h", "`%kernel idle 2h`"),
+        ("%kernel idle 5", "has no unit"),
+        ("%kernel idle 0.0001s", "less than a second"),
+        ("%kernel memory " + "9" * 300, "has 307 characters"),
+        ("%kernel\n" * 17, "17 %kernel lines"),
+        ("x = 1\n%kernel sleep", "cannot follow code"),
+        ("if large:\n    %kernel memory 4Gi", "cannot follow code"),
     ],
 )
 def test_a_mistake_is_named(code, message):
@@ -68,7 +117,7 @@ def test_a_mistake_is_named(code, message):
 @given(st.sampled_from(["", "memory", "idle", "sleep"]), st.text(max_size=30))
 def test_any_text_gives_a_command_or_a_printable_refusal(name, text):
     try:
-        assert isinstance(parse_command([name, *text.split()]), Show | Sleep | SetMemory | SetIdle)
+        assert isinstance(parse_command(f"{name} {text}"), Show | Sleep | SetMemory | SetIdle)
     except Refusal as refused:
         assert str(refused).isprintable()
 

@@ -1,7 +1,18 @@
+from dataclasses import replace
+
 import pytest
 
-from eg_proxies.kernel.states import TRANSITIONS, IllegalTransitionError, StateMachine
+from eg_proxies.kernel.states import IllegalTransitionError, StateMachine
 from eg_proxies.sessions.record import KernelRecord, State
+
+ALLOWED = """
+    queued>starting queued>stopping queued>failed queued>ended
+    starting>running starting>stopping starting>failed starting>ended
+    running>stopping
+    stopping>queued stopping>suspended stopping>failed stopping>ended
+    suspended>queued suspended>failed suspended>ended
+    failed>queued failed>suspended failed>failed failed>ended
+"""
 
 
 def machine(state, moves):
@@ -10,18 +21,18 @@ def machine(state, moves):
 
 @pytest.mark.parametrize("before", State)
 @pytest.mark.parametrize("after", State)
-def test_a_transition_happens_only_if_the_table_has_it(before, after):
+def test_only_these_transitions_happen(before, after):
     kernel = machine(before, moves := [])
-    if after in TRANSITIONS[before]:
-        kernel.move(after, pod_name="new")
-        assert [(record.state, record.pod_name, record.failure) for record in moves] == [(after, "new", "")]
+    if f"{before.value}>{after.value}" in ALLOWED.split():
+        kernel.move(after, replace(kernel.record, pod_name="new"))
+        failure = "earlier" if after is State.FAILED else ""
+        assert [(record.state, record.pod_name, record.failure) for record in moves] == [(after, "new", failure)]
     else:
         with pytest.raises(IllegalTransitionError):
             kernel.move(after)
         assert (kernel.record.state, moves) == (before, [])
 
 
-def test_a_pod_is_always_stopped_before_anything_else_and_an_ended_kernel_stays_so():
-    assert TRANSITIONS[State.RUNNING] == {State.STOPPING}
+def test_an_ended_kernel_follows_nobody():
     with pytest.raises(IllegalTransitionError):
         machine(State.ENDED, []).follow(KernelRecord(State.RUNNING))

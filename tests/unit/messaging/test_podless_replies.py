@@ -1,7 +1,7 @@
 import pytest
 
 from eg_proxies.messaging.message import Message
-from eg_proxies.messaging.podless_replies import reply_content, reply_kind
+from eg_proxies.messaging.synthetic_replies import reply_content
 
 INFO = {"language_info": {"name": "R"}}
 
@@ -20,7 +20,6 @@ INFO = {"language_info": {"name": "R"}}
 )
 def test_every_request_to_a_kernel_with_no_pod_gets_its_reply(kind, content, expected):
     request = Message.make("shell", f"{kind}_request", content)
-    assert reply_kind(request) == f"{kind}_reply"
     assert reply_content(request, INFO, asleep=True).items() >= expected.items()
 
 

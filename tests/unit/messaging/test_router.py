@@ -12,9 +12,12 @@ from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging import notices, wire
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.message import Message
-from eg_proxies.messaging.notices import Notice
+from eg_proxies.messaging.notices import Outlook
 from eg_proxies.messaging.router import MessageRouter, Mode
 from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.news import News, with_news
+from eg_proxies.model.notice import Code, Notice
+from eg_proxies.model.tasks import Tasks
 
 from ..builders import MIB
 
@@ -68,7 +71,7 @@ class Pod:
     def __init__(self, router):
         self.got = []
         self.connection = KernelConnection(lambda address, on_message: self, {})
-        router.attach(self.connection)
+        self.control = router.attach(self.connection, {})
         router.set_mode(Mode.FORWARD)
 
     def send(self, message):
@@ -92,13 +95,28 @@ class Pod:
         self.say(request, "status", execution_state="idle")
 
 
-def setting(clock=lambda: 0, reads=True, **limits):
-    router = MessageRouter(LOG, clock, MessageLimits(**limits), True, lambda why: Notice(why.message), lambda: None)
+class Router(MessageRouter):
+    """With the part of a kernel that keeps the news."""
+
+    news = ()
+
+    def set_mode(self, mode):
+        self.update(mode, self.news)
+
+
+def describe(news, outlook):
+    return Notice(Code.STATE_LOST, " ".join(each.termination.message for each in news), "Died")
+
+
+def setting(clock=None, reads=True, **limits):
+    clock = clock or asyncio.get_running_loop().time
+    router = Router(LOG, clock, Tasks(LOG), MessageLimits(**limits), describe, lambda: None)
     return router, Pod(router), Page(router, reads=reads)
 
 
-def lose_pod(router, termination=DIED):
-    router.detach(termination, Notice(termination.message, "Died"))
+def lose_pod(router, termination=DIED, stops_cell=False):
+    router.news = with_news(router.news, News(termination, stops_cell=stops_cell))
+    router.detach(router.news, Outlook.WAITING)
     router.set_mode(Mode.ANSWER)
 
 
@@ -110,9 +128,9 @@ async def test_a_silent_cell_is_busy_through_a_reload_and_a_closed_browser():
     pod.begin(cell := page.send())
     pod.finish(page.send("kernel_info_request", "control"))
     router.leave(page)
-    assert router.busy
+    assert router.demand.busy
     pod.finish(cell)
-    assert not router.busy
+    assert not router.demand.busy
 
 
 @pytest.mark.parametrize(
@@ -131,16 +149,16 @@ async def test_what_counts_as_activity(kind, content, counts):
     now = 1000
     pod.begin(request := page.send(kind, **content))
     pod.say(request, "status", execution_state="idle")
-    assert router.activity.last_active == 1000 * counts
+    assert router.demand.last_active == 1000 * counts
 
 
 async def test_waiting_for_input_is_idle_and_the_prompt_is_closed_with_the_pod():
     router, pod, page = setting()
     pod.begin(cell := page.send())
     pod.say(cell, "input_request", "stdin")
-    assert not router.busy
+    assert not router.demand.busy
     page.send("input_reply", "stdin")
-    assert router.busy
+    assert router.demand.busy
     pod.say(cell, "stream", text="a result")
     pod.say(cell, "input_request", "stdin")
     lose_pod(router)
@@ -156,7 +174,7 @@ async def test_a_prompt_that_overtakes_an_earlier_cells_statuses_stays_open():
     pod.begin(first)
     pod.finish(first)
     pod.begin(second)
-    assert not router.busy
+    assert not router.demand.busy
 
 
 async def test_a_prompt_that_comes_after_its_cell_has_ended_does_not_hide_the_next_cell():
@@ -164,16 +182,16 @@ async def test_a_prompt_that_comes_after_its_cell_has_ended_does_not_hide_the_ne
     pod.finish(ended := page.send())
     pod.say(ended, "input_request", "stdin")
     pod.begin(page.send())
-    assert router.busy
+    assert router.demand.busy
 
 
 @pytest.mark.parametrize("kind", ["execute_request", "comm_msg"])
 async def test_a_cell_with_no_reply_or_a_widgets_callback_is_busy_until_it_goes_idle(kind):
     router, pod, page = setting()
     pod.begin(request := page.send(kind))
-    assert router.busy
+    assert router.demand.busy
     pod.say(request, "status", execution_state="idle")
-    assert not router.busy
+    assert not router.demand.busy
 
 
 @pytest.mark.parametrize("odd", [{"header": {"msg_id": None}}, {"channel": "stdin"}, {"channel": "control"}, {}])
@@ -181,16 +199,7 @@ async def test_a_later_reply_settles_a_cell_that_the_kernel_ignored(odd):
     router, pod, page = setting()
     page.send(**odd)
     pod.finish(page.send())
-    assert not router.busy
-
-
-async def test_a_cell_that_an_earlier_gateway_sent_gets_a_reply_when_it_ends():
-    router, pod, page = setting()
-    router.activity.presumed_busy = True
-    inherited, own = Message.make("shell", "execute_request", {}), page.send()
-    pod.say(inherited, "status", execution_state="idle")
-    pod.finish(own)
-    assert [reply.parent_id for reply in await page.received("execute_reply")] == [inherited.id, own.id]
+    assert not router.demand.busy
 
 
 # Notices
@@ -205,7 +214,7 @@ async def test_each_page_is_told_once_at_its_own_next_visible_cell():
     assert (await page.text(silent), await page.text(running)) == ([], ["It died."])
 
     probe, cells = console.send(silent=True), [page.send(), console.send(), console.send()]
-    assert router.wants_pod
+    assert router.demand.wants_pod
     Pod(router)
     assert [await page.text(cell) for cell in (probe, *cells)] == [[], [], ["It died.\n"], []]
 
@@ -240,9 +249,9 @@ async def test_a_warning_to_a_running_cell_is_shown_again_if_the_cell_erases_it(
     router, _, page = setting()
     lose_pod(router)
     cell, pod = page.send(), Pod(router)
-    router.tell_running_cell(Notice("erased"))
+    router.tell_running_cell(Notice(Code.MEMORY_WARNING, "erased"))
     pod.say(cell, "clear_output")
-    router.tell_running_cell(Notice("kept"))
+    router.tell_running_cell(Notice(Code.MEMORY_WARNING, "kept"))
     pod.finish(cell)
     assert await page.text(cell) == ["It died.\n", "erased\n", "kept\n", "It died.\n", "erased\n"]
 
@@ -259,15 +268,14 @@ async def test_an_output_widget_clears_only_itself_and_not_the_notice(order, tim
     assert await page.text(cell) == ["It died.\n"] * times
 
 
-async def test_the_banner_is_rewritten_in_place_and_then_removed():
-    router, pod, page = setting()
+async def test_the_banner_is_rewritten_in_place_with_its_time_and_then_removed():
+    router, pod, page = setting(lambda: 90_000)
     pod.finish(cell := page.send())
     for text in ("soon", "soon", "asleep", "", "not shown"):
-        router.banner.set_text(text)
-        if text == "soon":
-            router.banner.show()
+        router.show_banner(Notice(Code.ASLEEP, text) if text else None, unasked=text == "soon")
     messages = await page.received("display_data", "update_display_data")
-    assert [each.field("data").get("text/plain") for each in messages] == ["soon", "asleep", None]
+    shown = [each.field("data").get("text/plain") for each in messages]
+    assert shown == ["As of 01:00 UTC on 1970-01-02: soon", "As of 01:00 UTC on 1970-01-02: asleep", None]
     assert (messages[0].parent_id, len({each.field("transient")["display_id"] for each in messages})) == (cell.id, 1)
 
 
@@ -295,11 +303,12 @@ async def test_the_next_pod_is_given_the_debuggers_breakpoints_under_its_own_pat
     debug("setBreakpoints", source={"path": "/old/a.py"}, breakpoints=[{"line": 1}])
     lose_pod(router)
     [info] = await page.received("debug_reply", under=page.send("debug_request", "control", command="debugInfo"))
-    assert (info.field("body")["isStarted"], router.wants_pod) == (True, False)
+    assert (info.field("body")["isStarted"], router.demand.wants_pod) == (True, False)
 
     pod = Pod(router)
     pod.send = lambda request: (pod.got.append(request), pod.finish(request, body={"tmpFilePrefix": "/new/"}))
-    await router.debugger.replay(pod.connection)
+    pod.control.greet_new_pod()
+    await router.changes.until(lambda: pod.control.ready, 5)
     commands = [each.field("command") for each in pod.got]
     assert commands == ["debugInfo", "initialize", "attach", "dumpCell", "setBreakpoints", "configurationDone"]
     assert pod.got[4].field("arguments") == {"source": {"path": "/new/a.py"}, "breakpoints": [{"line": 1}]}
@@ -318,7 +327,7 @@ async def test_cells_past_the_limit_are_refused_and_an_interrupt_frees_the_room(
     for _ in range(2):
         cells = [page.send(code="x" * MIB) for _ in range(4)]
         assert [await page.text(cell) for cell in cells] == [[], [], [], [notices.TOO_MUCH_WAITING.text]]
-        router.fail_held_cells(notices.INTERRUPTED)
+        router.interrupt()
     assert len(await page.received("execute_reply")) == 8
 
 
@@ -333,7 +342,7 @@ async def test_requests_that_are_never_answered_are_kept_small_and_only_the_newe
     router, _, page = setting(max_waiting_messages=5)
     for _ in range(20):
         page.send("ignored_request", bulk="x" * MIB, command="y" * MIB)
-    kept = router.sent.unfinished()
+    kept = router._traffic.sent.unfinished()
     assert (len(kept), max(len(repr(each)) for each in kept) < 1000) == (5, True)
 
 
@@ -365,13 +374,6 @@ async def test_a_long_queue_is_released_in_slices_and_in_order():
     sent.append(page.send())
     await page.received()
     assert pod.got == sent
-
-
-async def test_an_output_that_is_too_large_is_replaced_by_a_line():
-    _, pod, page = setting(max_output_size=MIB)
-    pod.say(cell := page.send(), "stream", text="x" * 2 * MIB)
-    [line] = await page.text(cell)
-    assert line.startswith("An output of 2.0Mi was dropped, because the most for one is 1Mi (max_output_size)")
 
 
 async def test_a_page_that_stops_reading_loses_output_with_a_word_and_holds_up_nobody():
@@ -411,7 +413,7 @@ async def test_what_fits_is_kept_for_a_closed_websocket_and_is_replayed_in_batch
 
 async def test_websockets_past_the_limit_have_no_room_unless_they_replace_one():
     router, _, _ = setting(max_connections=1)
-    assert (router.clients.has_room_for("page"), router.clients.has_room_for("another")) == (True, False)
+    assert (router.has_room_for("page"), router.has_room_for("another")) == (True, False)
 
 
 @pytest.mark.parametrize("kind", ["comm_open", "complete_request", "debug_request"])
@@ -466,7 +468,7 @@ async def test_a_cell_that_cannot_be_sent_is_ended_and_the_next_is_sent(mode, mo
     router.set_mode(Mode.FORWARD)
     pod.finish(sent)
     assert (await page.text(failed), logged.call_count) == ([notices.NOT_SENT.text], 1)
-    assert (pod.send.call_count, len(await page.received("execute_reply")), router.busy) == (2, 2, False)
+    assert (pod.send.call_count, len(await page.received("execute_reply")), router.demand.busy) == (2, 2, False)
 
 
 @pytest.mark.parametrize(("goes_idle", "silent", "lines"), [(True, False, 0), (False, False, 1), (False, True, 0)])
@@ -476,13 +478,6 @@ async def test_a_cell_that_exits_and_never_goes_idle_is_told_that_output_may_be_
     pod.say(cell, "execute_reply", "shell", payload=[{"source": "ask_exit"}])
     if goes_idle:
         pod.say(cell, "status", execution_state="idle")
-    assert (router.asked_to_exit, router.exiting_cell is None) == (True, goes_idle)
-    router.detach(notices.ASKED_TO_EXIT, None)
-    assert await page.text(cell) == [notices.OUTPUT_CUT_SHORT.text + "\n"] * lines
-
-
-async def test_a_kernels_message_of_too_many_parts_is_replaced_by_a_line():
-    _, pod, page = setting()
-    made = Message.make("iopub", "comm_msg", {}, page.send().header)
-    pod.connection.on_message(Message.read("iopub", made.frames + [b""] * wire.MAX_PARTS))
-    assert [each.kind for each in await page.received("comm_msg", "stream")] == ["stream"]
+    assert (router.demand.asked_to_exit, router.demand.exiting_cell is None) == (True, goes_idle)
+    lose_pod(router, notices.ASKED_TO_EXIT)
+    assert (await page.text(cell)).count(notices.OUTPUT_CUT_SHORT.text + "\n") == lines

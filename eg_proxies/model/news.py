@@ -1,0 +1,84 @@
+"""What a kernel's pages have to be told, and how far each has heard.
+
+The kernel's record holds a short numbered list of news, to which only the replica whose turn it is adds. Each page has
+a cursor into that list, which any replica may move forward. So a page hears of a loss once, whichever gateway it is on,
+and however many pods have come and gone since its last cell.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+
+from eg_proxies.model.causes import Cause, Termination
+from eg_proxies.model.variables import Variables
+
+MAX_NEWS = 8
+MAX_PAGES = 32
+
+
+class Loss(IntEnum):
+    """How much of a kernel's state went with its pod."""
+
+    NONE = 0
+    SOME = 1
+    ALL = 2
+
+
+def loss_of(variables: Variables | None) -> Loss:
+    if variables is None or variables.failure:
+        return Loss.ALL
+    return Loss.SOME if variables.left_out or variables.shortfall or variables.cell_was_interrupted else Loss.NONE
+
+
+@dataclass(frozen=True, slots=True)
+class News:
+    """A pod that has ended, a restore, or a launch that has failed."""
+
+    termination: Termination
+    variables: Variables | None = None  # None if there was no attempt to save them
+    stops_cell: bool = False  # work was lost, so a page that has not heard of it must not run its next cell
+    memory_limit: int | None = None  # of that pod
+    number: int = 0
+
+    @property
+    def weight(self) -> tuple[bool, Loss, bool]:
+        """How much it matters that a page hears of it."""
+        cause = self.termination.cause
+        loss = Loss.NONE if cause is Cause.LAUNCH_FAILED and not self.stops_cell else loss_of(self.variables)
+        return self.stops_cell, loss, cause is Cause.OPERATOR
+
+
+def latest_number(news: Sequence[News]) -> int:
+    return news[-1].number if news else 0
+
+
+def with_news(news: tuple[News, ...], item: News) -> tuple[News, ...]:
+    """Add an item. After a restart, nobody needs to hear of what came before."""
+    item = replace(item, number=latest_number(news) + 1)
+    items = [item] if item.termination.cause is Cause.RESTARTED else [*news, item]
+    if len(items) > MAX_NEWS:
+        # Whoever has yet to hear of an item also hears of the later ones, so one of those may stand in for it.
+        covered = [
+            each for at, each in enumerate(items) if any(later.weight >= each.weight for later in items[at + 1 :])
+        ]
+        items.remove(min(covered or items[:-1], key=lambda each: each.weight))
+    return tuple(items)
+
+
+@dataclass(frozen=True, slots=True)
+class Heard:
+    """The number of the last news that each page has heard. A page that is new begins at `by_any`."""
+
+    by_any: int = 0
+    by_page: Mapping[str, int] = field(default_factory=dict)
+
+    def by(self, page: str) -> int:
+        return self.by_page.get(page, self.by_any)
+
+    def merged(self, other: "Heard") -> "Heard":
+        pages = dict(self.by_page)
+        for page, number in other.by_page.items():
+            if number > pages.get(page, -1):
+                pages.pop(page, None)
+                pages[page] = number
+        return Heard(max(self.by_any, other.by_any), dict(list(pages.items())[-MAX_PAGES:]))
