@@ -160,7 +160,7 @@ class KernelSettings:
     idle_action: str = _setting(
         one_of("shutdown", "suspend"),
         "suspend",
-        "What a cull does, the gateway's own included. `suspend` deletes the pod and keeps the kernel for its next cell.",
+        "What a cull does. `suspend` deletes the pod and keeps the kernel for its next cell.",
     )
     suspend_timeout: float = _setting(DURATION, 30 * 86400, "How long a kernel with no pod is kept.")
     max_unsaved_idle: float | None = _setting(
