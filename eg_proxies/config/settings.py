@@ -41,13 +41,15 @@ class AccessSettings:
 class MessageLimits:
     """What one kernel or one client can make the gateway hold. Only the operator sets these, and 0 is no bound."""
 
-    max_output_size: int = _setting(SIZE, 128 * MIB, "The largest single output that is passed on to notebooks.")
+    max_output_size: int = _setting(SIZE, 128 * MIB, "The largest single output or reply that notebooks get.")
     max_output_backlog: int = _setting(
         SIZE, 128 * MIB, "How much output may wait for one websocket that reads more slowly than the kernel writes."
     )
     max_offline_output: int = _setting(
         SIZE, 64 * MIB, "How much output is kept for a kernel's last websocket after it has closed."
     )
+    max_offline_total: int = _setting(SIZE, 256 * MIB, "How much is kept for all closed websockets together.")
+    offline_output_timeout: float = _setting(DURATION, 24 * 3600, "How long output is kept for a closed websocket.")
     max_message_size: int | None = _setting(
         SIZE,
         None,

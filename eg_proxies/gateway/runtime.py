@@ -76,7 +76,7 @@ class Runtime:
             admission=Admission(),
             breaker=Breaker(self.clock, self.metrics.breaker_trips.inc),
             callbacks=self.responses,
-            connect=partial(ZmqTransport, log),
+            connect=partial(ZmqTransport, log, operator.limits.max_output_size),
             cluster_role=k8s.kernel_cluster_role,
         )
         namespace = k8s.enterprise_gateway_namespace

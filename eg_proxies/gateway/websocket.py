@@ -61,6 +61,8 @@ class _KernelWebsocket(ZMQChannelsHandler):
         self.ws_connection.make_room()
         self.set_nodelay(True)  # or each cell's last messages wait 40 ms for an acknowledgement
         self._protocol, self._joined = self.selected_subprotocol, True
+        user_agent, session = self.request.headers.get("User-Agent", ""), self.get_argument("session_id", "")
+        self._reader = wire.Reader.of(self._protocol, user_agent, names_session=bool(session))
         # JupyterLab connects twice under one session id. The stock handler may wait for ever for the first.
         stale, self._open_sessions[self.key] = self._open_sessions.get(self.key), self
         self.router.join(self)
@@ -109,8 +111,11 @@ class _KernelWebsocket(ZMQChannelsHandler):
     def write_batch(self, messages: list[Message]) -> "asyncio.Future[None]":
         """Straight to the socket's stream, which holds on to a large part and does not copy it."""
         stream = self.ws_connection.stream
-        parts = (part for message in messages for part in wire.encode(self._filtered(message), self._protocol))
+        fitted = [each for message in messages for each in self._reader.fit(self._filtered(message))]
+        parts = (part for message in fitted for part in wire.encode(message, self._protocol))
         written: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if not fitted:
+            written.set_result(None)
         try:
             for is_large, run in groupby(parts, lambda part: len(part) >= wire.LARGE):
                 for part in run if is_large else [b"".join(run)]:

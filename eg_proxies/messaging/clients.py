@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from eg_proxies.config.settings import MessageLimits
 from eg_proxies.messaging.message import Message
-from eg_proxies.messaging.notices import Notice
 from eg_proxies.messaging.outbox import Client, Outbox
+from eg_proxies.model.notice import Notice
 from eg_proxies.model.types import Clock, Json
 
 

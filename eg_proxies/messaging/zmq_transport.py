@@ -1,6 +1,9 @@
 """The sockets to one pod: ZMQ for its kernel's channels, and TCP for its launcher's signals.
 
-Each socket gets a short turn on the event loop, so a kernel that floods its output cannot stall the others.
+Each socket gets a short turn on the event loop, so a kernel that floods its output cannot stall the others. On every
+channel, a message above `max_output_size` is replaced by a line. ZMQ would first receive it whole, and bounds its
+queues by count alone. So it is told to hang up at a frame far above that size, and a socket that has carried one large
+message queues few from then on. `losses.py` makes up for what a hang-up or the kernel's own queue loses.
 """
 
 import asyncio
@@ -8,11 +11,12 @@ import codecs
 import hmac
 import json
 import resource
+import socket as tcp
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache
 from logging import Logger
 
@@ -20,9 +24,10 @@ import zmq
 from jupyter_client.session import DELIM, Session
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
+from eg_proxies.messaging import output_notices
+from eg_proxies.messaging.losses import LossWatch
 from eg_proxies.messaging.message import Frame, Message
 from eg_proxies.messaging.shell_nudge import ShellNudge
-from eg_proxies.messaging.tcp_stream import TcpStream
 from eg_proxies.messaging.wire import MAX_PARTS
 from eg_proxies.model.tasks import log_unexpected, within
 from eg_proxies.model.types import Json
@@ -33,12 +38,14 @@ PROBE_TIMEOUT = 5.0
 STDIN_WAIT = 3.0
 TURN = 0.002  # seconds that one socket may keep the event loop
 LARGE = 2**20  # a frame of this size is not copied, and its signature is checked in a thread
-# ZMQ bounds its own queues by count and not by size, so they are kept short. A longer one would let a kernel's
-# large outputs exhaust the gateway's memory. The price is that a kernel's own socket drops a flood sooner.
 SEND_QUEUE, RECEIVE_QUEUE = 8, 32
+# The short queue more than doubles the cost of a flood of small messages, so a socket gets it only when it has to.
+SHORT_QUEUE, SHORT_QUEUE_FROM = 2, 2**23
+LEAST_HANG_UP = 2**28  # a hang-up loses the messages behind it too, so it is kept for sizes that are a danger
+CLOSE_AFTER = 1.0  # by when no reader is left to take a stream's descriptor for that of a later socket
 LAST_MESSAGES = 1000
 PARTS_AT_ONCE = 16
-PARTS_KEPT = 2 * MAX_PARTS  # enough for the router to see that a message has too many, and to say so
+PARTS_KEPT = 2 * MAX_PARTS  # enough to see that a message has too many
 
 _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 
@@ -53,6 +60,41 @@ def _context() -> "zmq.Context[zmq.Socket[bytes]]":
     return context
 
 
+class TcpStream:
+    """A plain connection to a pod, which reads straight into the caller's memory."""
+
+    def __init__(self, connection: tcp.socket) -> None:
+        self._connection = connection
+        self._loop = asyncio.get_running_loop()
+
+    @classmethod
+    async def open(cls, ip: str, port: int) -> "TcpStream":
+        connection = tcp.socket(tcp.AF_INET6 if ":" in ip else tcp.AF_INET)
+        try:
+            connection.setblocking(False)
+            connection.setsockopt(tcp.IPPROTO_TCP, tcp.TCP_NODELAY, 1)
+            await asyncio.get_running_loop().sock_connect(connection, (ip, port))
+        except BaseException:
+            connection.close()
+            raise
+        return cls(connection)
+
+    async def send(self, data: bytes | bytearray | memoryview) -> None:
+        await self._loop.sock_sendall(self._connection, data)
+
+    async def fill(self, target: memoryview) -> None:
+        while target:
+            if not (count := await self._loop.sock_recv_into(self._connection, target)):
+                raise ConnectionResetError("the kernel has closed the connection")
+            target = target[count:]
+
+    def close(self) -> None:
+        """An object store's library may still be reading for an upload that was cancelled, and has to be woken."""
+        with suppress(OSError):
+            self._connection.shutdown(tcp.SHUT_RDWR)
+        self._loop.call_later(CLOSE_AFTER, self._connection.close)
+
+
 class _Channel:
     def __init__(self, name: str, socket: "zmq.Socket[bytes]") -> None:
         self.name = name
@@ -61,13 +103,17 @@ class _Channel:
         self.parts: list[Frame] = []  # of the message that is being read
         self.scheduled = False
         self.checking: asyncio.Future[None] | None = None  # of a large message, which later ones must not overtake
+        self.monitor: zmq.Socket[bytes] | None = None  # which gets a message when the connection breaks
+        self.is_broken = self.carries_large = False
 
 
 class ZmqTransport:
     """`address` is a Jupyter connection file's content, with the launcher's `comm_port`."""
 
-    def __init__(self, log: Logger, address: Json, on_message: Callable[[Message], None]) -> None:
+    def __init__(self, log: Logger, max_size: int, address: Json, on_message: Callable[[Message], None]) -> None:
         self._log = log
+        self._max_size = max_size  # 0 is no bound
+        self._max_frame = max(2 * max_size, LEAST_HANG_UP) if max_size else 0
         self._address = address
         self._on_message = on_message
         self._loop = asyncio.get_event_loop()
@@ -78,7 +124,9 @@ class ZmqTransport:
         self._takes_cells = False
         self._warned = False
         # A kernel would send our replies to the newer of two sockets with one identity.
-        self._nudge = ShellNudge(lambda: self._connect("shell", uuid.uuid4().hex.encode()))
+        self._nudge = ShellNudge(lambda: self._connect("shell", uuid.uuid4().hex.encode()), self.send)
+        self._losses = LossWatch(self, self._pass_on, self._max_frame)
+        self._is_watched = False
         self.unsent_count = self.unsent_size = 0
         self._channel("iopub")
 
@@ -91,6 +139,7 @@ class ZmqTransport:
         channel.unsent.append(message)
         self.unsent_count += 1
         self.unsent_size += message.size
+        self._losses.sent(message)
         self._schedule(channel)
 
     async def signal(self, number: int) -> None:
@@ -133,19 +182,65 @@ class ZmqTransport:
         if self._stdin_wait:
             self._stdin_wait.cancel()
         self._nudge.close()
+        self._losses.close()
         while self._channels:
-            _, channel = self._channels.popitem()
-            if channel.checking:
-                channel.checking.cancel()
-            self._loop.remove_reader(channel.socket.fileno())
-            channel.socket.close(linger=0)
+            self._close(self._channels.popitem()[1])
+
+    # What the watch for losses calls
+
+    def reopen(self, channel: str) -> None:
+        """ZMQ never connects again once it has hung up."""
+        old = self._channels.pop(channel)
+        self._close(old)
+        self._channel(channel).unsent = old.unsent
+        self._losses.broke(channel)
+
+    def watch(self, *, on: bool) -> None:
+        self._is_watched = on
+        for channel in self._channels.values():
+            if on:
+                self._monitor(channel)
+            else:
+                self._unmonitor(channel)
 
     def _channel(self, name: str) -> _Channel:
         if name not in self._channels:
             channel = self._channels[name] = _Channel(name, self._connect(name, self._identity))
             self._loop.add_reader(channel.socket.fileno(), self._signalled, channel)
             self._schedule(channel)
+            if self._is_watched:
+                self._monitor(channel)
         return self._channels[name]
+
+    def _close(self, channel: _Channel) -> None:
+        if channel.checking:
+            channel.checking.cancel()
+        self._unmonitor(channel)
+        self._loop.remove_reader(channel.socket.fileno())
+        channel.socket.close(linger=0)
+
+    def _monitor(self, channel: _Channel) -> None:
+        """The reader comes first, because ZMQ's one thread would block on an event that has nowhere to go."""
+        with suppress(zmq.ZMQError):  # with no file left for it, messages must still pass
+            address = f"inproc://{uuid.uuid4().hex}"
+            channel.monitor = _context().socket(zmq.PAIR)
+            channel.monitor.connect(address)
+            channel.socket.monitor(address, zmq.EVENT_DISCONNECTED)
+            self._loop.add_reader(channel.monitor.fileno(), self._check_monitor, channel)
+            self._check_monitor(channel)  # ZMQ signals only what comes after a look
+
+    def _check_monitor(self, channel: _Channel) -> None:
+        if channel.monitor and int(channel.monitor.events) & _READABLE:
+            channel.is_broken = True
+            self._schedule(channel)
+
+    def _unmonitor(self, channel: _Channel) -> None:
+        if channel.monitor:
+            self._check_monitor(channel)
+            channel.socket.monitor(None, 0)
+            self._loop.remove_reader(channel.monitor.fileno())
+            channel.monitor.close(linger=0)
+            channel.monitor = None
 
     def _connect(self, name: str, identity: bytes) -> "zmq.Socket[bytes]":
         socket = _context().socket(zmq.SUB if name == "iopub" else zmq.DEALER)
@@ -153,6 +248,7 @@ class ZmqTransport:
         socket.immediate = name == "stdin"  # so that it is writable only once it is connected
         socket.reconnect_ivl = 20  # a launcher reports its ports before the kernel binds them
         socket.sndhwm, socket.rcvhwm = SEND_QUEUE, RECEIVE_QUEUE
+        socket.maxmsgsize = self._max_frame or -1
         host = self._address["ip"]
         if ":" in host:
             socket.ipv6, host = True, f"[{host}]"
@@ -183,10 +279,13 @@ class ZmqTransport:
             events = int(channel.socket.getsockopt(zmq.EVENTS))
             if events & _WRITABLE and channel.name == "stdin" and not self._takes_cells:
                 self._take_cells()
-            if events & _WRITABLE and channel.unsent and (self._takes_cells or not channel.unsent[0].is_cell):
+            can_write = events & _WRITABLE and channel.unsent and not channel.is_broken
+            if can_write and (self._takes_cells or not channel.unsent[0].is_cell):
                 self._write(channel)
             elif events & _READABLE and not channel.checking:
                 self._receive(channel)
+            elif channel.is_broken and not channel.checking:  # and all that came before the break has been read
+                self.reopen(channel.name)
             else:
                 return
             if time.monotonic() > ends:
@@ -200,6 +299,9 @@ class ZmqTransport:
         channel.socket.send_multipart([DELIM, self._signer.sign(message.frames[:4]), *message.frames], zmq.NOBLOCK)
 
     def _receive(self, channel: _Channel) -> None:
+        if channel.carries_large and channel.socket.rcvhwm != SHORT_QUEUE:
+            # ZMQ stalls if this is lowered with no message left to read, or if it is ever raised again.
+            channel.socket.rcvhwm = SHORT_QUEUE
         parts = channel.parts
         for _ in range(PARTS_AT_ONCE):
             frame = channel.socket.recv(zmq.NOBLOCK, copy=False)
@@ -210,7 +312,9 @@ class ZmqTransport:
         else:
             return  # the socket stays readable until the message's last part
         channel.parts = []
-        if max(map(len, parts)) < LARGE:
+        size = sum(map(len, parts))
+        channel.carries_large |= size >= SHORT_QUEUE_FROM
+        if size < LARGE:
             self._deliver(channel, self._verified(parts))
         else:
             channel.checking = asyncio.ensure_future(self._receive_large(channel, parts))
@@ -240,8 +344,21 @@ class ZmqTransport:
                 self._log.warning("eg-proxies ignores a message from the kernel at %s: %s.", self._address["ip"], error)
             self._warned = True
             return
+        if len(frames) > MAX_PARTS:
+            messages = output_notices.stand_in(message, output_notices.too_many_parts(MAX_PARTS))
+        elif 0 < self._max_size < message.size:
+            messages = output_notices.stand_in(message, output_notices.too_large(message.size, self._max_size))
+        else:
+            messages = [message]
+        for each in messages:
+            self._pass_on(each, is_news=True)
+
+    def _pass_on(self, message: Message, *, is_news: bool = False) -> None:
+        """`is_news` is false for what the watch for losses has made up."""
         try:
-            self._nudge.from_kernel(message)
+            if is_news:
+                self._nudge.from_kernel(message)
+                self._losses.received(message)
             self._on_message(message)
         except Exception as error:  # it would stall the socket, for every notebook
             log_unexpected(self._log, "routing a kernel's message", error)

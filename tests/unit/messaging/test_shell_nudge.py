@@ -13,8 +13,8 @@ from eg_proxies.messaging.shell_nudge import OPEN_FOR, ShellNudge
 REPLY = Message.make("shell", "execute_reply", {})
 
 
-def greeted(connect, features=("kernel subshells", "debugger")):
-    nudge = ShellNudge(connect)
+def greeted(connect, features=("kernel subshells", "debugger"), send=lambda _: None):
+    nudge = ShellNudge(connect, send)
     nudge.from_kernel(Message.make("control", "kernel_info_reply", {"supported_features": features}))
     return nudge
 
@@ -47,3 +47,16 @@ async def test_a_socket_that_cannot_be_had_is_tried_again_at_the_next_reply():
     nudge.from_kernel(REPLY)
     nudge.close()
     assert socket.close.call_count == 1
+
+
+@pytest.mark.parametrize(
+    ("version", "nudges"), [("7.0.0a1", 1), ("7.3.9", 1), (None, 1), ("7.4.0", 0), ("7.10.0", 0), ("10.0.0", 0)]
+)
+async def test_a_kernel_is_asked_once_for_its_version_and_is_left_alone_if_that_is_mended(version, nudges):
+    connect, sent = Mock(), []
+    nudge = greeted(connect, send=sent.append)
+    result = {"data": {"text/plain": repr(version)}} if version else {"status": "error"}
+    nudge.from_kernel(Message.make("shell", "execute_reply", {"user_expressions": {"version": result}}, sent[0].header))
+    nudge.from_kernel(Message.make("shell", "kernel_info_reply", {"supported_features": ["kernel subshells"]}))
+    nudge.close()
+    assert (len(sent), connect.call_count) == (1, nudges)

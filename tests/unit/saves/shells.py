@@ -13,7 +13,7 @@ from eg_proxies.config.precedence import resolve
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.message import Message
-from eg_proxies.messaging.tcp_stream import TcpStream
+from eg_proxies.messaging.zmq_transport import TcpStream
 from eg_proxies.model.tasks import Tasks
 from eg_proxies.saves.kernel_saves import KernelSaves, Subject
 from eg_proxies.saves.stores import SaveStores, open_store
