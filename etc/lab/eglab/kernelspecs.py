@@ -17,6 +17,8 @@ IPYKERNEL_6_IMAGE = "lab.test/kernel-ipykernel6:1"
 IPYKERNEL_7_IMAGE = "lab.test/kernel-ipykernel7:1"
 SCIENCE_IMAGE = "lab.test/kernel-science:1"  # numpy, pandas, scikit-learn and matplotlib, loaded in the same way
 
+_QUICK_JVM = "-XX:TieredStopAtLevel=1"  # a test's JVM ends before the optimizing compiler's work would pay off
+
 Env = dict[str, str]
 
 
@@ -41,10 +43,12 @@ def spark(folder: Path, class_name: str, config: Json, env: Env) -> None:
     base, image = "spark_python_kubernetes", images.load("kernel-spark")
     stock = json.loads((UPSTREAM / "etc/kernelspecs" / base / "kernel.json").read_text())["env"]["SPARK_OPTS"]
     small = "--conf spark.executor.instances=1" + "".join(
-        f" --conf spark.kubernetes.{role}.request.cores=100m" for role in ("driver", "executor")
+        f" --conf spark.kubernetes.{role}.request.cores=100m --conf spark.{role}.extraJavaOptions={_QUICK_JVM}"
+        for role in ("driver", "executor")
     )
     lab = {
         "SPARK_OPTS": f"{small} {stock}",
+        "SPARK_SUBMIT_OPTS": _QUICK_JVM,
         "SPARK_HOME": str(SPARK / SPARK_HOME),
         "JAVA_HOME": str(SPARK / "lib/jvm"),
         "EG_POD_TEMPLATE_DIR": str(folder),
