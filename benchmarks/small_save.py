@@ -30,7 +30,7 @@ def run(rounds: int = 21) -> Table:
 def _round(where: Site, *, saves: bool) -> Figures:
     kernel, notebook = where.first_result(where.spec(save_variables=saves))
     compute(notebook, VARIABLES)
-    sleep(where.gateway, kernel, notebook)
+    sleep(where.gateway, kernel, notebook, force=not saves)
     figures: Figures = {}
     steps: dict[str, Callable[[], object]] = {
         WAKE: partial(compute, notebook, f"assert ('fee' in globals()) == {saves}"),

@@ -4,6 +4,7 @@ import time
 from statistics import median
 
 from eglab import kube
+from eglab.scenes import sleep
 from eglab.waiting import until
 
 from .meters import rest, seconds
@@ -25,12 +26,13 @@ def run(rounds: int = 41) -> Table:
 
 
 def _round(where: Site) -> Figures:
-    spec = where.spec(cull_idle_timeout=2, save_variables=False)
+    spec = where.spec(save_variables=False)
     rest()
     began = time.monotonic()
     kernel, notebook = where.first_result(spec)
     figures = {START: time.monotonic() - began}
-    until(lambda: not kube.pods(kernel), what="the kernel to be suspended", every=0.2)
+    sleep(where.gateway, kernel, notebook, force=True)  # after a loss at an idle sleep, the next cell would not run
+    until(lambda: not kube.pods(kernel), what="the pod to go", every=0.2)
     rest()
     figures[WAKE] = seconds(lambda: compute(notebook))
     where.clear()

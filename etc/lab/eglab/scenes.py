@@ -40,11 +40,12 @@ def await_state(gateway: Gateway, kernel_id: str, state: str) -> None:
     until(lambda: row(gateway, kernel_id).get("state") == state, what=f"the kernel to be {state}", every=0.1)
 
 
-def sleep(gateway: Gateway, kernel_id: str, notebook: Notebook) -> str:
-    """Put the kernel to sleep, and return what its user reads."""
-    told = notebook.run("%kernel sleep", 180).text
+def sleep(gateway: Gateway, kernel_id: str, notebook: Notebook, *, force: bool = False) -> str:
+    """Put the kernel to sleep, and return what its user reads. A sleep that loses variables needs `force`."""
+    cell = notebook.run("%kernel sleep force" if force else "%kernel sleep", 180)
+    assert not cell.errors, cell.errors
     await_state(gateway, kernel_id, "suspended")
-    return told
+    return cell.text
 
 
 def saves(gateway: Gateway) -> list[Path]:
