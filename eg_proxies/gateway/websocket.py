@@ -40,8 +40,9 @@ class _KernelWebsocket(ZMQChannelsHandler):
 
     async def pre_get(self) -> None:
         AuthenticatedZMQStreamHandler.pre_get(self)
-        if not self.router.clients.has_room_for(self.key):
-            message = f"This kernel has {len(self.router.clients)} websockets, which is max_connections. Close some."
+        if not self.router.has_room_for(self.key):
+            count = self.router.demand.connections
+            message = f"This kernel has {count} websockets, which is max_connections. Close some."
             raise Refused(Refusal(message, 429))
 
     def get_compression_options(self) -> None:

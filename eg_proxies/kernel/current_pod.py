@@ -15,6 +15,7 @@ from eg_proxies.manifests.pre_stop import LONGEST_HOLD
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import Connect, KernelConnection
 from eg_proxies.messaging.control import KernelControl
+from eg_proxies.messaging.inherited import UnansweredCell
 from eg_proxies.messaging.notices import Outlook
 from eg_proxies.model.causes import TAKEN_AWAY, Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
@@ -156,8 +157,8 @@ class CurrentPod:
         self.control = None
         self._context.router.detach(news, outlook)
 
-    def hand_over(self) -> list[Json]:
-        """Stop using a pod that runs on, and return the headers of the cells that it has yet to answer."""
+    def hand_over(self) -> list[UnansweredCell]:
+        """Stop using a pod that runs on, and return the cells that it has yet to answer."""
         self._stop_reading()
         self.control = None
         return self._context.router.hand_over()

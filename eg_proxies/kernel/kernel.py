@@ -345,9 +345,9 @@ class Kernel:
         self.router.update(mode, record.news, refusal)
 
     def _follow_session(self) -> None:
-        if (stored := self.session.latest) and stored is not self._followed:
+        if (stored := self.session.latest) and stored is not self._followed and not self.session.is_behind:
             self._followed = stored
-            self.router.follow(stored.heard, () if self.session.is_behind else stored.unanswered)
+            self.router.follow(stored.heard, stored.unanswered)
 
     def _live_state(self) -> LiveState:
         record, keep, demand = self.record, self.settings.kernel.suspend_timeout, self.router.demand
@@ -436,4 +436,4 @@ class Kernel:
 
 def _unconfirmed(done: str, pod: str) -> Refusal:
     what = f"The kernel is {done}, but pod {pod} is not confirmed gone. The gateway keeps trying."
-    return Refusal(f"{what} Check the pod's node.", 504, Failure.STUCK)
+    return Refusal(f"{what} If it stays, check the pod's node.", 504, Failure.STUCK)

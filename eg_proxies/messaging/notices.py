@@ -16,8 +16,7 @@ from eg_proxies.messaging.variable_notices import HOW_TO_RESTORE, fate, needs_op
 from eg_proxies.model.causes import PLANNED, Cause, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.news import Loss, News, loss_of
-from eg_proxies.model.notice import Code
-from eg_proxies.model.notice import Notice as Notice
+from eg_proxies.model.notice import Code, Notice
 from eg_proxies.model.variables import Variables
 
 _ONCE_GONE = "Keep this notebook open, and the kernel starts by itself once that pod has gone."
@@ -288,13 +287,6 @@ def home_replaced(home: str) -> Notice:
         "If files are missing, ask an operator whether they can be restored.",
         needs_operator=True,
     )
-
-
-def output_dropped(count: int, size: int, *, offline: bool) -> Notice:
-    amount = f"{size / MIB:.1f}Mi"
-    what = f"{count:,} outputs ({amount}) were" if count > 1 else f"An output of {amount} was"
-    why = "while this notebook was disconnected" if offline else "because this notebook was too far behind the kernel"
-    return Notice(Code.OUTPUT_DROPPED, f"{what} dropped {why}.")
 
 
 def clock_time(moment: float) -> str:

@@ -22,7 +22,7 @@ from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.control import KernelControl
 from eg_proxies.messaging.debugger import DebugSession
 from eg_proxies.messaging.demand import Demand, Traffic
-from eg_proxies.messaging.inherited import MAX_CELLS, left_over
+from eg_proxies.messaging.inherited import MAX_CELLS, UnansweredCell
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.notices import Outlook
 from eg_proxies.messaging.outbox import Client
@@ -88,7 +88,6 @@ class MessageRouter:
         self._last_cell_at = self._stopping_since = 0.0
         self._control: KernelControl | None = None
         self._kernel_info: Json = {}
-        self.clients = replies.clients
         self.demand = Demand(self._traffic)
         self.changes = Changes()
 
@@ -99,7 +98,7 @@ class MessageRouter:
 
     def join(self, client: Client) -> None:
         self._replies.clients.join(client)
-        self._traffic.inherited.join(client)
+        self._traffic.inherited.join(client.key)
         if self.demand.busy:  # its kernel_info request will wait for the cell
             self._replies.status("busy")
         self._on_change()
@@ -157,7 +156,7 @@ class MessageRouter:
             self._mode, self._refusal = mode, refusal
             self._hold_and_release(self._commands.clear() if mode is Mode.REJECT else [])
 
-    def follow(self, heard: Heard, unanswered: Sequence[Json]) -> None:
+    def follow(self, heard: Heard, unanswered: Sequence[UnansweredCell]) -> None:
         """Take in what other gateways have stored: what their pages have heard, and the cells that they have left."""
         self._pages.heard = self._pages.heard.merged(heard)
         self._traffic.inherited.inherit(unanswered)
@@ -198,17 +197,12 @@ class MessageRouter:
             self._replies.tell(notices.RESTARTED, running.message.header)
         self._end(unfinished, running, notice)
 
-    def hand_over(self) -> list[Json]:
-        """Let go of a pod that runs on, and return the headers of its cells, which the next gateway is to answer."""
+    def hand_over(self) -> list[UnansweredCell]:
+        """Let go of a pod that runs on, and return its cells, which the next gateway is to answer."""
         self.fail_waiting(notices.GATEWAY_RESTARTING)
         self._disconnect()
         cells = (each for each in self._traffic.sent.unfinished() if each.message.is_cell)
-        headers = [
-            left_over(each.message.header, has_reply=each.replied, is_silent=not each.message.is_visible_cell)
-            for each in cells
-            if not (each.replied and each.went_idle)
-        ]
-        return [*self._traffic.inherited.unanswered(), *headers][:MAX_CELLS]
+        return [UnansweredCell.of(each) for each in cells if not (each.replied and each.went_idle)][:MAX_CELLS]
 
     async def flush(self) -> None:
         await self._replies.clients.flushed()

@@ -12,6 +12,7 @@ import msgspec
 
 from eg_proxies.config.policy import Adjustments, Policy
 from eg_proxies.kube.lock import Holder
+from eg_proxies.messaging.inherited import UnansweredCell
 from eg_proxies.model.causes import Termination
 from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.memory import MemorySample
@@ -114,7 +115,7 @@ class StoredSession:
     last_active: float = 0.0
     busy: bool = False
     heard: Heard = field(default_factory=Heard)
-    unanswered: tuple[Json, ...] = ()  # the headers of the cells that a gateway had sent when it stopped
+    unanswered: tuple[UnansweredCell, ...] = ()  # the cells that a gateway had sent when it stopped
     not_asleep: NotAsleep | None = None
     forget_at: float | None = None  # for a kernel with no pod. 0 is never, and None is not known.
     presence: Mapping[str, Presence] = field(default_factory=dict)  # by gateway

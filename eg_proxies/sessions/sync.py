@@ -14,11 +14,11 @@ from dataclasses import dataclass, field, replace
 from logging import Logger
 
 from eg_proxies.kube.api import ApiError
-from eg_proxies.messaging.inherited import MAX_CELLS
+from eg_proxies.messaging.inherited import MAX_CELLS, UnansweredCell
 from eg_proxies.model.memory import MemorySample, latest_of
 from eg_proxies.model.news import Heard
 from eg_proxies.model.tasks import Tasks
-from eg_proxies.model.types import Clock, Json
+from eg_proxies.model.types import Clock
 from eg_proxies.sessions.lock import KernelLock, NoLock
 from eg_proxies.sessions.record import (
     IN_TRANSITION,
@@ -50,7 +50,7 @@ class LiveState:
     memory: MemorySample | None = None
     heard: Heard = field(default_factory=Heard)
     not_asleep: NotAsleep | None = None
-    unanswered: tuple[Json, ...] = ()  # the cells that this gateway leaves to the next
+    unanswered: tuple[UnansweredCell, ...] = ()  # the cells that this gateway leaves to the next
     answered: frozenset[str] = frozenset()  # the ids of those that an earlier one left to this
 
 
@@ -74,7 +74,7 @@ class _Write:
         if not is_ahead(new, self.followed, self.gateway) or self.record.state is State.ENDED:
             new = self._with_record(new)
         usage = self.usage
-        cells = {cell.get("msg_id"): cell for cell in (*new.unanswered, *usage.unanswered)}
+        cells = {cell.id: cell for cell in (*new.unanswered, *usage.unanswered)}
         new = replace(
             new,
             last_active=max(new.last_active, usage.last_active),
@@ -246,7 +246,7 @@ class SessionSync:
         self.latest = None
         self.save(self._record)
 
-    async def close(self, unanswered: Sequence[Json] = ()) -> None:
+    async def close(self, unanswered: Sequence[UnansweredCell] = ()) -> None:
         """Leave the session for another gateway, with the latest usage and the cells that it is to answer."""
         self._stop()
         await self._sync(unanswered)
@@ -295,7 +295,7 @@ class SessionSync:
                 await asyncio.sleep(SAVE_DELAY)
                 self._wanted.set()
 
-    async def _sync(self, unanswered: Sequence[Json] = ()) -> None:
+    async def _sync(self, unanswered: Sequence[UnansweredCell] = ()) -> None:
         record, changed, is_new = self._record, not self.saved.is_set(), self.latest is None
         self._written, self._is_put_off = self._usage(), False
         usage = replace(self._written, unanswered=tuple(unanswered))

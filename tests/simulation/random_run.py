@@ -64,16 +64,20 @@ WEIGHTS = {
     "add_value": 4,
     "limit_saves": 1,
 }
+# These may cost a kernel its variables. A run without them has only passing faults, and so may lose next to nothing.
+COSTLY = ("exit", "restart", "stop_pod", "out_of_memory", "evict", "lose_node", "damage_save")
 
 
 class RandomRun:
-    def __init__(self, world):
+    def __init__(self, world, *, is_gentle=False):
+        self.is_gentle = is_gentle
+        self.weights = {name: weight for name, weight in WEIGHTS.items() if not (is_gentle and name in COSTLY)}
         self.world, self.random, self.cluster = world, world.random, world.cluster
         self.kernel_ids, self.starting, self._rollouts = [], 0, []
 
     async def run(self):
         world = self.world
-        for name in self.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=OPERATIONS):
+        for name in self.random.choices(list(self.weights), list(self.weights.values()), k=OPERATIONS):
             self.gateway = self.any(world.gateways)
             # An operation that has nothing to act on is replaced by one that makes something.
             for attempt in (name, "open_notebook", "start", "lose_replies"):
@@ -116,7 +120,7 @@ class RandomRun:
             assert self._waiting() == size, f"The pools have {self._waiting()} pods, and not {size}"
             world.pool = {}
         await _until(lambda: not world.unanswered())
-        assert not world.unanswered(), "a cell got no reply"
+        assert not (left := world.unanswered()), f"a cell got no reply: {left[0].id} of {left[0].notebook.key}"
         for notebook in world.notebooks:
             notebook.close()
         await _until(lambda: not world.leftovers())
@@ -199,6 +203,8 @@ class RandomRun:
             "memory_growth": self.any([True, False, False]),
             "max_memory_limit": "4Gi",
         }
+        if self.is_gentle:
+            settings |= {"idle_action": "suspend", "max_age": 0, "max_unsaved_idle": None, "save_variables": True}
         self._request(start())
         return f"{namespace} {settings}"
 
@@ -218,6 +224,7 @@ class RandomRun:
         line = self.any(
             ["", *["sleep"] * 4, "sleep force", "restore", "memory 2Gi", "memory 3Gi\n0", "memory 9Gi", "idle 10s"]
         )
+        line = line.removesuffix(" force") if self.is_gentle else line
         return self._with_notebook(lambda notebook: notebook.run(f"%kernel {line}"))
 
     def use_memory(self):
@@ -257,7 +264,7 @@ class RandomRun:
 
     def suspend(self):
         def suspend(kernel):
-            if force := self.any([True, False]):
+            if force := self.any([True, False]) and not self.is_gentle:
                 self.world.excuse(kernel)
             self._request(kernel.suspend("Why.", force=force))
 
@@ -352,7 +359,9 @@ class RandomRun:
     def roll_gateway(self):
         if self.gateway.is_stopping:
             return None
-        self._rollouts.append(asyncio.ensure_future(self.world.roll(self.gateway, self.any([0, 1, 5]))))
+        self._rollouts.append(
+            asyncio.ensure_future(self.world.roll(self.gateway, *self.random.choices([0, 1, 5], k=2)))
+        )
         return ""
 
     def roll_during_outage(self):

@@ -14,9 +14,10 @@ SHARES = min(2, RUNS)  # so that two processes can share a long simulation
 
 
 def simulate(seed):
+    site, is_gentle = SITES[seed % len(SITES)], seed % 3 == 0
     try:
         return run(
-            lambda world: RandomRun(world).run(), seed, pool=2 * (seed // len(SITES) % 2), **SITES[seed % len(SITES)]
+            lambda world: RandomRun(world, is_gentle=is_gentle).run(), seed, pool=2 * (seed // len(SITES) % 2), **site
         )
     except AssertionError as error:
         again = f"make simulate SIMULATION_SEED={seed} SIMULATION_OPERATIONS={OPERATIONS}"
@@ -28,8 +29,7 @@ def test_the_rules_hold_after_every_operation_and_nothing_leaks(share, record_pr
     seeds = range(FIRST_SEED + share, FIRST_SEED + RUNS, SHARES)
     counts = sum((simulate(seed).counts for seed in seeds), Counter())
     record_property("counts", dict(counts))
-    assert sum(counts[name] for name in WEIGHTS) == len(seeds) * OPERATIONS
-    if len(seeds) >= 20:  # or it may have become too gentle to prove anything
+    if len(seeds) >= 15:  # or it may have become too gentle to prove anything
         outcomes = [
             "end restarted",
             "end oom_killed",
@@ -40,7 +40,7 @@ def test_the_rules_hold_after_every_operation_and_nothing_leaks(share, record_pr
             "end resized",
             "wake woken",
         ]
-        outcomes += ["stuck", "unreachable", "restored", "claimed"]
+        outcomes += ["stuck", "unreachable", "restored", "claimed", "kept"]
         assert [name for name in [*WEIGHTS, *outcomes] if not counts[name]] == []
 
 

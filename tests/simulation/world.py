@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from eg_proxies.config.precedence import resolve
 from eg_proxies.kube.paths import path
 from eg_proxies.messaging.message import Message
+from eg_proxies.messaging.notices import Outlook
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.notice import Code
 from eg_proxies.model.tasks import UNEXPECTED
@@ -72,7 +73,7 @@ class Notebook:
 
     def reconnect(self, gateway):
         """The same page, after its gateway has been replaced."""
-        if (kernel := gateway.kernel(self.kernel.options.kernel_id)) and not kernel.ending:
+        if not self.is_open and (kernel := gateway.kernel(self.kernel.options.kernel_id)) and not kernel.ending:
             self.gateway, self.kernel, self.is_open = gateway, kernel, True
             kernel.router.join(self)
 
@@ -107,6 +108,9 @@ class Notebook:
             restarted = self.world.restarted.get(self.kernel.options.kernel_id, 0)
             cell.hears_of_loss |= bool(self.last_pod and restarted <= self.last_pod.created and not cell.pods)
             self.last_pod = self.last_cell = None
+        if Outlook.RESTARTED.value in text and cell.pods:
+            newest = self.world.pods_of(self.kernel.options.kernel_id)[-1]
+            self.world.expect(newest.name != cell.pods[0], "a cell was told of a restart that had not happened")
 
 
 def code_of(message):
@@ -196,17 +200,23 @@ class World:
         self.gateways[self.gateways.index(gateway)] = successor = self._new_gateway(gateway.slot)
         return successor
 
-    async def roll(self, gateway, gap=1):
-        """Stop it cleanly and start another, to which its notebooks reconnect. Without sessions, its kernels end."""
+    async def roll(self, gateway, down=0, away=1):
+        """Stop it cleanly and start another, to which its notebooks reconnect. Without sessions, its kernels end.
+
+        The next gateway starts `down` seconds later, and the notebooks are `away` for longer still.
+        """
         if not self._persists:
             self.deleted |= gateway.registry.kernels.keys()
         notebooks, was_calm = [each for each in self.notebooks if each.gateway is gateway], now() >= gateway.calm_since
         await gateway.stop()
         # A gateway that could not store which cells it had sent is no better than one that was killed.
         notebooks = [each for each in notebooks if each.is_open and each.kernel.finished.is_set() and was_calm]
+        for notebook in notebooks:
+            notebook.close()
+        await asyncio.sleep(down)
         if gateway in self.gateways:
             self.replace(gateway)
-        await asyncio.sleep(gap)
+        await asyncio.sleep(away)
         successor = next(each for each in self.gateways if each.slot == gateway.slot)
         for notebook in notebooks:
             notebook.reconnect(successor)
@@ -325,12 +335,12 @@ class World:
         self.expect(not variables or variables == used[-1].kernel.variables, f"{pod.name} got stale variables")
         self._check_emptied(pod, variables)
 
-    def _pods_of(self, kernel_id):
+    def pods_of(self, kernel_id):
         return [each for each in self.cluster.pods.values() if each.kernel_id == kernel_id]
 
     def _check_nothing_lost(self, pod):
         """A kernel whose pod was well loses nothing to a passing fault. `pod` is about to run its first cell."""
-        pods = self._pods_of(pod.kernel_id)
+        pods = self.pods_of(pod.kernel_id)
         used = [each for each in pods if each.name in self._pods_with_cells]
         if not used:
             return
@@ -344,6 +354,7 @@ class World:
         was_asked = (
             self.restarted.get(pod.kernel_id, 0) > since or self.excused.get(pod.kernel_id, 0) > since - ASKED_AHEAD
         )
+        was_asked |= pod.kernel_id in self.deleted  # though its gateway was killed before it could store that
         may_lose = settings.max_age or settings.max_unsaved_idle or settings.idle_action == "shutdown"
         self.expect(
             not was_well or was_asked or may_lose or not settings.save_variables,
@@ -376,7 +387,7 @@ class World:
             if (last := notebook.last_pod) and notebook.last_cell not in kernel.variables:
                 restarted = self.restarted.get(pod.kernel_id, 0) > last.created
                 self.expect(restarted, f"{notebook.key} lost {last.name} untold")
-            is_after_exit = any(each.kernel and each.kernel.has_exited for each in self._pods_of(pod.kernel_id))
+            is_after_exit = any(each.kernel and each.kernel.has_exited for each in self.pods_of(pod.kernel_id))
             self.expect(not cell.hears_of_loss or cell.is_command or is_after_exit, "a cell ran as it heard of a loss")
             notebook.last_pod, notebook.last_cell = pod, request.id[:8]
 

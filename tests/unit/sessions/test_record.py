@@ -6,6 +6,7 @@ import pytest
 
 from eg_proxies.config.policy import Adjustments, Policy, ResourceLimits
 from eg_proxies.kube.lock import Holder
+from eg_proxies.messaging.inherited import UnansweredCell
 from eg_proxies.model.causes import Cause, Remedy, Termination
 from eg_proxies.model.memory import MemorySample
 from eg_proxies.model.news import Heard, News
@@ -79,7 +80,7 @@ VERSION_2 = replace(
     WITH_SAVE,
     record=replace(WITH_SAVE.record, leftovers=(Leftover(replace(SAVE, name="lab/older.save"), (4, 9), ("model",)),)),
     heard=Heard(1, {"console": 1, "notebook": 0}),
-    unanswered=({"msg_id": "cell-1", "msg_type": "execute_request", "session": "notebook"},),
+    unanswered=(UnansweredCell("cell-1", {"msg_id": "cell-1", "session": "notebook"}, "kernel:notebook"),),
     not_asleep=NotAsleep(150, "The store failed."),
 )
 
