@@ -27,9 +27,10 @@ _BLANK = " \t\r\f\xa0\ufeff\u200b"
 _TOKEN = re.compile(
     rf"^(?P<indent>[{_BLANK}]*){MAGIC}(?![\w-])(?P<words>[^#\n]*)[^\n]*"
     r"|(?P<comment>#[^\n]*)"
-    rf"|^[{_BLANK}]*[!%][^\n]*"  # a shell command or another magic, whose quotes need not match
+    rf"|^[{_BLANK}]*(?P<sign>[!%])[^\n]*"  # a shell command or another magic, whose quotes need not match
     r"""|(?P<quote>\"\"\"|'''|["'`])(?:\\.|(?!(?P=quote)).)*(?:(?P=quote)|\Z)"""
-    rf"""|(?P<opens>[(\[{{])|(?P<closes>[)\]}}])|\\\r?\n[^\n]|[^{_BLANK}\n#"'`()\[\]{{}}\\]+""",
+    rf"|\\\r?\n[{_BLANK}]*[!%]?"  # a continued line, on which those two signs are operators
+    rf"""|(?P<opens>[(\[{{])|(?P<closes>[)\]}}])|[^{_BLANK}\n#"'`()\[\]{{}}\\]+""",
     re.MULTILINE | re.DOTALL,
 )
 
@@ -74,8 +75,12 @@ def split_cell(cell: str) -> tuple[list[Line], str]:
         return [], cell
     lines, code, end, depth, has_code = [], [], 0, 0, False
     scanned = len(cell) if len(cell) <= MAX_SCANNED else cell.rfind("\n", 0, MAX_SCANNED) + 1
-    for token in _TOKEN.finditer(cell, 0, scanned):
-        if token["words"] is not None and not depth:
+    at = 0
+    while token := _TOKEN.search(cell, at, scanned):
+        at = token.end()
+        if depth and token["sign"]:  # inside brackets it is an operator, and the rest of its line is code
+            at = token.end("sign")
+        elif token["words"] is not None and not depth:
             lines.append(Line(token["words"].strip(_BLANK), has_code, bool(token["indent"])))
             code.append(cell[end : token.start()])
             end = token.end()
