@@ -16,6 +16,7 @@ MAX_PAGE_NAME = 100
 
 @dataclass(slots=True)
 class _Page:
+    heard: int  # its cursor, which `Heard` may have dropped for those of pages that have closed since
     glimpsed: int  # the last news that was shown where a person may not have read it
     last_cell: Json | None = None  # its header
 
@@ -46,9 +47,13 @@ class Pages:
         self.heard = Heard()
 
     def see(self, message: Message) -> None:
-        if (page := self._pages.get(name := _page_of(message))) is None:
-            page = self._pages[name] = _Page(self._glimpsed)
-            self.heard = self.heard.merged(Heard(0, {name: self.heard.by(name)}))
+        page = self._pages.get(name := _page_of(message))
+        # Some programs make up a session for each hidden request, which would crowd out the cursors of real pages.
+        is_passing = page is None and message.is_cell and not message.is_persons_cell
+        if page is None:
+            page = self._pages[name] = _Page(self.heard.by(name), self._glimpsed)
+        if not is_passing and name not in self.heard.by_page:
+            self.heard = self.heard.merged(Heard(0, {name: page.heard}))
         self._pages.move_to_end(name)
         if len(self._pages) > MAX_PAGES:
             self._pages.popitem(last=False)
@@ -64,17 +69,21 @@ class Pages:
         """What is to be told under that cell."""
         if not (self.news and cell.is_visible_cell):
             return []
-        last = self.heard.by(name := _page_of(cell))
-        if not cell.is_persons_cell and (page := self._pages.get(name)):
+        page = self._pages.get(name := _page_of(cell))
+        last = max(page.heard, self.heard.by_page.get(name, 0)) if page else self.heard.by(name)
+        if page and not cell.is_persons_cell:
             last = max(last, page.glimpsed)
         return [each for each in self.news if each.number > last and each.termination.cause is not Cause.RESTARTED]
 
     def mark_told(self, cell: Message) -> None:
         """Some programs send only hidden requests, so those are told too. A person's next cell is told again."""
         name, number = _page_of(cell), latest_number(self.news)
+        page = self._pages.get(name)
         if cell.is_persons_cell:
             self.heard = self.heard.merged(Heard(number, {name: number}))
-        elif page := self._pages.get(name):
+            if page:
+                page.heard = number
+        elif page:
             page.glimpsed = self._glimpsed = number
 
     # Notices under a cell that has not ended

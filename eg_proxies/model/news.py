@@ -76,9 +76,7 @@ class Heard:
         return self.by_page.get(page, self.by_any)
 
     def merged(self, other: "Heard") -> "Heard":
-        pages = dict(self.by_page)
-        for page, number in other.by_page.items():
-            if number > pages.get(page, -1):
-                pages.pop(page, None)
-                pages[page] = number
-        return Heard(max(self.by_any, other.by_any), dict(list(pages.items())[-MAX_PAGES:]))
+        """Keep the pages that have heard the most. The order of merging makes no difference, so replicas agree."""
+        names = {*self.by_page, *other.by_page}
+        cursors = sorted((max(self.by_page.get(name, 0), other.by_page.get(name, 0)), name) for name in names)
+        return Heard(max(self.by_any, other.by_any), {name: number for number, name in cursors[-MAX_PAGES:]})

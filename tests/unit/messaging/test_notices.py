@@ -3,19 +3,32 @@ from dataclasses import replace
 import pytest
 
 from eg_proxies.config.policy import ResourceLimits
+from eg_proxies.config.settings import MessageLimits
 from eg_proxies.kube.diagnosis import diagnose
 from eg_proxies.messaging import notices
-from eg_proxies.messaging.notices import Notice, Outlook
+from eg_proxies.messaging.notices import Outlook
+from eg_proxies.messaging.synthetic_replies import SyntheticReplies
 from eg_proxies.messaging.variable_notices import forecast, size_label
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.variables import Variables
+from eg_proxies.model.news import News
+from eg_proxies.model.notice import Code
+from eg_proxies.model.variables import Shortfall, Variables
 
 from ..builders import GIB, MIB, disruption, pod, terminated
 
 OUT_OF_MEMORY = diagnose(pod(terminated(137, "OOMKilled")))
 CULLED = notices.culled(3600, by_age=False, suspend=True)
 LOST = "Variables, background jobs and files outside volumes"
+
+
+def told(termination, outlook, memory, home, variables=None):
+    return notices.of_news([News(termination, variables)], outlook, memory, home)
+
+
+def warning(at, home="", *, max_age=0, suspend=True, awaits_input=False):
+    outlook = forecast(home, saves=False, is_python=True)
+    return notices.cull_warning(at, 300, outlook, max_age=max_age, suspend=suspend, awaits_input=awaits_input)
 
 
 @pytest.mark.parametrize(
@@ -28,20 +41,18 @@ LOST = "Variables, background jobs and files outside volumes"
     ],
 )
 def test_out_of_memory_gives_the_cause_the_outcome_and_a_remedy_that_can_work(ceiling, remedy):
-    notice = notices.pod_ended(OUT_OF_MEMORY, Outlook.RESTARTED, ResourceLimits(None, 300 * MIB, ceiling), "")
+    notice = told(OUT_OF_MEMORY, Outlook.RESTARTED, ResourceLimits(None, 300 * MIB, ceiling), "")
     cause, outcome, _, advice = notice.text.splitlines()
-    assert notice.error == "KernelOutOfMemory"
+    assert (notice.code, notice.error) == (Code.STATE_LOST, "KernelOutOfMemory")
     assert "300Mi" in cause
     assert outcome.startswith("The kernel was restarted.")
     assert advice.endswith(remedy)
 
 
-@pytest.mark.parametrize(
-    "cause", [cause for cause in Cause if cause not in (Cause.CULLED, Cause.OPERATOR, Cause.RESIZED)]
-)
+@pytest.mark.parametrize("cause", Cause)
 def test_every_death_is_a_red_error(cause):
-    notice = notices.pod_ended(Termination(cause, "The cause."), Outlook.RESTARTED, ResourceLimits(), "")
-    assert notice.error
+    notice = told(Termination(cause, "The cause."), Outlook.RESTARTED, ResourceLimits(), "")
+    assert notice.error and notice.code is Code.STATE_LOST
     assert notice.text.startswith("The cause.")
 
 
@@ -62,65 +73,64 @@ def test_every_death_is_a_red_error(cause):
     ],
 )
 def test_the_remedy_follows_the_evidence(dead, remedy):
-    notice = notices.pod_ended(diagnose(dead), Outlook.RESTARTED, ResourceLimits(), "")
+    notice = told(diagnose(dead), Outlook.RESTARTED, ResourceLimits(), "")
     assert notice.text.splitlines()[-1].startswith(remedy)
 
 
 def test_a_kernel_that_keeps_dying_is_not_said_to_be_restarted():
-    text = notices.pod_ended(OUT_OF_MEMORY, Outlook.GIVEN_UP, ResourceLimits(), "").text
+    text = told(OUT_OF_MEMORY, Outlook.GIVEN_UP, ResourceLimits(), "").text
     assert "automatic restarts have stopped" in text
     assert "was restarted" not in text
 
 
 @pytest.mark.parametrize(
-    ("notice", "words"),
+    ("notice", "code", "words"),
     [
+        (warning(3600), Code.IDLE_WARNING, ["suspended in 5 min (at 01:00 UTC)", LOST, "Run any cell"]),
+        (warning(3600, awaits_input=True), Code.IDLE_WARNING, ["Answer its prompt"]),
+        (warning(0, max_age=86400, suspend=False), Code.IDLE_WARNING, ["shut down in 5 min", "age of 1 d", LOST]),
+        (notices.asleep(90_000, None, None, ""), Code.ASLEEP, ["since 01:00 UTC on 1970-01-02", LOST, "Run any cell"]),
         (
-            Notice(
-                notices.cull_warning(3600, 300, forecast("", saves=False, is_python=True), max_age=None, suspend=True)
-            ),
-            ["suspended in 5 min (at 01:00 UTC)", LOST],
+            told(notices.ASKED_TO_EXIT, Outlook.RESTARTED, ResourceLimits(), ""),
+            Code.STATE_LOST,
+            ["asked to exit", LOST],
         ),
         (
-            Notice(
-                notices.cull_warning(0, 300, forecast("", saves=False, is_python=True), max_age=86400, suspend=False)
-            ),
-            ["shut down in 5 min", "age of 1 d", LOST],
+            notices.memory_warning(276 * MIB, ResourceLimits(limit=300 * MIB)),
+            Code.MEMORY_WARNING,
+            ["276Mi, 92% of its 300Mi limit"],
         ),
-        (Notice(notices.asleep(90_000, None, "")), ["asleep since 01:00 UTC on 1970-01-02", LOST, "Run any cell"]),
-        (notices.pod_ended(CULLED, Outlook.RESTARTED, ResourceLimits(), ""), ["idle for 1 h", LOST]),
-        (notices.pod_ended(notices.ASKED_TO_EXIT, Outlook.RESTARTED, ResourceLimits(), ""), ["asked to exit", LOST]),
-        (notices.memory_warning(276 * MIB, ResourceLimits(limit=300 * MIB)), ["276Mi, 92% of its 300Mi limit"]),
     ],
 )
-def test_warnings_are_not_errors_and_say_what_is_at_stake(notice, words):
-    assert not notice.error
+def test_warnings_are_not_errors_and_say_what_is_at_stake(notice, code, words):
+    assert (notice.code, notice.error) == (code, "")
     assert [text for text in words if text not in notice.text] == []
 
 
+def test_a_cull_with_no_save_gives_the_rule_and_the_loss():
+    notice = told(CULLED, Outlook.RESTARTED, ResourceLimits(), "")
+    assert (notice.code, "idle for 1 h" in notice.text, LOST in notice.text) == (Code.STATE_LOST, True, True)
+
+
 @pytest.mark.parametrize(
-    "text",
+    "notice",
     [
-        lambda home: notices.pod_ended(OUT_OF_MEMORY, Outlook.RESTARTED, ResourceLimits(), home).text,
-        lambda home: notices.pod_ended(CULLED, Outlook.RESTARTED, ResourceLimits(), home).text,
-        lambda home: notices.stopped(CULLED, home).text,
-        lambda home: notices.start_failed(Refusal("No room."), None, None, home).text,
-        lambda home: notices.cull_warning(
-            0, 300, forecast(home, saves=False, is_python=True), max_age=None, suspend=True
-        ),
-        lambda home: notices.cull_warning(
-            0, 300, forecast(home, saves=False, is_python=True), max_age=60, suspend=True
-        ),
-        lambda home: notices.asleep(0, None, home),
+        lambda home: told(OUT_OF_MEMORY, Outlook.RESTARTED, ResourceLimits(), home),
+        lambda home: told(CULLED, Outlook.RESTARTED, ResourceLimits(), home),
+        lambda home: told(notices.launch_failure("No room."), Outlook.UNSAID, ResourceLimits(), home),
+        lambda home: notices.shut_down(CULLED, home),
+        lambda home: warning(0, home),
+        lambda home: warning(0, home, max_age=60),
+        lambda home: notices.asleep(0, None, None, home),
     ],
 )
-def test_whatever_names_a_loss_says_that_the_home_is_kept_if_there_is_one(text):
-    assert "Files in your home folder, /home/jo, are kept." in text("/home/jo")
-    assert "home" not in text("")
+def test_whatever_names_a_loss_says_that_the_home_is_kept_if_there_is_one(notice):
+    assert "Files in your home folder, /home/jo, are kept." in notice("/home/jo").text
+    assert "home" not in notice("").text
 
 
 def test_a_pod_that_someone_deleted_may_have_gone_with_its_home():
-    notice = notices.pod_ended(Termination(Cause.DELETED, "Deleted."), Outlook.RESTARTED, ResourceLimits(), "/home/jo")
+    notice = told(Termination(Cause.DELETED, "Deleted."), Outlook.RESTARTED, ResourceLimits(), "/home/jo")
     assert "are kept, unless it was deleted too." in notice.text
 
 
@@ -130,10 +140,10 @@ RESTORED = Variables(14, 312 * 10**6, (("conn", "a socket"), ("rows", "a generat
 @pytest.mark.parametrize(
     "termination", [CULLED, diagnose(pod(deleting=True, conditions=disruption("PreemptionByScheduler")))]
 )
-def test_a_restore_is_no_error_and_names_what_was_not_kept(termination):
-    notice = notices.pod_ended(replace(termination, variables=RESTORED), Outlook.RESTARTED, ResourceLimits(), "")
+def test_a_restore_is_no_loss_and_names_what_was_not_kept(termination):
+    notice = told(termination, Outlook.RESTARTED, ResourceLimits(), "", RESTORED)
     assert "Restored 14 variables (312 MB). Not kept: conn (a socket), rows (a generator)." in notice.text
-    assert not notice.error
+    assert notice.code is Code.STATE_KEPT
     assert LOST not in notice.text and "run your cells again" not in notice.text
 
 
@@ -145,18 +155,40 @@ def test_sizes_are_round(size, label):
 
 
 def test_a_wake_that_fails_says_that_the_save_is_kept_and_never_suggests_the_restart_that_would_drop_it():
-    saved = replace(RESTORED, is_restored=False)
-    text = notices.start_failed(Refusal("No node."), None, saved, "").text
-    assert "Saved 14 variables" in text and "restart" not in text.lower()
-    assert "try again" not in notices.start_failed(Refusal("Full.", 403, Failure.QUOTA), None, saved, "").text
+    notice = notices.start_failed(Refusal("No node."), is_saved=True)
+    assert notice.code is Code.START_FAILED
+    assert "still saved" in notice.text and "restart" not in notice.text.lower()
+    assert "saved" not in notices.start_failed(Refusal("No node."), is_saved=False).text
+    assert "try again" not in notices.start_failed(Refusal("Full.", 403, Failure.QUOTA), is_saved=True).text
 
 
-def test_the_help_message_goes_only_with_what_needs_a_person():
+async def test_the_help_message_goes_only_with_what_needs_a_person():
+    replies = SyntheticReplies(lambda: 0, MessageLimits(), True, "Call 42.")
     at_ceiling, below = (
-        notices.pod_ended(OUT_OF_MEMORY, Outlook.RESTARTED, ResourceLimits(None, GIB, ceiling), "").text
-        for ceiling in (GIB, 2 * GIB)
+        told(OUT_OF_MEMORY, Outlook.RESTARTED, ResourceLimits(None, GIB, ceiling), "") for ceiling in (GIB, 2 * GIB)
     )
-    assert notices.with_help(at_ceiling, "Call 42.") == f"{at_ceiling}\nCall 42."
-    assert notices.with_help(below, "Call 42.") == below
+    assert replies.outcome(at_ceiling)["evalue"] == f"{at_ceiling.text}\nCall 42."
+    assert replies.outcome(below)["evalue"] == below.text
     assert notices.refusal_with_help(Refusal("No image.", 400, Failure.IMAGE), "Call 42.") == "No image. Call 42."
     assert notices.refusal_with_help(Refusal("A typing error."), "Call 42.") == "A typing error."
+
+
+@pytest.mark.parametrize(("limit_now", "asks_operator"), [(GIB, True), (2 * GIB, False)])
+def test_a_limit_that_was_raised_since_the_death_needs_no_further_remedy(limit_now, asks_operator):
+    news = [News(OUT_OF_MEMORY, stops_cell=True, memory_limit=GIB)]
+    notice = notices.of_news(news, Outlook.RESTARTED, ResourceLimits(None, limit_now, limit_now), "")
+    assert (notice.needs_operator, "2Gi" in notice.text) == (asks_operator, not asks_operator)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "code"),
+    [
+        (News(OUT_OF_MEMORY, stops_cell=True), Code.STATE_LOST),
+        (News(CULLED, Variables(shortfall=Shortfall.ROOM), stops_cell=True), Code.STATE_LOST),
+        (News(CULLED, replace(RESTORED, has_leftover=True)), Code.STATE_LEFT_OVER),
+        (News(CULLED, RESTORED), Code.STATE_KEPT),
+    ],
+)
+def test_a_later_sleep_that_kept_everything_hides_nothing_that_came_before(earlier, code):
+    news = [earlier, News(CULLED, Variables(3, is_restored=True))]
+    assert notices.of_news(news, Outlook.RESTARTED, ResourceLimits(), "").code is code
