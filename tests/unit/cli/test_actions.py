@@ -30,9 +30,10 @@ def test_a_dry_run_says_what_would_become_of_each_and_touches_none(server, run):
         "USER  KERNELSPEC  KERNEL  NODE  STATE      IDLE       PLAN",
         "ada   py          asleep  -     suspended  1 min 5 s  skip: it has no pod already",
         "ada   py          idle    n1    running    1 min 5 s  suspend, and save its variables",
-        "bo    r           r       n1    running    1 min 5 s  suspend, and LOSE its variables",
-        "This is a dry run. It would suspend 2 kernels.",
+        "bo    r           r       n1    running    1 min 5 s  skip: it cannot save its variables (see --force)",
+        "This is a dry run. It would suspend 1 kernel.",
     ]
+    assert "suspend, and LOSE its variables" in run("suspend", "--user", "bo", "--dry-run", "--force").stdout
     assert server.posted == []
 
 
@@ -44,8 +45,8 @@ def test_it_asks_first(server, run, typed, status, ids):
     assert ("give --yes" in result.stderr) == bool(status)
 
 
-@pytest.mark.parametrize(("force", "ids"), [([], ["idle", "r"]), (["--force"], ["busy", "idle", "r"])])
-def test_a_busy_kernel_is_skipped_unless_forced(server, run, force, ids):
+@pytest.mark.parametrize(("force", "ids"), [([], ["idle"]), (["--force"], ["busy", "idle", "r"])])
+def test_a_kernel_that_is_busy_or_saves_nothing_is_skipped_unless_forced(server, run, force, ids):
     result = run("suspend", "--node", "n1", "--yes", *force)
     assert (result.exit_code, touched(server)) == (0, ids)
     assert f"[{len(ids)}/{len(ids)}] suspended " in result.stdout

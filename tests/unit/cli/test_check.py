@@ -164,7 +164,7 @@ def test_a_missing_file(tmp_path):
         ('"metadata": {', '"metadata": {"process-proxy": {},', "Did you mean process_proxy?"),
         ('"env": {}', '"process_proxy": {}', "Move it into metadata."),
         ('"argv": []', '"argv": ["launch.py"]', "script's pod does not get priority_class."),
-        ('"cull_connected"', '"idle_action": "shutdown", "cull_connected"', "'idle_action' is given more than once"),
+        ('"cull_connected"', '"cull_connected": false, "cull_connected"', "'cull_connected' is given more than once"),
         ('"python"', '"python3"', "The language is 'python3'"),
         ('"display_name"', '"title"', "no display_name"),
     ],

@@ -57,7 +57,7 @@ def limits_table():
     header = f"{message.LONGEST_HEADER:,} bytes and {message.DEEPEST_NESTING} levels in each header"
     yield "A Jupyter message", f"{header}, and {wire.MAX_PARTS:,} parts"
     yield "A warm pool", f"{kinds.MAX_POOL_SIZE:,} pods, and {kinds.MAX_IMPORTS} modules in `warm_imports`"
-    yield f"A rendered `{templates.NAME}`", f"{templates.LONGEST_MANIFEST:,} characters"
+    yield f"A rendered `{templates.NAME}`", f"{templates.MAX_MANIFEST:,} characters"
 
 
 TABLES = {
