@@ -19,7 +19,7 @@ deployment:
         cull_idle_timeout: 10m
         wake_timeout: 20m
 
-        save_variables: true
+        # The time in which a drained kernel's variables are saved.
         pod_overrides:
           spec: {terminationGracePeriodSeconds: 120}
 
