@@ -167,6 +167,28 @@ tests:
                 Run `eg-proxies kernels` to see the pod, its node and the reason. Bring that node back or, once you know
                 that its machine is off, remove it with kubectl delete node.
 
+  - name: a kernel that is kept awake for a few minutes is normal, and a lasting reason is named
+    interval: 1m
+    input_series:
+      - {series: 'eg_proxies_kernels_kept_awake{namespace="eg", reason="store"}', values: 3x9 0x20}
+      - {series: 'eg_proxies_kernels_kept_awake{namespace="eg", reason="room"}', values: 0x4 1x25}
+      - {series: 'eg_proxies_kernels_kept_awake{namespace="eg", reason="memory"}', values: 0x30}
+    alert_rule_test:
+      - {alertname: KernelsKeptAwake, eval_time: 9m}
+      - {alertname: KernelsKeptAwake, eval_time: 19m}
+      - alertname: KernelsKeptAwake
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {namespace: eg, reason: room, severity: warning}
+            exp_annotations:
+              summary: Idle kernels cannot be saved whole, and keep their pods, with the reason room.
+              description: >-
+                Nothing is lost, and `eg-proxies kernels` shows whose they are. For store or session, run `eg-proxies
+                doctor` and mend that store. For room, free the store's disk, or raise `save_store_limit`,
+                `max_save_share` or `max_save_size`. For time, raise `save_timeout`. For memory, apply
+                etc/helm/optional-role.yaml or raise `max_memory_limit`. For kernel, ask its user to interrupt it. To
+                free the pods at a loss, set `max_unsaved_idle`.
+
   - name: partial saves and one failure are normal, and several failures are not
     interval: 1m
     input_series:
@@ -179,7 +201,7 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: eg, severity: warning}
             exp_annotations:
-              summary: Kernels keep losing their variables because saves fail.
+              summary: Saves keep failing, so kernels cannot sleep, and a drain could lose their variables.
               description: >-
                 Search the gateway's log for "could not be saved". If the store is full, raise `save_store_limit` or
                 free its disk. If saves take too long, raise `save_timeout` or the pod's grace period. If the store

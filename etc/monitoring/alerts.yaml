@@ -93,12 +93,26 @@ groups:
             Run `eg-proxies kernels` to see the pod, its node and the reason. Bring that node back or, once you know
             that its machine is off, remove it with kubectl delete node.
 
+      - alert: KernelsKeptAwake
+        # A kernel tries again by itself, so a passing fault needs nobody.
+        expr: sum by (namespace, reason) (eg_proxies_kernels_kept_awake) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Idle kernels cannot be saved whole, and keep their pods, with the reason {{ $labels.reason }}."
+          description: >-
+            Nothing is lost, and `eg-proxies kernels` shows whose they are. For store or session, run `eg-proxies
+            doctor` and mend that store. For room, free the store's disk, or raise `save_store_limit`, `max_save_share`
+            or `max_save_size`. For time, raise `save_timeout`. For memory, apply etc/helm/optional-role.yaml or raise
+            `max_memory_limit`. For kernel, ask its user to interrupt it. To free the pods at a loss, set
+            `max_unsaved_idle`.
+
       - alert: KernelSavesFailing
-        # One failure can be the user's own, such as a cell that ignores the interrupt.
+        # One failure can be the user's own, such as a cell that ignores the interrupt. Each retry counts.
         expr: sum by (namespace) (increase(eg_proxies_saves_total{outcome="failed"}[30m])) > 2
         labels: {severity: warning}
         annotations:
-          summary: Kernels keep losing their variables because saves fail.
+          summary: Saves keep failing, so kernels cannot sleep, and a drain could lose their variables.
           description: >-
             Search the gateway's log for "could not be saved". If the store is full, raise `save_store_limit` or free
             its disk. If saves take too long, raise `save_timeout` or the pod's grace period. If the store fails, run
