@@ -13,6 +13,8 @@ from eglab.scenes import await_state, name_of, saves, sleep
 from eglab.session_stores import FileStore
 from eglab.waiting import until
 
+from eg_proxies.saves.store import STORE_FAILED
+
 DATA = "import os, zlib; data = os.urandom(30 * 2**20); check = zlib.crc32(data)"
 IS_WHOLE = "zlib.crc32(data) == check"
 # The trial passes. The save itself stops after its first bytes, until a file exists.
@@ -47,7 +49,7 @@ def small_disk(folder, size):
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_s3_holds_a_save_that_another_replica_restores_and_a_frozen_one_still_frees_the_pod(s3, make_gateway, tmp_path):
+def test_s3_holds_a_save_that_another_replica_restores_and_a_frozen_one_costs_nothing(s3, make_gateway, tmp_path):
     env = s3.env | FileStore(tmp_path).env | {"EG_PROXIES_SAVE_TIMEOUT": "10"}
     first, second = make_gateway(env), make_gateway(env)
     assert "s3://saves/gateway can be listed" in first.cli("doctor").stdout
@@ -68,33 +70,32 @@ def test_s3_holds_a_save_that_another_replica_restores_and_a_frozen_one_still_fr
     assert "cut short or changed" in notebook.run(DATA).stderr
 
     with s3.frozen():
-        assert "took longer than 10 s (save_timeout)" in sleep(second, kernel, notebook)
-    assert kube.pods(kernel) == []
+        assert notebook.run("%kernel sleep", 60).errors
+    assert notebook.run(IS_WHOLE).text == "True"
 
 
 def test_s3_that_refuses_the_key_is_named_by_doctor_in_the_log_and_to_the_user(s3, make_gateway):
     gateway = make_gateway(s3.env | {"AWS_SECRET_ACCESS_KEY": "wrong", "EG_PROXIES_HELP_MESSAGE": "Write to the desk."})
     done = gateway.cli("doctor")
     assert (done.returncode, "cannot be listed" in done.stdout) == (1, True)
-    told = sleep(gateway, *opened(gateway, "x = 1"))
-    assert "the store for saved variables failed. Tell an operator." in told and told.endswith("Write to the desk.")
+    told = str(opened(gateway, "x = 1")[1].run("%kernel sleep", 60).errors)
+    assert STORE_FAILED in told and "Write to the desk." in told
     assert "SignatureDoesNotMatch" in gateway.log and "127.0.0.1" not in told
 
 
 def test_the_store_limit_is_shared_and_the_disk_is_never_filled(make_gateway, tmp_path):
     with small_disk(tmp_path, "100m"):
         gateway = make_gateway({"EG_PROXIES_SAVE_LOCATION": str(tmp_path), "EG_PROXIES_SAVE_STORE_LIMIT": "50Mi"})
-        no_room = "Not kept: data (the store has no room for it)"
         first, second = opened(gateway, DATA), opened(gateway, DATA)
-        assert [no_room in sleep(gateway, *each) for each in (first, second)] == [False, True]
-        assert first[1].run(IS_WHOLE).text == "True"
-        until(lambda: len(list(tmp_path.rglob("*.save"))) == 1)
+        sleep(gateway, *first)
+        assert second[1].run("%kernel sleep").errors
+        assert [notebook.run(IS_WHOLE).text for _, notebook in (first, second)] == ["True", "True"]
+        until(lambda: not list(tmp_path.rglob("*.save")))
 
-        (tmp_path / "theirs").write_bytes(bytes(70 * 2**20))
-        assert no_room in sleep(gateway, *first)
-        (tmp_path / "more").write_bytes(bytes(25 * 2**20))
-        first[1].run("x = 1")
-        assert "the store for saved variables is full" in sleep(gateway, *first)
+        for name, size in (("theirs", 70), ("more", 25)):
+            (tmp_path / name).write_bytes(bytes(size * 2**20))
+            assert first[1].run("%kernel sleep").errors
+        assert first[1].run(IS_WHOLE).text == "True"
         assert shutil.disk_usage(tmp_path).free > 4 * 2**20
 
 
