@@ -195,6 +195,8 @@ class MessageRouter:
         notice = self._take_news(running, outlook) if running else None
         if running and not notice and any(each.termination.cause is Cause.RESTARTED for each in news):
             self._replies.tell(notices.RESTARTED, running.message.header)
+        if running and notice and notice.error and running.message.stops_on_error:  # its page counts as told now
+            unfinished += self._held.remove(lambda each: each.is_cell and each.page == running.message.page)
         self._end(unfinished, running, notice)
 
     def hand_over(self) -> list[UnansweredCell]:

@@ -40,23 +40,23 @@ def publish(pod, cell, outputs):
 
 
 @pytest.mark.parametrize(
-    ("outputs", "silent", "status"),
+    ("outputs", "silent", "status", "error"),
     [
-        ("idle", False, "ok"),
-        ("error idle", False, "error"),
-        ("busy input idle", False, "ok"),
-        ("busy input error idle", False, "error"),
-        ("busy idle", False, "aborted"),
-        ("busy idle", True, "ok"),
+        ("idle", False, "ok", None),
+        ("error idle", False, "error", "ValueError"),
+        ("busy input idle", False, "ok", None),
+        ("busy input error idle", False, "error", "ValueError"),
+        ("busy idle", False, "aborted", None),
+        ("busy idle", True, "error", "OutcomeUnknown"),  # it publishes the same whether it runs or is aborted
     ],
 )
-async def test_the_reply_follows_what_the_kernel_publishes(outputs, silent, status):
+async def test_the_reply_follows_what_the_kernel_publishes(outputs, silent, status, error):
     router, pod, page, cell = inherit_cell(silent=silent)
     await asyncio.sleep(2 * JUST_JOINED)
     assert (await page.outcomes(cell), router.answered_cells) == ([None], set())
     publish(pod, cell, outputs)
     [reply] = await page.received("execute_reply", under=cell)
-    assert (reply.field("status"), reply.field("ename")) == (status, "ValueError" if status == "error" else None)
+    assert (reply.field("status"), reply.field("ename")) == (status, error)
     assert (await page.codes(), router.answered_cells) == ([], {cell.id})
 
 

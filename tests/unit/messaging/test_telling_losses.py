@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from eg_proxies.messaging.router import BURST_GAP, MAX_BURST
+from eg_proxies.messaging.router import BURST_GAP, MAX_BURST, Mode
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.news import MAX_PAGES
 from eg_proxies.model.notice import Code
@@ -156,3 +156,16 @@ async def test_a_cell_that_wakes_the_kernel_goes_busy_once():
     pod.begin(cell)
     pod.finish(cell)
     assert await page.statuses(cell) == ["busy", "idle"]
+
+
+@pytest.mark.parametrize(("stop_on_error", "outcome"), [(True, "aborted"), (False, None)])
+async def test_a_cell_that_waits_in_the_gateway_behind_one_that_dies_is_aborted_with_it(stop_on_error, outcome):
+    """It was sent before its page had heard, as while a lost node's pod did not answer."""
+    router, pod, page = setting()
+    pod.begin(running := page.send(stop_on_error=stop_on_error))
+    router.set_mode(Mode.HOLD)
+    behind, others = page.send(), (console := Page(router, "console")).send()
+    pod = lose_work(router)
+    await asyncio.sleep(2 * BURST_GAP)
+    assert (await page.outcomes(running, behind), pod.got) == (["error", outcome], [] if outcome else [behind])
+    assert await console.codes(others) == LOST
