@@ -65,7 +65,8 @@ class StatusLines:
     def _about_idleness(self, deadline: Deadline | None) -> Notice | None:
         context = self.context
         if kept := self.culler.kept_awake:
-            return notices.kept_awake(kept.variables, kept.forced_at)
+            max_age = context.settings.kernel.max_age
+            return notices.kept_awake(kept.variables, kept.forced_at, max_age and context.record.since + max_age)
         if not deadline or deadline.warn_at is None or context.clock() < deadline.warn_at:
             return None
         if self._warning is None or self._warning[0] != deadline:

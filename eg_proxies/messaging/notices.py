@@ -208,10 +208,11 @@ def cull_warning(at: float, left: float, forecast: str, *, max_age: float, suspe
     return Notice(Code.IDLE_WARNING, text)
 
 
-def kept_awake(variables: Variables, forced_at: float | None) -> Notice:
+def kept_awake(variables: Variables, forced_at: float | None, too_old_at: float | None) -> Notice:
     then = "It tries again from time to time."
-    if forced_at:
-        then += f" At {day_and_time(forced_at)} it sleeps with what can be saved (max_unsaved_idle)."
+    if ends := [(at, name) for at, name in ((forced_at, "max_unsaved_idle"), (too_old_at, "max_age")) if at]:
+        at, setting = min(ends)
+        then += f" At {day_and_time(at)} it sleeps with what can be saved ({setting})."
     text = f"This kernel is idle, but stays awake so that nothing is lost. {why_not_saved(variables)} {then}"
     return Notice(Code.KEPT_AWAKE, text, needs_operator=needs_operator(variables))
 
