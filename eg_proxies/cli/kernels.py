@@ -7,6 +7,7 @@ import typer
 
 from eg_proxies.cli.client import AdminToken, Client, Token, Url
 from eg_proxies.cli.terminal import AsJson, did_you_mean, memory_cell, print_json, print_table, say, time_cell
+from eg_proxies.messaging.variable_notices import size_label
 from eg_proxies.model.types import Json
 from eg_proxies.runtime.selection import STATES, KernelFilter, near_names
 
@@ -70,12 +71,13 @@ def idle_cell(kernel: Json) -> str:
 
 
 def _row(kernel: Json) -> list[str]:
-    used, limit = kernel["memory_used"], kernel["limit"]
+    used, limit, saved = kernel["memory_used"], kernel["limit"], kernel["saved_bytes"]
+    share = f" ({used / limit:.0%})" if used and limit else ""
     return [
         *(kernel[key] or "" for key in ("user", "kernelspec", "id", "pod", "state")),
         memory_cell(limit),
         memory_cell(kernel["request"]),
-        memory_cell(used) + (f" ({used / limit:.0%})" if used and limit else ""),
+        f"{size_label(saved)} saved" if saved and used is None else memory_cell(used) + share,
         memory_cell(kernel["memory_peak"]),
         kernel["node"] or "",
         idle_cell(kernel),

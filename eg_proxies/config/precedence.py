@@ -83,9 +83,7 @@ class Settings:
 
     def cautious(self) -> "Settings":
         """A copy that keeps kernels, for when some values are not known. Mending those takes the gateway's restart."""
-        is_given = self.origin("idle_action") is not Origin.DEFAULT
-        kernel = self.kernel if is_given else replace(self.kernel, idle_action="suspend")
-        return replace(self, kernel=kernel, gateway=replace(self.gateway, keep_kernels_on_exit=True))
+        return replace(self, gateway=replace(self.gateway, keep_kernels_on_exit=True))
 
     def with_problem(self, problem: str) -> "Settings":
         """A copy that refuses launches. A sleeping kernel cannot wake meanwhile, so it is not forgotten either."""

@@ -146,9 +146,7 @@ class CurrentPod:
         self._stop_reading()
 
     def kill(self) -> None:
-        pod = self.pod
-        # The address of a pod that vanished unwatched may be another's by now.
-        if self.control and pod and not pod.stopped and (pod.deleting or not pod.gone):
+        if self.control and (pod := self.pod) and pod.holds_its_address:
             self.control.kill()
 
     def detach(self, news: tuple[News, ...], outlook: Outlook) -> None:

@@ -102,6 +102,9 @@ class EventQueue:
     def holds(self, *kinds: type) -> bool:
         return any(isinstance(event, kinds) for event, _ in self._events)
 
+    def holds_only(self, kind: type) -> bool:
+        return all(isinstance(event, kind) for event, _ in self._events)
+
     @property
     def takes_pod(self) -> bool:
         """Whether an event waits that makes any work on this pod, or for the next, pointless."""

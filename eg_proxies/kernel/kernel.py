@@ -197,7 +197,8 @@ class Kernel:
 
     async def suspend(self, message: str, *, force: bool) -> Variables | None:
         """For an operator. Returns what was saved once the pod is confirmed gone, and otherwise raises a Refusal."""
-        if not self.is_settled:  # it would wait behind a wake, and then end what its user had waited for
+        # It would wait behind a wake, and then end what its user had waited for. An idle sleep gives way to it.
+        if not self._events.holds_only(Expire):
             raise Refusal(CHANGING, 409, Failure.REFUSED)
         await wait_for(self._put(Suspend(message, force, self._context.clock())))
         variables = self.record.variables

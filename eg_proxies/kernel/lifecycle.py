@@ -304,14 +304,15 @@ class Lifecycle:
         """A kernel that saves nothing has no save to wait for, and its warning has said what it will lose."""
         demand, requests = self.context.demand, self.context.demand.requests
 
-        def is_back() -> bool:
+        def is_unwanted() -> bool:
             """Output that a save's own interrupt causes is no sign of a user, so only a request counts by then."""
-            is_used = demand.requests != requests or self.culler.exemption()
-            return not deadline.by_age and bool(is_used or (self.saver.is_queued and not self.culler.due()))
+            is_active = self.saver.is_queued and not self.culler.due()
+            is_used = is_active or demand.requests != requests or self.culler.exemption()
+            return bool(is_used and not deadline.by_age) or self.context.events.holds(Suspend)
 
         why = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=True)
         try:
-            await self.sleep.give_up_pod(why, force=deadline.is_forced or not self.saver.is_on, is_unwanted=is_back)
+            await self.sleep.give_up_pod(why, force=deadline.is_forced or not self.saver.is_on, is_unwanted=is_unwanted)
         except KeptPod as kept:
             if not self.culler.kept_awake:
                 cause = variable_notices.cause_of_shortfall(kept.variables)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from eg_proxies.config.commands import SetMemory, check_memory, parse_commands
@@ -25,6 +26,7 @@ from eg_proxies.sessions.record import State
 COUNT_WAIT = 20.0  # for the user's other kernels to be counted
 QUOTA_PAUSE = 0.25
 INTENT_WAIT = 2.0  # for the session to hold a limit before the pod does
+SHORT_CELL = 1.0
 MAX_LENT = 4  # times its own limit, for a kernel whose save needs memory
 
 
@@ -75,13 +77,14 @@ class Resizer:
 
     async def raise_for_running_cell(self, cell: Message) -> None:
         """Carry out a `%kernel memory` that waits behind a cell, which may be about to die for the lack of it."""
-        context, memory = self.context, self.current.memory
-        try:
+        context, memory, limit = self.context, self.current.memory, 0
+        with suppress(Refusal):  # which the cell gets in its turn
             limit = max(
                 (each.limit for each in parse_commands(cell.commands) if isinstance(each, SetMemory)), default=0
             )
-            if context.record.state is not State.RUNNING or not memory.limit or limit <= memory.limit:
-                return
+        if context.record.state is not State.RUNNING or not memory.limit or limit <= memory.limit:
+            return
+        try:
             check_memory(limit, memory, context.settings.checked())
             await self.set_limit(limit)
             answer = command_notices.limit_for_running_cell(limit)
@@ -92,7 +95,9 @@ class Resizer:
             answer = command_notices.refused(refusal)
         except CalledOff:
             return
-        context.router.answer_command(answer, cell)
+        # Behind a short cell, as in a Run All, the command's own answer is about to say it.
+        if not await context.changes.until(lambda: not context.demand.is_running_code, SHORT_CELL):
+            context.router.answer_command(answer, cell)
 
     @property
     def can_lend(self) -> bool:

@@ -125,7 +125,8 @@ class Saver:
             variables = replace(variables, cell_was_interrupted=was_interrupted)
         except SaveError as error:
             variables = self._failed("saved", error)
-        self._context.recorder.saved(variables, self._context.clock() - began)
+        is_stored = self._context.record.save is not None and not variables.failure
+        self._context.recorder.saved(variables, self._context.clock() - began, is_stored=is_stored)
         return variables
 
     async def trial(self) -> Variables:
@@ -267,7 +268,7 @@ class Saver:
         except SaveError as error:
             saved = Saved(self._failed("saved", error))
         assert saved.variables
-        context.recorder.saved(saved.variables, context.clock() - began)
+        context.recorder.saved(saved.variables, context.clock() - began, is_stored=saved.save is not None)
         return saved
 
     async def _find_rescued(self) -> Saved | None:

@@ -34,7 +34,6 @@ from eg_proxies.telemetry.records import FailureEvent
 CLEANUP_WAIT = 1.5  # JupyterLab gives up 2 s after the launch timeout that it sends
 STORE_WAIT = 2.0  # a slower store catches up in the background
 SAVE_NAME_WAIT = 10.0  # for the session to name a save, after which the kernel keeps its pod
-MAX_LEFTOVERS = 4
 
 RESTARTED = Termination(Cause.RESTARTED, "This kernel was restarted.")
 _CANCELLED = Termination(Cause.SHUTDOWN, "This pod's launch was cancelled.")
@@ -344,7 +343,7 @@ def _with_leftover(leftovers: tuple[Leftover, ...], new: Leftover | None) -> tup
     others = [
         each for each in leftovers if each.save != new.save and not (each.names and {*each.names} <= {*new.names})
     ]
-    return (new, *others)[:MAX_LEFTOVERS]
+    return new, *others
 
 
 def _why_abandoned(error: BaseException) -> Termination:

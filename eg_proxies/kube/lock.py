@@ -52,15 +52,12 @@ class Held(ApiError):
 
 
 class ConfigMapLock:
-    """The lock on `subject`, such as a kernel's id, which must be fit for a label's value.
+    """The lock on `subject`, such as a kernel's id, which must be fit for a label's value."""
 
-    It lies in the first of `namespaces`, which is the gateway's own.
-    """
-
-    def __init__(self, api: Api, subject: str, namespaces: list[str], installation: str) -> None:
+    def __init__(self, api: Api, subject: str, namespace: str, installation: str) -> None:
         self._api = api
         self._name = f"eg-proxies-{subject}"
-        self._namespace = namespaces[0]
+        self._namespace = namespace
         self._selector = f"{LOCK_LABEL}={subject}"
         self._labels = {LOCK_LABEL: subject, INSTALLATION_LABEL: installation}
 

@@ -96,8 +96,7 @@ class MemoryReservation:
         self._demand = demand
         self._installation = installation
         self._local = locks.of(demand.user)
-        namespaces = [demand.gateway_namespace, demand.namespace]
-        self._shared = ConfigMapLock(api, f"memory-{user_slug(demand.user)}", namespaces, installation)
+        self._shared = ConfigMapLock(api, f"memory-{user_slug(demand.user)}", demand.gateway_namespace, installation)
         self._token = ""  # empty unless it has the local lock
 
     async def take(self, call: Callable[[Callable[[], _Counting]], _Counting], seconds: float) -> None:

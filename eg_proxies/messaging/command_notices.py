@@ -76,7 +76,7 @@ def limit_after_running_cell(limit: int, why_not_in_place: str) -> Notice:
     return Notice(
         Code.LIMIT_WAITS,
         f"The cell that is running cannot have {memory_text(limit)}, because {why_not_in_place}. The kernel's next pod "
-        "has that limit. To move there now, interrupt the kernel, and run this command again.",
+        "will have it. To move there without waiting for that cell, interrupt the kernel, and run this command again.",
     )
 
 

@@ -16,7 +16,7 @@ _REMEDIES = {
     Shortfall.SESSION: "Tell an operator.",
     Shortfall.ROOM: "Delete large variables, shut down sleeping kernels of yours, or ask an operator for more room.",
     Shortfall.TIME: "Delete large variables, or ask an operator to raise save_timeout.",
-    Shortfall.MEMORY: "Delete large variables, or raise the limit with `%kernel memory`.",
+    Shortfall.MEMORY: "Delete variables that you no longer need, to leave memory for the save.",
     Shortfall.KERNEL: "",
 }
 

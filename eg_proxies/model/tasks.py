@@ -103,11 +103,3 @@ async def _end(*tasks: "asyncio.Future[Any]") -> None:
     if running := [task for task in tasks if task.cancel()]:
         with anyio.CancelScope(shield=True):
             await asyncio.gather(*running, return_exceptions=True)
-
-
-async def poll_until(condition: Callable[[], object], timeout: float) -> None:
-    """Wait for a condition that sends no event when it changes. It returns after `timeout` all the same."""
-    loop = asyncio.get_running_loop()
-    ends = loop.time() + timeout
-    while not condition() and loop.time() < ends:  # noqa: ASYNC110
-        await asyncio.sleep(0.005)

@@ -21,7 +21,7 @@ from eg_proxies.manifests.names import GATEWAY_LABEL, INSTALLATION_LABEL, POOL_L
 from eg_proxies.manifests.ownership import GatewayIdentity, read_owner, read_user_and_kernelspec
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.log_once import warning_once
-from eg_proxies.model.tasks import is_set_within, log_unexpected, within
+from eg_proxies.model.tasks import log_unexpected, within
 from eg_proxies.model.types import Clock, Json
 from eg_proxies.runtime.stray_saves import StraySaves
 from eg_proxies.sessions.record import PODLESS, State, StoredSession, StoreError
@@ -46,6 +46,7 @@ class Sweeper:
         own: Mapping[str, Kernel],
         recorder: Callable[[str, str, str], Recorder],
         saves: StraySaves,
+        grace: float,
     ) -> None:
         self.saves = saves
         self.pool_namespaces: set[str] = set()
@@ -58,30 +59,22 @@ class Sweeper:
         self._namespace = namespace
         self._own = own
         self._recorder = recorder
-        self._grace = 0.0
-        self._grace_changed = asyncio.Event()
+        self._grace = grace
         self._since: dict[str, float] = {}  # when each orphan was first seen to be one
         self._warn_once = warning_once(log)
 
-    def set_grace(self, grace: float) -> None:
-        if grace != self._grace:
-            self._grace = grace
-            self._grace_changed.set()
-
     async def run(self) -> None:
         while True:
-            self._grace_changed.clear()
             try:
-                if self._grace:
-                    await self._sweep()
-                    with suppress(asyncio.TimeoutError):  # a store that hangs must not end the sweep for pods
-                        await within(MAX_PAUSE, self.saves.sweep(self._grace))
+                await self._sweep()
+                with suppress(asyncio.TimeoutError):  # a store that hangs must not end the sweep for pods
+                    await within(MAX_PAUSE, self.saves.sweep(self._grace))
             except (ApiError, StoreError) as error:
                 self._since.clear()
                 self._log.debug("eg-proxies could not look for orphans: %s", error)
             except Exception as error:  # such as an object that someone has edited, which must not end all sweeping
                 log_unexpected(self._log, "looking for orphans", error)
-            await is_set_within(self._grace_changed, min(max(self._grace / 4, 1), MAX_PAUSE) if self._grace else None)
+            await asyncio.sleep(min(max(self._grace / 4, 1), MAX_PAUSE))
 
     async def _sweep(self) -> None:
         gone: dict[GatewayIdentity, bool] = {}
@@ -97,7 +90,7 @@ class Sweeper:
                     await delete_unclaimed(self._api, objects[0])
             elif await self._is_unclaimed(kernel_id, owners):
                 self._since[kernel_id] = since.get(kernel_id, self._clock())
-                if self._grace and self._clock() - self._since[kernel_id] >= self._grace:
+                if self._clock() - self._since[kernel_id] >= self._grace:
                     with suppress(ApiError):  # the next sweep tries again
                         await self._remove(kernel_id, objects)
         if self._store:

@@ -125,9 +125,9 @@ class KernelRegistry:
         shared = self._log, launcher.clock, self._api, launcher.gateway, self._store
         saves = StraySaves(*shared, self.saves, name, self.kernels)
         self.saves.ledger(self._operator, name)  # so that its store is swept before any kernel saves
-        self._sweeper = Sweeper(*shared, name, self._namespace, self.kernels, self.recorder, saves)
-        self._sweeper.set_grace(self._operator.gateway.orphan_grace)
-        launcher.tasks.spawn(self._sweeper.run())
+        if grace := self._operator.gateway.orphan_grace:
+            self._sweeper = Sweeper(*shared, name, self._namespace, self.kernels, self.recorder, saves, grace)
+            launcher.tasks.spawn(self._sweeper.run())
 
     async def close(self) -> None:
         """Start every deletion at once, those of launches in flight too."""

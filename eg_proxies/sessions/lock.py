@@ -117,7 +117,7 @@ class KernelLock:
         self._locks = locks
         self._clock = locks.clock
         self._kernel_id = kernel_id
-        self._config_map = ConfigMapLock(locks.api, kernel_id, [locks.namespace], installation)
+        self._config_map = ConfigMapLock(locks.api, kernel_id, locks.namespace, installation)
         self._token = ""
         self._unreleased: set[str] = set()  # the tokens of attempts, whose requests may land even if they are given up
         self._expires = 0.0

@@ -13,7 +13,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from typing import TypeVar
 
 from jupyter_core.paths import jupyter_data_dir
 
+from eg_proxies.kube.threads import DaemonThreads
 from eg_proxies.model.types import Json
 from eg_proxies.telemetry import database, records, spans, usage
 from eg_proxies.telemetry.database import HistoryError, HistoryLocked
@@ -57,7 +58,7 @@ class History:
         self._file = file
         self._limit = limit
         self._on_failure = on_failure
-        self._readers = ThreadPoolExecutor(READERS, "eg-proxies-history-read")
+        self._readers = DaemonThreads(READERS, "eg-proxies-history-read")
         self._closed = threading.Event()
         self._overflow_logged = self._lock_logged = False
         self._last_error = ""
@@ -138,7 +139,7 @@ class History:
         """Run `query` in a thread, with the records that have yet to be written."""
         with self._lock:
             waiting = list(self._records)
-        return await asyncio.wrap_future(self._readers.submit(query, waiting))
+        return await self._readers.run(lambda: query(waiting))
 
     def _read(self, query: Callable[[sqlite3.Connection], T]) -> T | None:
         return database.read(self._file, self._log, query)

@@ -40,8 +40,11 @@ class Recorder:
         self.metrics.wake_seconds.observe(seconds)
         self._add("wake", WOKEN, "This kernel was woken.", pod)
 
-    def saved(self, variables: Variables, seconds: float) -> None:
-        _count(self.metrics.saves, self.metrics.save_seconds, variables, seconds)
+    def saved(self, variables: Variables, seconds: float, *, is_stored: bool) -> None:
+        if is_stored:
+            _count(self.metrics.saves, self.metrics.save_seconds, variables, seconds)
+        else:
+            self.metrics.saves.labels("failed").inc()
 
     def restored(self, variables: Variables, seconds: float) -> None:
         _count(self.metrics.restores, self.metrics.restore_seconds, variables, seconds)

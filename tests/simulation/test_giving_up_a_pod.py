@@ -350,6 +350,15 @@ async def test_an_operators_suspend_does_not_wait_behind_a_wake(world):
 
 
 @scenario()
+async def test_an_idle_sleep_that_cannot_end_gives_way_to_an_operator(world):
+    kernel, _, pod = await opened(world, **SLEEPY)
+    world.gateways[0].save_store.stalled_until = now() + 2 * HOUR
+    await sleep(HOUR + 10)
+    assert kernel.shown_state == "saving"
+    assert ((await kernel.suspend("", force=True)).shortfall, pod.live) == (Shortfall.STORE, False)
+
+
+@scenario()
 async def test_a_stopped_kernel_is_dead_only_once_a_cell_has_read_why(world):
     kernel, notebook, _ = await opened(world)
     world.deleted.add(kernel.options.kernel_id)

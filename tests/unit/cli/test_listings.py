@@ -15,7 +15,7 @@ RECORD = asdict(
 )
 KERNEL = {"id": "k1", "user": "ada", "kernelspec": "py", "state": "running", "pod": "ada-1", "limit": 2**31}
 KERNEL |= {"busy": False, "idle": 65, "time_left": 3535, "reason": "", "kept_by": ""}
-KERNEL |= {"request": None, "memory_used": None, "memory_peak": None, "node": ""}
+KERNEL |= {"request": None, "memory_used": None, "memory_peak": None, "node": "", "saved_bytes": 0}
 
 MEASURED = {"request": 2**28, "memory_used": 1536 * 2**20, "memory_peak": 1800 * 2**20, "node": "n1"}
 
@@ -34,12 +34,13 @@ def test_history(server):
 
 def test_kernels(server):
     suspended = {"user": "李雷", "state": "suspended", "pod": None, "limit": None, "time_left": None, "reason": "Idle."}
+    suspended["saved_bytes"] = 120 * 10**6
     server.body = [KERNEL | suspended, KERNEL | {"user": "bo", "busy": True}, KERNEL | MEASURED]
     assert cli("kernels", "--url", server.url).stdout.splitlines() == [
         "USER  KERNELSPEC  KERNEL  POD    STATE      LIMIT  REQUEST  MEMORY        PEAK    NODE  IDLE       TIME LEFT    REASON",  # noqa: E501
         "ada   py          k1      ada-1  running    2Gi    256Mi    1536Mi (75%)  1800Mi  n1    1 min 5 s  58 min 55 s  -",  # noqa: E501
         "bo    py          k1      ada-1  running    2Gi    -        -             -       -     busy       58 min 55 s  -",  # noqa: E501
-        "李雷  py          k1      -      suspended  -      -        -             -       -     1 min 5 s  -            Idle.",  # noqa: E501
+        "李雷  py          k1      -      suspended  -      -        120 MB saved  -       -     1 min 5 s  -            Idle.",  # noqa: E501
     ]
 
 

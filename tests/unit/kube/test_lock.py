@@ -18,7 +18,7 @@ class Attempt:
     """One replica's attempt to take the lock."""
 
     def __init__(self, api, address):
-        self._lock = ConfigMapLock(api, "k1", ["gateway", "team"], "site")
+        self._lock = ConfigMapLock(api, "k1", "gateway", "site")
         self._identity = GatewayIdentity("instance", address, "", True)
         self._holder = Holder(uuid.uuid4().hex, address, "", NOW + 600)
 
