@@ -15,11 +15,10 @@ from packaging.requirements import Requirement
 
 import eg_proxies
 from eg_proxies.cli.check import Verdict, installed, judge
-from eg_proxies.cli.findings import Finding
 from eg_proxies.cli.open_doors import open_doors
 from eg_proxies.cli.permissions import examine_cluster
 from eg_proxies.cli.stored_objects import examine_saves, examine_stored
-from eg_proxies.cli.terminal import AsJson, ConfigFile, print_json, print_table
+from eg_proxies.cli.terminal import AsJson, ConfigFile, Finding, print_json, print_table
 from eg_proxies.cli.trials import Trials
 from eg_proxies.config.parsing.names import check_name
 from eg_proxies.config.precedence import KUBERNETES

@@ -6,7 +6,7 @@ from pathlib import Path
 from jupyter_core.paths import jupyter_data_dir
 from traitlets.utils.importstring import import_item
 
-from eg_proxies.cli.findings import Finding
+from eg_proxies.cli.terminal import Finding
 from eg_proxies.kube.api import Api
 from eg_proxies.sessions.file_locks import has_shared_locks
 from eg_proxies.sessions.lock import LockKind, NoLock, choose_lock

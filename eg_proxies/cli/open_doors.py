@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from eg_proxies.cli.findings import Finding
+from eg_proxies.cli.terminal import Finding
 from eg_proxies.config.choices import CHOICES, may_choose
 from eg_proxies.config.precedence import KUBERNETES, Origin, needing_our_manager, variable
 from eg_proxies.config.signatures import ADMIN_TOKEN

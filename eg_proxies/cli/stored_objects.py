@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from eg_proxies.cli.findings import Finding
+from eg_proxies.cli.terminal import Finding
 from eg_proxies.config.parsing.locations import is_url
 from eg_proxies.config.parsing.quantities import memory_text
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.homes import HomeState, list_homes
+from eg_proxies.kube.namespaces import check_original
 from eg_proxies.kube.paths import path
-from eg_proxies.kube.pull_secrets import check_original
 from eg_proxies.launch.placement import first_placement
 from eg_proxies.launch.plan import Plan
 from eg_proxies.model.errors import Refusal

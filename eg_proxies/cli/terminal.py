@@ -3,8 +3,9 @@
 import json
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -21,6 +22,7 @@ ConfigFile = Annotated[
         "--config", metavar="FILE", exists=True, dir_okay=False, help="The gateway's --config file, if it is given one."
     ),
 ]
+Status = Literal["ok", "warning", "problem"]
 
 
 def plain(text: str) -> str:
@@ -62,3 +64,12 @@ def did_you_mean(option: str, names: Sequence[str]) -> str:
 def _width(text: str) -> int:
     spacing = (char for char in text if unicodedata.category(char) not in ("Mn", "Me"))
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in spacing)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of `eg-proxies doctor`."""
+
+    status: Status
+    subject: str
+    detail: str  # unless ok: the cause, then the remedy

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from eg_proxies.cli.findings import Finding, Status
+from eg_proxies.cli.terminal import Finding, Status
 from eg_proxies.config.precedence import Origin, variable
 from eg_proxies.config.variables import redacted
 from eg_proxies.kube.access import Access

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from eg_proxies.cli.findings import Finding
+from eg_proxies.cli.terminal import Finding
 from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text
 from eg_proxies.kube.access import Access, Right
 from eg_proxies.kube.shortage import held_by

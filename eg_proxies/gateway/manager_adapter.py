@@ -10,11 +10,9 @@ from typing import Any
 from enterprise_gateway.services.processproxies import k8s
 
 from eg_proxies.gateway.errors import as_refusal, as_reply
-from eg_proxies.gateway.library import library_runtime, rest_if_unused
-from eg_proxies.gateway.planning import plan_for, relaunch_arguments
+from eg_proxies.gateway.planning import forget_start, plan_for, relaunch_arguments, unlink
 from eg_proxies.gateway.relaunch import Relaunch
-from eg_proxies.gateway.runtime import Runtime
-from eg_proxies.gateway.start_repairs import forget_start, unlink
+from eg_proxies.gateway.runtime import Runtime, library_runtime, rest_if_unused
 from eg_proxies.kernel.context import IdleRule, KernelOptions
 from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kube.pod import Pod

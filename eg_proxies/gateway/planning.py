@@ -1,7 +1,11 @@
-"""Gives the planner what EG has handed a proxy, with EG's own checks and the variables that its launchers expect."""
+"""Gives the planner what EG has handed a proxy, with EG's own checks and the variables that its launchers expect.
+
+It also repairs how EG begins a start, and what EG leaves after one that fails.
+"""
 
 import getpass
 import os
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +19,8 @@ from eg_proxies.gateway.errors import as_refusal
 from eg_proxies.launch.placement import Placement
 from eg_proxies.launch.plan import GatewayRules, Kernelspec, Plan, StartRequest, plan_launch
 from eg_proxies.manifests.templates import find_template
+
+_TIMEOUT = "KERNEL_LAUNCH_TIMEOUT"
 
 
 def plan_for(proxy: Any, command: list[str], env: dict[str, str], placement: Placement | None) -> Plan:
@@ -96,3 +102,30 @@ def _apply_stock_rules(proxy: Any, env: dict[str, str]) -> dict[str, str]:
         "EG_MIN_PORT_RANGE_SIZE": str(processproxy.min_port_range_size),
         "EG_MAX_PORT_RANGE_RETRIES": str(processproxy.max_port_range_retries),
     }
+
+
+def before_capturing_overrides(manager: Any, check: Callable[[object], None]) -> None:
+    """`check` gets the request's `env` itself. EG would read the timeout with a bare float(), and fail unexplained."""
+
+    def capture(**arguments: Any) -> None:
+        check(arguments.get("env"))
+        env = dict(arguments.get("env", {}))
+        timeout = env.pop(_TIMEOUT, None)
+        type(manager)._capture_user_overrides(manager, env=env)
+        if timeout is not None:
+            manager.user_overrides[_TIMEOUT] = timeout
+
+    manager._capture_user_overrides = capture
+
+
+def forget_start(manager: Any, has_namesake: bool) -> None:
+    """EG keeps a failed start for ever. Another start with the same KERNEL_ID shares its entry."""
+    if hasattr(manager.parent, "_starting_kernels") and not has_namesake:
+        manager.parent._starting_kernels.pop(manager.kernel_id, None)
+    unlink(manager)
+
+
+def unlink(manager: Any) -> None:
+    """The application's settings are linked to every kernel manager, which keeps each one in memory."""
+    while getattr(manager, "_links", None):
+        manager._links.pop().unlink()

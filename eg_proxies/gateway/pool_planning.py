@@ -6,8 +6,7 @@ from typing import Any
 
 from eg_proxies.config.precedence import KUBERNETES
 from eg_proxies.gateway.errors import as_refusal
-from eg_proxies.gateway.planning import inherited_variables, launch_arguments, plan_for
-from eg_proxies.gateway.start_repairs import unlink
+from eg_proxies.gateway.planning import inherited_variables, launch_arguments, plan_for, unlink
 from eg_proxies.launch.plan import Plan
 from eg_proxies.model.errors import Refusal
 from eg_proxies.pool.pool_plan import POOL_USER

@@ -16,9 +16,8 @@ from eg_proxies.config.precedence import Settings, resolve, traitlets_values, va
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS
 from eg_proxies.gateway.errors import as_refusal, as_reply
 from eg_proxies.gateway.manager_adapter import KernelManagerAdapter, adapter_of
-from eg_proxies.gateway.planning import plan_for
+from eg_proxies.gateway.planning import before_capturing_overrides, plan_for, unlink
 from eg_proxies.gateway.setup import runtime_for
-from eg_proxies.gateway.start_repairs import before_capturing_overrides, unlink
 from eg_proxies.kube.pod import Pod
 from eg_proxies.messaging.notices import refusal_with_help
 from eg_proxies.model.errors import Failure, Refusal

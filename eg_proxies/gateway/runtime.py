@@ -9,10 +9,11 @@ from contextlib import suppress
 from functools import partial
 from logging import Logger
 from pathlib import Path
+from typing import Any
 
 from enterprise_gateway.services.processproxies import k8s
 
-from eg_proxies.config.precedence import Settings
+from eg_proxies.config.precedence import Settings, resolve, traitlets_values
 from eg_proxies.gateway.access_guard import AccessGuard
 from eg_proxies.gateway.kernel_limits import KernelLimits
 from eg_proxies.gateway.response_server import response_server
@@ -24,8 +25,7 @@ from eg_proxies.launch.breaker import Breaker
 from eg_proxies.launch.launcher import Launcher
 from eg_proxies.messaging.zmq_transport import ZmqTransport
 from eg_proxies.model.errors import Refusal
-from eg_proxies.model.log_once import warning_once
-from eg_proxies.model.tasks import Tasks
+from eg_proxies.model.tasks import Tasks, warning_once
 from eg_proxies.model.types import Clock
 from eg_proxies.pool.pool import Planner
 from eg_proxies.runtime.gauges import Gauges
@@ -36,6 +36,7 @@ from eg_proxies.telemetry.metrics import Metrics
 from eg_proxies.telemetry.records import FailureEvent
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_runtimes: dict[asyncio.AbstractEventLoop, "Runtime"] = {}
 
 
 class Runtime:
@@ -101,3 +102,24 @@ class Runtime:
             self.store.forget(kernel_id)
         with suppress(OSError):  # EG's Spark script leaves a file for each kernel
             Path(k8s.kpt_dir, f"kpt_{kernel_id}").unlink()
+
+
+def library_runtime(manager: Any) -> Runtime:
+    """The runtime of a program that uses EG's `RemoteKernelManager` with no gateway, and talks to the kernel itself.
+
+    Such a program runs its event loop only during its own calls, and may use a new loop for each.
+    """
+    loop = asyncio.get_event_loop()
+    for closed in [each for each in _runtimes if each.is_closed()]:
+        del _runtimes[closed]
+    if loop not in _runtimes:
+        operator = resolve({}, traitlets_values(manager.config), os.environ)
+        _runtimes[loop] = Runtime(manager.log, operator, lambda: f"process:{os.getpid()}", None, None)
+    return _runtimes[loop]
+
+
+async def rest_if_unused(runtime: Runtime) -> None:
+    """The loop may never run again, so the history is written now, and the watch is ended."""
+    if not runtime.registry.kernels and _runtimes.get(runtime.loop) is runtime:
+        del _runtimes[runtime.loop]
+        await runtime.registry.close()

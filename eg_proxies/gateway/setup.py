@@ -10,15 +10,19 @@ from jupyter_client.localinterfaces import local_ips
 from eg_proxies.config.precedence import needing_our_manager, resolve, traitlets_values, unknown_variables
 from eg_proxies.config.signatures import ADMIN_TOKEN
 from eg_proxies.gateway.access_guard import AccessGuard
-from eg_proxies.gateway.hooks import before_exit, hook_kernel_manager, hook_restart_route, hook_revival
+from eg_proxies.gateway.hooks import (
+    before_exit,
+    handle_sigterm_on_loop,
+    hook_kernel_manager,
+    hook_restart_route,
+    hook_revival,
+)
 from eg_proxies.gateway.kernel_limits import KernelLimits
 from eg_proxies.gateway.kernelspecs import OfferedKernelspecs
-from eg_proxies.gateway.library import library_runtime
 from eg_proxies.gateway.pool_planning import plan_waiting_pod, pooled_kernelspecs
 from eg_proxies.gateway.routes import add_routes
-from eg_proxies.gateway.runtime import Runtime
+from eg_proxies.gateway.runtime import Runtime, library_runtime
 from eg_proxies.gateway.session_store import GatewaySessionStore
-from eg_proxies.gateway.sigterm import handle_sigterm_on_loop
 from eg_proxies.gateway.websocket import take_over_channels
 
 

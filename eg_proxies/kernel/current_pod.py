@@ -11,7 +11,7 @@ from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.retries import any_error, persistently
 from eg_proxies.launch.failures import over_ceiling
-from eg_proxies.manifests.pre_stop import LONGEST_HOLD
+from eg_proxies.manifests.pod import MAX_HOLD
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import Connect, KernelConnection
 from eg_proxies.messaging.control import KernelControl
@@ -78,7 +78,7 @@ class CurrentPod:
             return 0
         grace = pod.grace if pod.deleting else NODE_SHUTDOWN_GRACE
         began = pod.deadline - grace if pod.deleting else control.stopping_since or 0
-        whole = max(0, min(grace, LONGEST_HOLD) - GRACE_MARGIN)
+        whole = max(0, min(grace, MAX_HOLD) - GRACE_MARGIN)
         return min(whole, max(MIN_GRACE, began + whole - self._context.clock()))
 
     @property

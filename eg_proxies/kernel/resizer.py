@@ -14,8 +14,8 @@ from eg_proxies.kube.api import ApiError
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.resize import NotInPlace
 from eg_proxies.kube.retries import persistently
-from eg_proxies.launch.quota_room import QuotaRoom
 from eg_proxies.launch.user_memory import Demand, MemoryReservation
+from eg_proxies.launch.warm_pods import QuotaRoom
 from eg_proxies.messaging import command_notices, notices
 from eg_proxies.messaging.message import Message
 from eg_proxies.model.changes import CalledOff

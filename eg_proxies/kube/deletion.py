@@ -7,9 +7,11 @@ gracefully, and wait until the pod's UID is gone, or until it has stopped and on
 import asyncio
 from collections.abc import Callable
 
+from eg_proxies.kube.api import Api
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
+from eg_proxies.model.types import Json
 
 GRACE = 1  # the shortest that is not a force delete
 REREAD_EVERY = 3.0  # in case the watch has silently stalled
@@ -59,3 +61,18 @@ class PodDeletion:
             self._pods.mark_gone(pod.uid)
         elif "resourceVersion" in reply["metadata"]:  # the loser of two deletes may get a pod that has none
             self._pods.observe(reply)
+
+
+async def relabel(api: Api, pod: Pod, changes: Json) -> Json:
+    """Claim a waiting pod. This and `delete_unclaimed` both name the pod's version, so only one of them can win.
+
+    `changes` has labels and annotations. The ApiError's status is 409 if the pod has changed since it was read.
+    """
+    metadata = changes | {"resourceVersion": str(pod.version)}
+    return await api.patch(path("pods", pod.namespace, pod.name), {"metadata": metadata})
+
+
+async def delete_unclaimed(api: Api, metadata: Json) -> None:
+    """Delete a pod that was listed as waiting in any gateway's pool, unless it has changed since."""
+    where = path("pods", metadata["namespace"], metadata["name"])
+    await api.delete(where, metadata["uid"], GRACE, version=metadata["resourceVersion"])

@@ -9,17 +9,22 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exp
 
 from eg_proxies.kube.api import ApiError
 from eg_proxies.kube.homes import HomeClaim, ensure_home
-from eg_proxies.kube.namespaces import ensure_binding, ensure_namespace, is_intact, use_lasting_namespace
+from eg_proxies.kube.namespaces import (
+    copy_pull_secret,
+    ensure_binding,
+    ensure_namespace,
+    is_intact,
+    use_lasting_namespace,
+)
 from eg_proxies.kube.objects import belongs_to, create_once
 from eg_proxies.kube.paths import plural
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.kube.pull_secrets import copy_pull_secret
 from eg_proxies.kube.retries import persistently
 from eg_proxies.launch.failures import rejected
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.plan import Plan
-from eg_proxies.launch.quota_room import CONTROLLER_LAG, QuotaRoom
 from eg_proxies.launch.script import Script
+from eg_proxies.launch.warm_pods import CONTROLLER_LAG, QuotaRoom
 from eg_proxies.manifests.homes import beside_other_kernels
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION
 from eg_proxies.manifests.pod import OwnerMetadata

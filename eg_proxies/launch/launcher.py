@@ -32,9 +32,8 @@ from eg_proxies.launch.creation import NO_REPLY, Creation
 from eg_proxies.launch.failures import exited_before_callback, waiting_for, why_silent
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.monitor import StartupMonitor
-from eg_proxies.launch.quota_room import QuotaRoom
 from eg_proxies.launch.user_memory import Demand, MemoryReservation, UserLocks
-from eg_proxies.launch.warm_pods import GIVE_WAY_EVERY, HeldPod, NoWarmPods, WarmPods
+from eg_proxies.launch.warm_pods import GIVE_WAY_EVERY, HeldPod, NoWarmPods, QuotaRoom, WarmPods
 from eg_proxies.manifests.pod import OwnerMetadata, as_waiting
 from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.manifests.templates import PER_POD_KINDS

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from importlib.resources import files
 from pathlib import Path
 
 from eg_proxies.config.parsing.quantities import memory_quantity
@@ -13,7 +14,6 @@ from eg_proxies.config.parsing.user_patterns import with_user
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import literal, read
 from eg_proxies.manifests.names import CLAIMED_ANNOTATION, LAUNCH_ANNOTATION, POOL_LABEL, slug, user_slug
-from eg_proxies.manifests.pre_stop import add_pre_stop
 from eg_proxies.manifests.strategic_merge import merged
 from eg_proxies.manifests.templates import check_pod, render
 from eg_proxies.manifests.volumes import Volumes
@@ -28,6 +28,11 @@ GPU = "nvidia.com/gpu"
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 
 KERNEL_CONTAINER = "kernel"
+MAX_HOLD = 120  # seconds, if the pod's grace period is longer and no gateway acts
+
+_SOURCE = (files("eg_proxies.in_kernel") / "pre_stop.py").read_text("utf-8")
+# The gateway's own stops are over within the first second, so they do not pay for starting Python.
+_COMMAND = ["sh", "-c", f'sleep 1; cd /; python -c "$0"; exec sleep {MAX_HOLD}', _SOURCE]
 
 
 @dataclass(frozen=True)
@@ -219,3 +224,11 @@ def claim_changes(waiting: Json, wanted: Json, now: float) -> Json:
         changes[part] = {key: after.get(key) for key in before | after if before.get(key) != after.get(key)}
     changes["annotations"][CLAIMED_ANNOTATION] = f"{datetime.fromtimestamp(now, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"
     return changes
+
+
+def add_pre_stop(container: Json) -> None:
+    """Add the hook that keeps a kernel alive for its save once its pod is told to stop, unless the site has one.
+
+    The gateway ends the hook by killing the kernel, as it does in every stop of its own.
+    """
+    container["lifecycle"] = {"preStop": {"exec": {"command": _COMMAND}}} | (container.get("lifecycle") or {})

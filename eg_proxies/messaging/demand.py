@@ -1,9 +1,8 @@
 """What a kernel's notebooks want of it just now."""
 
-from eg_proxies.messaging.activity import Activity
+from eg_proxies.messaging.activity import Activity, Prompt
 from eg_proxies.messaging.inherited import InheritedCells
 from eg_proxies.messaging.message import Message
-from eg_proxies.messaging.prompt import Prompt
 from eg_proxies.messaging.requests import CommandQueue, HeldRequests, Request, SentRequests
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
 from eg_proxies.model.types import Clock

@@ -1,20 +1,9 @@
-"""Background tasks, timeouts and races, which never lose a cancellation or a failure.
-
-`within` and `unless` run their work in tasks of its own. They cancel it once, let it clean up, and return only when it
-has ended, even if their caller is inside a cancelled anyio scope.
-
-They are not anyio's `fail_after` and task group, because this package stops work with `Task.cancel`, and anyio 3.7,
-which Jupyter Server pins, does not mix with that:
-
-- On Python 3.10 a scope swallows a `Task.cancel` that comes just as its deadline passes.
-- A task group swallows one that comes while it waits for its children.
-- A scope cancels every later `await` too, which cuts short the `finally` blocks that free locks and abort uploads.
-- A group cancels its tasks in the order of their addresses, so a seeded simulation would not repeat.
-"""
+"""Background tasks, waiting with a bound, and logging what goes wrong in them."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import cache, partial
 from logging import Logger
 from typing import Any, TypeVar
 
@@ -103,3 +92,8 @@ async def _end(*tasks: "asyncio.Future[Any]") -> None:
     if running := [task for task in tasks if task.cancel()]:
         with anyio.CancelScope(shield=True):
             await asyncio.gather(*running, return_exceptions=True)
+
+
+def warning_once(log: Logger) -> Callable[[str], None]:
+    """A function that logs each message only the first time."""
+    return cache(partial(log.warning, "eg-proxies: %s"))

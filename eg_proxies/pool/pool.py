@@ -23,8 +23,7 @@ from eg_proxies.launch.plan import Plan
 from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.model.errors import ExpectedError, Refusal
-from eg_proxies.model.log_once import warning_once
-from eg_proxies.model.tasks import is_set_within, log_unexpected
+from eg_proxies.model.tasks import is_set_within, log_unexpected, warning_once
 from eg_proxies.model.types import Clock, Json
 from eg_proxies.pool.pool_plan import (
     NO_RIGHT,

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable
 
 from eg_proxies.kube.api import ApiError
+from eg_proxies.kube.deletion import delete_unclaimed
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.shortage import Shortage
-from eg_proxies.kube.waiting_pods import delete_unclaimed
 from eg_proxies.launch.plan import Plan
 from eg_proxies.launch.warm_pods import HeldPod
 from eg_proxies.manifests.names import INSTALLATION_LABEL, POOL_LABEL

@@ -9,12 +9,11 @@ from logging import Logger
 from typing import NoReturn
 
 from eg_proxies.kube.api import Api, ApiError
-from eg_proxies.kube.deletion import PodDeletion
+from eg_proxies.kube.deletion import PodDeletion, relabel
 from eg_proxies.kube.diagnosis import diagnose
 from eg_proxies.kube.pod import Pod, Reason
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.retries import persistently
-from eg_proxies.kube.waiting_pods import relabel
 from eg_proxies.kube.watch import PodReflector
 from eg_proxies.launch.admission import Priority
 from eg_proxies.launch.attempts import Attempts

@@ -9,19 +9,17 @@ from logging import Logger
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kube.api import Api, ApiError
-from eg_proxies.kube.deletion import PodDeletion
+from eg_proxies.kube.deletion import PodDeletion, delete_unclaimed
 from eg_proxies.kube.gateways import ThisGateway, is_gone
 from eg_proxies.kube.lock import LOCK_LABEL, Holder
 from eg_proxies.kube.namespaces import remove_namespace
 from eg_proxies.kube.objects import remove_companions
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod_cache import PodCache
-from eg_proxies.kube.waiting_pods import delete_unclaimed
 from eg_proxies.manifests.names import GATEWAY_LABEL, INSTALLATION_LABEL, POOL_LABEL
 from eg_proxies.manifests.ownership import GatewayIdentity, read_owner, read_user_and_kernelspec
 from eg_proxies.model.causes import Cause, Termination
-from eg_proxies.model.log_once import warning_once
-from eg_proxies.model.tasks import log_unexpected, within
+from eg_proxies.model.tasks import log_unexpected, warning_once, within
 from eg_proxies.model.types import Clock, Json
 from eg_proxies.runtime.stray_saves import StraySaves
 from eg_proxies.sessions.record import PODLESS, State, StoredSession, StoreError

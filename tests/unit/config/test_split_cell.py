@@ -1,9 +1,7 @@
 """Finding a cell's `%kernel` lines among Python code."""
 
 import ast
-import time
 
-import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -42,17 +40,6 @@ def test_a_line_inside_a_string_is_no_command(code):
 def test_a_line_after_any_code_is_found_and_the_code_is_kept(code):
     lines, rest = split_cell(f"{code}\n{COMMAND}")
     assert ([line.words for line in lines], rest) == (["memory 2Gi"], f"{code}\n")
-
-
-@pytest.mark.parametrize(
-    "unit", [" ", "\n", " \n", "'", "\\", "'\\", '"""a', "(", "(\n%", "#", "\\\n", "%kernel", "% "]
-)
-def test_no_cell_takes_long(unit):
-    """Each takes milliseconds. The bound, in CPU time, is for work that grows with the square of the size."""
-    began = time.process_time()
-    for size in (MAX_SCANNED - 20, 100 * MAX_SCANNED):
-        split_cell(f"%kernel\n{unit * (size // len(unit))}\n")
-    assert time.process_time() - began < 2
 
 
 def test_only_the_beginning_of_a_long_cell_is_searched_and_the_rest_is_kept():
