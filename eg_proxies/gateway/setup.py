@@ -12,7 +12,6 @@ from eg_proxies.config.signatures import ADMIN_TOKEN
 from eg_proxies.gateway.access_guard import AccessGuard
 from eg_proxies.gateway.hooks import (
     before_exit,
-    handle_sigterm_on_loop,
     hook_kernel_manager,
     hook_restart_route,
     hook_revival,
@@ -23,6 +22,7 @@ from eg_proxies.gateway.pool_planning import plan_waiting_pod, pooled_kernelspec
 from eg_proxies.gateway.routes import add_routes
 from eg_proxies.gateway.runtime import Runtime, library_runtime
 from eg_proxies.gateway.session_store import GatewaySessionStore
+from eg_proxies.gateway.sigterm import handle_sigterm_on_loop
 from eg_proxies.gateway.websocket import take_over_channels
 
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from eg_proxies.gateway.hooks import handle_sigterm_on_loop
+from eg_proxies.gateway.sigterm import handle_sigterm_on_loop
 
 
 class App:
