@@ -90,14 +90,14 @@ class Culler:
         deadline = self.deadline()
         return deadline if deadline and deadline.at <= self._context.clock() else None
 
-    def exemption(self) -> str:
+    def exemption(self, *, counts_cell: bool = True) -> str:
         """Why a running kernel's idle clock does not run, or "" if it does."""
         context, rule = self._context, self.rule
         if context.record.state is not State.RUNNING:
             return ""
         if not rule.timeout:
             return "no timeout"
-        if context.demand.busy and not rule.culls_busy:
+        if counts_cell and context.demand.busy and not rule.culls_busy:
             return "a running cell"
         return "an open notebook" if context.connections and not rule.culls_connected else ""
 

@@ -303,11 +303,12 @@ class Lifecycle:
     async def _sleep_at(self, deadline: Deadline) -> None:
         """A kernel that saves nothing has no save to wait for, and its warning has said what it will lose."""
         demand, requests = self.context.demand, self.context.demand.requests
+        had_prompt = demand.awaits_input  # the save closes it, after which its cell counts as busy until it has ended
 
         def is_unwanted() -> bool:
             """Output that a save's own interrupt causes is no sign of a user, so only a request counts by then."""
             is_active = self.saver.is_queued and not self.culler.due()
-            is_used = is_active or demand.requests != requests or self.culler.exemption()
+            is_used = is_active or demand.requests != requests or self.culler.exemption(counts_cell=not had_prompt)
             return bool(is_used and not deadline.by_age) or self.context.events.holds(Suspend)
 
         why = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=True)

@@ -108,6 +108,9 @@ class Sockets:
             self.finish()
             await asyncio.sleep(0)
 
+    def ask(self, cell):
+        self._say(cell, "stdin", "input_request")
+
     def finish(self):
         while self.cells:
             self._say(cell := self.cells.pop(0), "shell", "execute_reply", status="ok")

@@ -90,6 +90,20 @@ async def test_an_idle_kernel_whose_save_falls_short_loses_nothing_unless_its_se
     assert parts.handled == [Delete()] * (state is State.ENDED)
 
 
+@pytest.mark.parametrize(("is_answered", "state"), [(False, State.SUSPENDED), (True, State.RUNNING)])
+async def test_the_cell_whose_prompt_an_idle_sleep_closes_does_not_call_that_sleep_off(is_answered, state):
+    parts = await running(cull_idle_timeout=60, cull_connected=True)
+    page = await parts.use(finish=False)
+    parts.sockets.ask(page.cell)
+    await asyncio.sleep(61)
+    parts.sockets.ignores_interrupts = True
+    asyncio.get_running_loop().call_later(1.5, parts.sockets.finish)
+    if is_answered:
+        asyncio.get_running_loop().call_later(0.5, page.send, "input_reply", "stdin")
+    await parts.lifecycle.handle_in_turn(Expire())
+    assert (parts.record.state, bool(parts.record.save)) == (state, not is_answered)
+
+
 async def test_a_cell_that_comes_during_an_idle_save_keeps_the_pod():
     parts = await running(cull_idle_timeout=60, cull_connected=True)
     await asyncio.sleep(61)
@@ -113,7 +127,7 @@ async def test_an_operator_needs_force_to_interrupt_a_cell_or_to_lose_a_variable
 @pytest.mark.parametrize(
     ("why", "is_dead"), [(notices.SHUT_DOWN, True), (notices.by_operator("stopped it", ""), False)]
 )
-async def test_a_deletion_takes_the_pod_and_only_an_operators_waits_for_a_cell_to_tell(why, is_dead):
+async def test_a_deletion_takes_the_pod_and_only_an_operators_leaves_a_notebook_its_kernel(why, is_dead):
     parts, page = await watched()
     await parts.lifecycle.delete(Delete(why))
     assert (parts.record.state, parts.cluster.objects, parts.lifecycle.cleared.is_set()) == (State.ENDED, {}, True)
