@@ -103,7 +103,7 @@ class Kernel:
         self.finished = asyncio.Event()  # this gateway has nothing more to do for it
         self._on_finished = on_finished
         self._followed: StoredSession | None = None  # by the router
-        self._is_dismissed = False  # a DELETE has come, so no notebook is waited for
+        self._is_dismissed = False  # a DELETE or a restart has come, so no notebook is waited for
 
         kernel_id, changed = options.kernel_id, self._refresh
         self._events = events = EventQueue(tasks, self._handle, changed)
@@ -170,6 +170,11 @@ class Kernel:
 
     async def restart(self) -> None:
         """The cells that were sent before it are aborted, wherever they wait."""
+        if self._lifecycle.has_last_words and (why := self.record.termination):
+            # JupyterLab leaves every cell at `[*]` after this refusal, unless it finds that the kernel has gone.
+            self._is_dismissed = True
+            self.router.changes.notify()
+            raise Refusal(notices.shut_down(why, self.record.home).text, 409, Failure.CANCELLED)
         if not self._events.holds(Restart):
             self.router.fail_waiting(None)
         await wait_for(self._put(Restart()))

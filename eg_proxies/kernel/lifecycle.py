@@ -26,7 +26,6 @@ from eg_proxies.messaging.notices import Outlook
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.changes import CalledOff
 from eg_proxies.model.errors import Failure, Refusal
-from eg_proxies.model.news import latest_number
 from eg_proxies.model.tasks import log_unexpected
 from eg_proxies.model.variables import Shortfall, Variables
 from eg_proxies.sessions.record import PODLESS, KernelRecord, State, StoreError
@@ -68,14 +67,14 @@ class Lifecycle:
 
     @property
     def has_last_words(self) -> bool:
-        """Whether an operator has stopped it, and a notebook that is still open has not read that under a cell.
+        """Whether an operator has stopped it, and a notebook is still open, whose every cell is to be told so.
 
-        Until then the kernel stays listed, with no pod. JupyterLab would send no cell to one that it took for dead.
+        Meanwhile the kernel stays listed, with no pod. Once JupyterLab takes a kernel for dead, it sends no cell, and
+        leaves each one that its user runs at `[*]` until it next lists its sessions.
         """
         record, last = self.record, self.record.termination
         is_stopped = record.state is State.ENDED and last is not None and last.cause is Cause.OPERATOR
-        is_unread = self.context.router.heard.by_any < latest_number(record.news)
-        return is_stopped and is_unread and bool(self.context.demand.connections)
+        return is_stopped and bool(self.context.demand.connections)
 
     async def start(self, plan: Plan) -> None:
         try:

@@ -358,15 +358,23 @@ async def test_an_idle_sleep_that_cannot_end_gives_way_to_an_operator(world):
     assert ((await kernel.suspend("", force=True)).shortfall, pod.live) == (Shortfall.STORE, False)
 
 
+@pytest.mark.parametrize("is_restarted", [False, True])
 @scenario()
-async def test_a_stopped_kernel_is_dead_only_once_a_cell_has_read_why(world):
+async def test_a_stopped_kernel_tells_every_cell_why_until_its_user_is_done_with_it(world, is_restarted):
     kernel, notebook, _ = await opened(world)
     world.deleted.add(kernel.options.kernel_id)
     await kernel.stop("Back at 3")
-    await sleep(HOUR)
+    for _ in range(2):
+        await sleep(HOUR)
+        cell = await ran(notebook)
+        assert (cell.replies, cell.codes, "Back at 3" in cell.notices[0]) == (["error"], [Code.SHUT_DOWN], True)
     assert "dead" not in [each.execution_state for each in notebook.messages]
-    cell = await ran(notebook)
-    assert (cell.replies, cell.codes, "Back at 3" in cell.notices[0]) == (["error"], [Code.SHUT_DOWN], True)
+    if is_restarted:
+        with pytest.raises(Refusal, match="Back at 3"):
+            await kernel.restart()
+    else:
+        await kernel.shutdown()
+    await sleep(1)
     assert (notebook.messages[-1].execution_state, world.leftovers()) == ("dead", [])
 
 
