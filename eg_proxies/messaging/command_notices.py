@@ -69,7 +69,7 @@ def limit_in_place(limit: int) -> Notice:
 
 
 def limit_for_running_cell(limit: int) -> Notice:
-    return Notice(Code.LIMIT_SET, f"The cell that is running now has a memory limit of {memory_text(limit)}.")
+    return Notice(Code.LIMIT_SET, f"The running cell now has a memory limit of {memory_text(limit)}.")
 
 
 def limit_after_running_cell(limit: int, why_not_in_place: str) -> Notice:

@@ -149,7 +149,7 @@ def of_news(news: Sequence[News], outlook: Outlook, memory: ResourceLimits, home
 
 
 def cell_not_run(loss: Notice) -> Notice:
-    text = f"{loss.text}\nThis cell was not run, since it may rely on what was lost. The next one will be."
+    text = f"{loss.text}\nThis cell was not run, since it may rely on what was lost. The kernel is ready now."
     return replace(loss, text=text)
 
 
@@ -166,7 +166,7 @@ def joined(news: Notice, failure: Notice) -> Notice:
 
 
 def shut_down(termination: Termination, home: str) -> Notice:
-    text = f"{termination.message} {fate(None, home, verb='are gone')} {Outlook.ENDED.value}"
+    text = f"{termination.message}\n{fate(None, home, verb='are gone')}\n{Outlook.ENDED.value}"
     return Notice(Code.SHUT_DOWN, text, _ERROR_NAMES.get(termination.cause, "KernelStopped"))
 
 
@@ -260,7 +260,7 @@ def memory_warning(used: int, memory: ResourceLimits) -> Notice:
     return Notice(
         Code.MEMORY_WARNING,
         f"Memory warning: this kernel is using {used // MIB}Mi, {used / limit:.0%} of its {memory_text(limit)} "
-        f"limit.\nAt the limit it is restarted and its variables are lost. {_more_memory(memory)}\n"
+        f"limit.\nAt the limit it is restarted and its variables are lost.\n{_more_memory(memory)}\n"
         "(The figure includes memory-mapped files, which are no danger.)",
         needs_operator=not _may_rise(memory),
     )
