@@ -8,6 +8,11 @@ from eglab.gateway import MANAGER
 from eglab.kernelspecs import set_display_name
 from eglab.pools import await_pool, outcomes
 from eglab.scenes import EAT_MEMORY, await_state, name_of, never_two_pods, row
+from eglab.waiting import until
+
+from eg_proxies.messaging.notices import RESTARTED
+
+ENDLESS = "print('began', flush=True); import time; time.sleep(600)"
 
 
 def test_the_restart_button_brings_a_fresh_pod(gateway, jupyterlab):
@@ -21,13 +26,17 @@ def test_the_restart_button_brings_a_fresh_pod(gateway, jupyterlab):
     assert new != name_of(old)
     assert tab.run("import os; print('x' in dir(), os.environ['KERNEL_POD_NAME'])") == f"False {new}"
 
-    cell = tab.execute("print('asleep', flush=True); import time; time.sleep(600)")
-    tab.wait_for_output(cell, "asleep")
+    tab.wait_for_output(cell := tab.execute(ENDLESS), "began")
     tab.interrupt()
-    tab.wait_for_output(cell, "KeyboardInterrupt")
+    assert tab.error(cell) == "KeyboardInterrupt"
+
+    tab.wait_for_output(cell := tab.execute(ENDLESS), "began")
+    assert gateway.restart(tab.kernel_id).status == 200  # as from another tab
+    tab.wait_for_output(cell, RESTARTED.text)
+    until(lambda: "*" not in tab.prompts, what="the cell to end")
 
 
-def test_out_of_memory_and_eviction_show_in_red_and_the_next_cell_runs(gateway, jupyterlab):
+def test_out_of_memory_and_eviction_show_in_red_and_each_ends_one_cell(gateway, jupyterlab):
     spec = gateway.spec("small", memory_limit="300Mi", save_variables=False)
     set_display_name(gateway.kernels_dir / spec, "Python (300 MiB, sleeps after 1 h)")
     tab = jupyterlab.open(spec)
@@ -42,8 +51,9 @@ def test_out_of_memory_and_eviction_show_in_red_and_the_next_cell_runs(gateway, 
     tab.dismiss_dialog()
     tab.wait_for_status("Idle")
     cell = tab.execute("2 + 2")
-    assert tab.result(cell).endswith("4")
-    assert "evicted" in tab.red_output(cell)
+    assert tab.error(cell) == "KernelEvicted"
+    assert "evicted" in tab.red_output(cell) and tab.output(cell) == tab.red_output(cell)
+    assert tab.run("2 + 2") == "4"
     if folder := os.environ.get("SCREENSHOTS"):
         tab.screenshot(Path(folder, "deaths.png"))
 
@@ -53,10 +63,12 @@ def test_a_suspended_kernel_survives_a_reload_and_wakes_at_the_next_cell(gateway
     kernel = tab.kernel_id
     cell = tab.execute("x = 1")
     tab.wait_for_output(cell, "will be suspended")
+    tab.reload()  # which saves the warning, where no message can rewrite it any more
     await_state(gateway, kernel, "suspended")
 
     tab.reload()
     tab.wait_for_status("Idle")
+    assert all(line.startswith("As of ") for line in tab.output(cell).splitlines())
     assert (tab.kernel_id, row(gateway, kernel)["state"], kube.pods(kernel)) == (kernel, "suspended", [])
     output = tab.run("'x' in dir()")
     assert "was suspended because it was idle for 8 s" in output

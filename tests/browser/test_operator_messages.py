@@ -1,24 +1,71 @@
 """What a person sees in JupyterLab when an operator suspends or stops their kernel."""
 
+import pytest
+from eglab import kube
 from eglab.gateway import MANAGER
+from eglab.waiting import until
+from playwright.sync_api import expect
+
+from eg_proxies.messaging.notices import Outlook
 
 MESSAGE = "<b>Back</b> at **3**, 100%"
+SUSPENDED = f"An operator suspended this kernel: {MESSAGE}."
+STOPPED = f"An operator shut this kernel down: {MESSAGE}."
 
 
-def test_the_message_shows_at_once_and_as_plain_text(make_gateway, make_jupyterlab):
-    gateway = make_gateway({"EG_PROXIES_ADMIN_TOKEN": "an-operators-own-token"}, [MANAGER])
-    tab = make_jupyterlab(gateway).open()
+@pytest.fixture
+def gateway(make_gateway):
+    return make_gateway({"EG_PROXIES_ADMIN_TOKEN": "an-operators-own-token"}, [MANAGER])
+
+
+def test_the_message_shows_at_once_or_under_the_next_cell_and_its_next_step_works(gateway, jupyterlab):
+    tab = jupyterlab.open()
 
     def act(command):
         done = gateway.cli(command, tab.kernel_id, "--yes", "--message", MESSAGE, "--url", gateway.url)
         assert done.returncode == 0, done.stdout + done.stderr
 
+    def reload():
+        """The new page has run no cell, so no line can be shown under one."""
+        tab.reload()
+        tab.wait_for_status("Idle")
+
+    def check_cell_is_refused():
+        cell = tab.execute("kept")
+        assert tab.error(cell) == "KernelStopped"
+        shown = tab.red_output(cell)
+        assert STOPPED in shown and "are gone" in shown and Outlook.ENDED.value in shown
+
     tab.result(last := tab.execute("kept = 42"))
     act("suspend")
-    assert "Run any cell to wake it" in tab.wait_for_output(last, f"An operator suspended this kernel: {MESSAGE}.")
+    assert "Run any cell to wake it" in tab.wait_for_output(last, SUSPENDED)
     shown = tab.result(woken := tab.execute("kept"))
-    assert MESSAGE in shown and shown.endswith("42")
+    assert SUSPENDED in shown and shown.endswith("42")
     assert (tab.output(last), tab.dialog) == ("", "")
 
+    stopped = tab.kernel_id
     act("stop")
-    tab.wait_for_output(woken, f"An operator shut this kernel down: {MESSAGE}.")
+    assert Outlook.ENDED.value in tab.wait_for_output(woken, STOPPED)
+    assert not kube.pods(stopped)
+    check_cell_is_refused()
+    check_cell_is_refused()
+    tab.change_kernel("python_managed")
+    assert tab.run("kept = 7; kept") == "7"
+    until(lambda: not gateway.model(stopped), what="the stopped kernel to leave the list")
+
+    reload()
+    act("suspend")
+    shown = tab.result(woken := tab.execute("kept"))
+    assert SUSPENDED in shown and shown.endswith("7")
+
+    act("suspend")
+    reload()
+    assert f": {SUSPENDED}" in tab.output(woken).partition("\n7\nAs of ")[2], "the file keeps the line, with its time"
+    act("stop")
+    check_cell_is_refused()
+    assert ("*" in tab.prompts, tab.dialog) == (False, "")
+
+    tab.restart()  # which cannot bring it back, and must not leave the page waiting for that
+    expect(tab.page.locator(".jp-Toolbar-kernelName")).to_have_text("No Kernel", timeout=60_000)
+    tab.change_kernel("python_managed")
+    assert tab.run("'kept' in dir()") == "False"

@@ -7,6 +7,7 @@ from eglab.waiting import until
 
 WORK = """import socket, pandas as pd, matplotlib.pyplot as plt
 frame = pd.DataFrame({'x': range(9)}); conn = socket.socket()
+with open('/dev/null') as f: pass
 figure, axes = plt.subplots(); axes.plot(frame.x);"""
 SLOW = "import time\nclass Slow:\n def __reduce__(self): return time.sleep, (4,)\nslow = Slow()"
 
@@ -19,6 +20,7 @@ def test_work_survives_a_sleep_and_the_restart_button_empties_it(gateway, jupyte
     refused = tab.execute("%kernel memory 64Gi")
     tab.wait_for_output(refused, "above max_memory_limit, 8Gi")
     assert tab.red_output(refused)
+    assert tab.error(tab.execute("%kernel idle 5")) == "KernelCommandError"
 
     last = tab.execute("%kernel idle 2s")
     await_state(gateway, tab.kernel_id, "suspended")
@@ -31,6 +33,7 @@ def test_work_survives_a_sleep_and_the_restart_button_empties_it(gateway, jupyte
 
     tab.run("%kernel idle 1h")
     tab.restart()
+    assert "Running in pod" in tab.run("%kernel")  # which gets a number, though this pod has run no cell
     assert tab.run("'frame' in globals()") == "False"
 
 

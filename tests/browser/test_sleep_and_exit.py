@@ -135,10 +135,11 @@ def test_the_notice_of_a_wake_outlasts_clear_output(gateway, open_sleepy):
 
 
 def test_a_prompt_that_was_left_until_the_kernel_slept_blocks_no_cell(gateway, open_sleepy):
-    tab = open_sleepy()
+    tab = open_sleepy(cull_idle_timeout=8, cull_warning=4)
     kernel = tab.kernel_id
-    prompt = tab.under(tab.execute("input('Your name: ')")).locator(".jp-Stdin-input")
+    prompt = tab.under(asking := tab.execute("input('Your name: ')")).locator(".jp-Stdin-input")
     prompt.wait_for()
+    tab.wait_for_output(asking, "Answer its prompt to keep it")
     await_sleep(gateway, kernel)
     tab.wait_for_status("Idle")
 

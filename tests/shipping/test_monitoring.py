@@ -186,7 +186,7 @@ def show_sleep(release, panels):
         if outcome == "partial":
             release.shell(f"{COMMAND} suspend {kernel} --yes")
         else:
-            notebooks[outcome].run("%kernel sleep")
+            notebooks[outcome].run("%kernel sleep force" if outcome == "failed" else "%kernel sleep")
         panels.await_line("Saves by outcome", outcome)
     panels.await_line("Kernels by state", "suspended", above=2)
     panels.await_lines("Memory freed by sleeping", {"requests": 300 * MIB, "limits": 900 * MIB})

@@ -194,6 +194,13 @@ class Tab:
         """The part of it on a red ground: errors and stderr."""
         return _text(self._cells.nth(cell).locator("[data-mime-type='application/vnd.jupyter.stderr']"))
 
+    def error(self, cell: int) -> str:
+        """Wait until a cell has ended with an error, and return that error's name."""
+        outputs = f"{_NOTEBOOK}.model.cells.get({cell}).outputs.toJSON()"
+        name = self.page.wait_for_function(f"{outputs}.find(each => each.output_type == 'error')?.ename").json_value()
+        expect(self._prompt(cell)).not_to_contain_text("*", timeout=PATIENCE * 1000)
+        return str(name)
+
     def wait_for_output(self, cell: int, text: str, timeout: float = PATIENCE) -> str:
         """Wait until `text` shows under a cell, finished or not, and return all its output."""
         expect(self.under(cell)).to_contain_text(text, timeout=timeout * 1000)
@@ -243,6 +250,11 @@ class Tab:
         """How many the debugger's panel lists."""
         return self.page.locator(".jp-DebuggerBreakpoint").count()
 
+    @property
+    def prompts(self) -> list[str]:
+        """What stands before each cell: its number, `*` while it waits or runs, or nothing if it has not run."""
+        return [text.strip("[]: ") for text in self._cells.locator(".jp-InputPrompt").all_inner_texts()]
+
     def _prompt(self, cell: int) -> Locator:
         return self._cells.nth(cell).locator(".jp-InputPrompt")
 
@@ -252,6 +264,15 @@ class Tab:
         with self.page.expect_response(re.compile(r"/api/kernels/[^/]+/restart")) as response:
             self._dialog.locator("button.jp-mod-accept").click()
         return response.value.status
+
+    def change_kernel(self, spec: str) -> None:
+        """Choose Kernel, then Change Kernel, and have a new kernel of that kernelspec started."""
+        old = self.page.evaluate(f"{_NOTEBOOK}.sessionContext.session?.kernel?.id")
+        self.command("kernelmenu:change")
+        self._dialog.locator("select").select_option(json.dumps({"name": spec}, separators=(",", ":")))
+        self._dialog.locator("button.jp-mod-accept").click()
+        until(lambda: self.kernel_id != old, PATIENCE, "the new kernel")
+        self.wait_for_status("Idle")
 
     def interrupt(self) -> None:
         self._toolbar("notebook:interrupt-kernel").click()
@@ -295,11 +316,16 @@ class Console:
         self._cells = page.locator(".jp-CodeConsole-content .jp-CodeCell")
         page.locator(".jp-CodeConsole-banner", has_text="IPython").wait_for()
 
-    def run(self, code: str) -> str:
-        """Run a cell that ends in an expression, and return all its output."""
+    def execute(self, code: str) -> Locator:
+        """Enter a cell, and return it without waiting for its end."""
         cell = self._cells.nth(self._cells.count())
         self._editor.fill(code)
         self._editor.press("Shift+Enter")
+        return cell
+
+    def run(self, code: str) -> str:
+        """Run a cell that ends in an expression, and return all its output."""
+        cell = self.execute(code)
         cell.locator(".jp-OutputArea-executeResult").wait_for()
         return _text(cell.locator(".jp-OutputArea-output"))
 
