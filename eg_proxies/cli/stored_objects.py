@@ -106,7 +106,7 @@ def _folder(folder: Path) -> Finding:
     nearest = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))
     if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
         return Finding("ok", _SAVES, str(folder))
-    return Finding("warning", _SAVES, f"{folder} cannot be written, so a sleep loses them. Set save_location.")
+    return Finding("warning", _SAVES, f"{folder} cannot be written, so idle kernels stay awake. Set save_location.")
 
 
 async def _bucket(location: str) -> Finding:
@@ -114,5 +114,5 @@ async def _bucket(location: str) -> Finding:
         await within(BUCKET_TIMEOUT, BucketStore(location).sizes("doctor"))
     except (SaveError, asyncio.TimeoutError) as error:
         why = error.detail.rstrip(".") if isinstance(error, SaveError) else "it does not answer"
-        return Finding("problem", _SAVES, f"{location} cannot be listed, so a sleep loses them: {why}.")
+        return Finding("problem", _SAVES, f"{location} cannot be listed, so idle kernels stay awake: {why}.")
     return Finding("ok", _SAVES, f"{location} can be listed")

@@ -346,9 +346,16 @@ class Kernel:
             mode = Mode.HOLD
         elif record.state in PODLESS:
             mode = Mode.ANSWER
-        else:  # no cell may change a kernel whose record says that it is the same as a save
-            mode = Mode.FORWARD if self.current.is_usable and not record.save else Mode.HOLD
+        else:
+            mode = Mode.FORWARD if self.current.is_usable and not self._is_given_up else Mode.HOLD
         self.router.update(mode, record.news, refusal)
+
+    @property
+    def _is_given_up(self) -> bool:
+        """Whether the running pod has been saved or stopped, here or elsewhere, so that a cell's work would be lost."""
+        stored = self.session.latest
+        latest = stored.record if stored and self.session.is_behind else self.record
+        return latest.save is not None or latest.state is not State.RUNNING or latest.pod_name != self.record.pod_name
 
     def _follow_session(self) -> None:
         if (stored := self.session.latest) and stored is not self._followed and not self.session.is_behind:

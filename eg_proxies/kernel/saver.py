@@ -23,7 +23,7 @@ from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.notice import Code, Notice
 from eg_proxies.model.tasks import within
 from eg_proxies.model.variables import Leftover, Save, Shortfall, Variables
-from eg_proxies.saves.kernel_saves import KernelSaves, Subject
+from eg_proxies.saves.kernel_saves import KernelSaves, Subject, with_losses_of
 from eg_proxies.saves.store import SaveError, SaveLost
 
 NO_TIMEOUT = 86400.0
@@ -211,7 +211,10 @@ class Saver:
         with self._in_phase(Phase.RESTORING):
             try:
                 loaded, parts = await self._saves.restore(self._subject(self._timeout), leftover.save, leftover.parts)
-                restored = _merged(Variables(), loaded, leftover.save, parts)
+                # The result also names what the save never held, and `%kernel` must not list that as waiting.
+                names = tuple(name for name, _ in loaded.left_out if name in leftover.names)
+                rest = Leftover(leftover.save, parts, names) if parts else None
+                restored = Restored(replace(loaded, has_leftover=bool(parts)), rest)
             except SaveLost as error:
                 restored = Restored(self._failed("restored", error), None)
             except SaveError as error:
@@ -324,15 +327,8 @@ class Saver:
 
 def _merged(saved: Variables, loaded: Variables, save: Save, parts: tuple[int, ...]) -> Restored:
     """What a restore has brought, beside all that its save had left out already."""
-    unsaved = dict(saved.left_out)
     variables = replace(
-        loaded,
-        left_out=tuple((unsaved | dict(loaded.left_out)).items()),
-        unnamed=max(saved.unnamed, loaded.unnamed),
-        shortfall=saved.shortfall or loaded.shortfall,
-        cell_was_interrupted=saved.cell_was_interrupted,
-        is_restored=True,
-        has_leftover=bool(parts),
+        with_losses_of(saved, loaded), cell_was_interrupted=saved.cell_was_interrupted, has_leftover=bool(parts)
     )
-    names = tuple(name for name, _ in loaded.left_out if name not in unsaved)
+    names = tuple(name for name, _ in loaded.left_out if name not in dict(saved.left_out))
     return Restored(variables, Leftover(save, parts, names) if parts else None)

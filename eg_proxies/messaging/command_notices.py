@@ -184,6 +184,6 @@ def are_saved(variables: Variables | None) -> str:
 
 def left_over(leftovers: tuple[Leftover, ...]) -> str:
     names = ", ".join(
-        dict.fromkeys(name for each in leftovers for name in each.names or ["an earlier pod's variables"])
+        dict.fromkeys(name for each in leftovers for name in each.names or ["some of an earlier pod's variables"])
     )
     return f" Still saved, for `%kernel restore`: {names}." if names else ""
