@@ -11,6 +11,7 @@ from eglab.waiting import until
 
 MIB = 2**20
 UNSAVEABLE = "rows = (n for n in [7]); x = 1"
+UNTIL_TOLD = "import os, time; print(flush=True)\nwhile not os.path.exists('/tmp/go'): time.sleep(0.01)"
 
 
 def opened(gateway, code=UNSAVEABLE, env=None, **settings):
@@ -20,10 +21,17 @@ def opened(gateway, code=UNSAVEABLE, env=None, **settings):
     return kernel, notebook
 
 
-def refusal(notebook, line):
+def answer(notebook, line, code):
+    """What a command prints, which must be a notice with that code."""
     cell = notebook.run(line)
-    assert cell.reply["status"] == "error"
-    return cell.errors[0]["evalue"]
+    assert (cell.reply["status"], cell.notices[-1]) == ("ok", code)
+    return cell.text
+
+
+def refusal(notebook, line, code="command_refused"):
+    cell = notebook.run(line)
+    assert (cell.reply.get("ename"), cell.notices[-1]) == ("KernelCommandError", code)
+    return cell.reply["evalue"]
 
 
 def limit_of(kernel):
@@ -32,15 +40,14 @@ def limit_of(kernel):
 
 def test_it_shows_the_kernel_without_waking_it(gateway):
     kernel, notebook = opened(gateway)
-    shown = notebook.run("\n  %kernel  \n").text
-    for words in ("Running in pod", "Mi used", "limit is 300Mi", "ceiling is 8Gi", "sleeps after 1 h idle: at"):
-        assert words in shown
-    assert "1 variable (1 kB) would survive a sleep. Not kept: rows (a generator)." in shown
+    shown = answer(notebook, "\n  %kernel  \n", "status")
+    for fact in (name_of(kube.pod(kernel)), "300Mi", "8Gi", "1 h", "1 variable", "rows"):
+        assert fact in shown
     assert notebook.run("next(rows)").text == "7"
     sleep(gateway, kernel, notebook)
-    assert "Asleep since" in notebook.run("%kernel").text
-    assert "would end it" in refusal(notebook, "%kernel memory 64Mi")
-    assert "when this kernel wakes" in notebook.run("%kernel memory 400 MiB").text
+    assert "1 variable" in answer(notebook, "%kernel", "status")
+    assert "64Mi" in refusal(notebook, "%kernel memory 64Mi")
+    assert "400Mi" in answer(notebook, "%kernel memory 400 MiB", "limit_set")
     assert (kube.pods(kernel), history(gateway, kernel)) == ([], [("suspend", "culled")])
     assert (notebook.run("x").text, limit_of(kernel)) == ("1", 400)
 
@@ -66,7 +73,7 @@ def test_the_idle_timeout_holds_for_later_pods_and_gateways_within_its_bound(mak
     kernel, notebook = opened(gateway)
     assert "max_cull_idle_timeout, 1 d" in refusal(notebook, "%kernel idle 25h")
     assert "max_cull_idle_timeout" in refusal(notebook, "%kernel idle never")
-    assert notebook.run("%kernel idle 12 hours").text == "This kernel now sleeps after 12 h idle."
+    assert "12 h" in answer(notebook, "%kernel idle 12 hours", "idle_timeout_set")
     gateway.stop()
     gateway.start()
     assert gateway.restart(kernel).status == 200
@@ -75,41 +82,52 @@ def test_the_idle_timeout_holds_for_later_pods_and_gateways_within_its_bound(mak
     await_state(gateway, kernel, "suspended")
 
 
-def test_with_the_optional_role_the_limit_changes_in_place(resizing):
+def test_with_the_optional_role_the_limit_changes_in_place_even_under_a_running_cell(resizing):
     assert "patch across the cluster" in resizing.cli("doctor").stdout
     kernel, notebook = opened(resizing)
     pod = name_of(kube.pod(kernel))
-    assert notebook.run("%kernel memory 700Mi").text == "The memory limit is now 700Mi. Nothing was lost."
+    notebook.wait_for("stream", running := notebook.execute(UNTIL_TOLD))
+    notebook.wait_for_notice("limit_set", command := notebook.execute("%kernel memory 500Mi"))
+    assert (limit_of(kernel), notebook.cell(running).finished) == (500, False)
+    node.touch(kube.pod(kernel), "/tmp/go")
+    assert [notebook.result(cell).reply["status"] for cell in (running, command)] == ["ok", "ok"]
+
+    cell = notebook.run(f"# Room\n%kernel memory 700Mi\n%kernel idle 2h\nprint(open({node.LIMIT_FILE!r}).read())")
+    assert (cell.notices[-2:], cell.text.split()[-1]) == (["limit_set", "idle_timeout_set"], str(700 * MIB))
     assert notebook.run("big = b'x' * 400 * 2**20; next(rows)").text == "7"
     assert (name_of(kube.pod(kernel)), limit_of(kernel), row(resizing, kernel)["limit"]) == (pod, 700, 700 * MIB)
-    assert "would end it" in refusal(notebook, "%kernel memory 300Mi")
+    assert "300Mi" in refusal(notebook, "%kernel memory 300Mi")
     notebook.run("del big")
-    assert ("now 200Mi" in notebook.run("%kernel memory 200Mi").text, limit_of(kernel)) == (True, 200)
+    assert ("200Mi" in answer(notebook, "%kernel memory 200Mi", "limit_set"), limit_of(kernel)) == (True, 200)
     told = notebook.run(EAT_MEMORY).errors[0]["evalue"]
-    assert "its 200Mi limit" in told and "run `%kernel memory 400Mi` (up to 8Gi)." in told
+    assert "200Mi" in told and "%kernel memory 400Mi" in told and "8Gi" in told
     assert (notebook.run("1").text, limit_of(kernel)) == ("1", 200)
 
 
-def test_without_it_the_variables_move_to_a_new_pod(gateway):
+def test_without_it_the_variables_move_to_a_new_pod_once_the_running_cell_has_ended(gateway):
     assert "etc/helm/optional-role.yaml" in gateway.cli("doctor").stdout
     kernel, notebook = opened(gateway)
+    notebook.wait_for("stream", running := notebook.execute(UNTIL_TOLD))
+    notebook.wait_for_notice("limit_waits", command := notebook.execute("%kernel memory 700Mi"))
+    assert (limit_of(kernel), notebook.cell(running).finished) == (300, False)
     with never_two_pods(kernel):
-        told = notebook.run("%kernel memory 700Mi").text
-    assert "moved to a new pod" in told and "Restored 1 variable" in told and "rows (a generator)" in told
+        node.touch(kube.pod(kernel), "/tmp/go")
+        moved = notebook.result(command)
+    assert (moved.reply["status"], moved.notices[-1], "rows" in moved.text) == ("ok", "limit_set", True)
     cell = notebook.run("x")
     assert (cell.text, cell.stderr, limit_of(kernel), history(gateway, kernel)) == ("1", "", 700, [("end", "resized")])
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
-    [({"save_variables": False}, "save_variables is off"), ({"max_save_size": "1Mi"}, "big (too")],
+    ("settings", "check", "fact"),
+    [({"save_variables": False}, answer, "save_variables"), ({"max_save_size": "1Mi"}, refusal, "big")],
 )
-def test_if_they_cannot_be_saved_the_limit_waits_for_the_next_restart(gateway, settings, words):
+def test_if_they_cannot_be_saved_the_limit_waits_for_the_next_restart(gateway, settings, check, fact):
     kernel, notebook = opened(gateway, "big = b'x' * 2**21", **settings)
-    told = notebook.run("%kernel memory 700Mi").text
-    assert "waits for the next restart" in told and words in told
+    assert fact in check(notebook, "%kernel memory 700Mi", "limit_waits")
     assert (notebook.run("len(big)").text, limit_of(kernel)) == (str(2**21), 300)
-    assert "300Mi (700Mi in its next pod)" in notebook.run("%kernel").text
+    shown = answer(notebook, "%kernel", "status")
+    assert "300Mi" in shown and "700Mi" in shown
     assert (gateway.restart(kernel).status, limit_of(kernel)) == (200, 700)
 
 
@@ -117,8 +135,7 @@ def test_where_no_node_has_room_the_kernel_keeps_its_variables_and_its_earlier_l
     """Its request follows its limit, since the two are equal."""
     user = {"KERNEL_USERNAME": uuid.uuid4().hex}  # or the pending pod would use up another test's max_memory_per_user
     kernel, notebook = opened(resizing, env=user, memory_request="300Mi", max_memory_limit="1Pi", wake_timeout=8)
-    told = refusal(notebook, "%kernel memory 100Ti")
-    assert "Insufficient memory" in told and "keeps its earlier limit" in told
+    assert "Insufficient memory" in refusal(notebook, "%kernel memory 100Ti", "start_failed")
     assert (notebook.run("x").text, limit_of(kernel)) == ("1", 300)
 
 
@@ -129,11 +146,11 @@ def test_each_refusal_names_its_bound_and_changes_nothing(resizing, namespace):
     assert "client_may_choose" in refusal(fixed, "%kernel memory 400Mi")
     assert "client_may_choose" in refusal(fixed, "%kernel idle 2h")
     kernel, notebook = opened(resizing, env=user, max_memory_per_user="1Gi", help_message="Write to the desk.")
-    assert refusal(notebook, "%kernel memory 2Gi").startswith("2Gi is above max_memory_per_user, 1Gi.")
-    assert "Over your 1Gi of memory" in refusal(notebook, "%kernel memory 900Mi")
+    assert "max_memory_per_user, 1Gi" in refusal(notebook, "%kernel memory 2Gi")
+    assert "1Gi" in refusal(notebook, "%kernel memory 900Mi")
     told = refusal(notebook, "%kernel memory 600Mi")
     assert "exceeded quota" in told and told.endswith("Write to the desk.")
-    assert "a bare number is bytes" in refusal(notebook, "%kernel memory 4")
+    assert "bytes" in refusal(notebook, "%kernel memory 4")
     assert (notebook.run("next(rows)").text, limit_of(kernel)) == ("7", 300)
 
 
@@ -147,7 +164,7 @@ while (used := psutil.Process().memory_info().rss) < 800 * 2**20:
 time.sleep(1)""")
     until(lambda: limit_of(kernel) == 1024)
     told = cell.stderr + notebook.run("pass").stderr
-    assert "of 300Mi, so that was raised to 600Mi." in told and "raised to 1Gi. That is the most" in told
+    assert (notebook.notices.count("limit_set"), "600Mi" in told, "1Gi" in told) == (2, True, True)
     assert (notebook.run("next(rows)").text, history(resizing, kernel)) == ("7", [])
 
 
@@ -162,10 +179,11 @@ def test_another_language_is_answered_too_and_told_that_it_keeps_nothing(resizin
     kernel = resizing.start_kernel(spec)
     notebook = resizing.notebook(kernel)
     notebook.run("x <- 1")
-    assert "Only Python kernels can save" in notebook.run("%kernel").text
-    assert "cannot be measured" in refusal(notebook, "%kernel memory 1Gi")
-    assert "Nothing was lost" in notebook.run("%kernel memory 3Gi").text
+    assert "Python" in answer(notebook, "%kernel", "status")
+    assert "%kernel sleep force" in refusal(notebook, "%kernel memory 1Gi")
+    answer(notebook, "%kernel memory 3Gi", "limit_set")
+    assert "%kernel sleep force" in refusal(notebook, "%kernel sleep", "kept_awake")
     assert (notebook.run("cat(x)").text, limit_of(kernel)) == ("1", 3072)
-    assert "are gone. Only Python kernels can save" in sleep(resizing, kernel, notebook)
-    cell = notebook.run("cat(exists('x'))")
-    assert (cell.text, "Only Python kernels" in cell.stderr) == ("FALSE", True)
+    answer(notebook, "%kernel sleep force", "state_lost")
+    await_state(resizing, kernel, "suspended")
+    assert notebook.run("cat(exists('x'))").text == "FALSE"

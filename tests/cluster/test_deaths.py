@@ -47,8 +47,8 @@ def with_template(gateway, name, extra, **config):
     return spec
 
 
-def dies(gateway, kernel, code=SLEEP, blow=None):
-    """The error under the running cell. The next cell must run, with nothing more to tell."""
+def dies(gateway, kernel, name, code=SLEEP, blow=None):
+    """The text of the running cell's error, which has that name. The next cell must run, with nothing more to tell."""
     notebook = gateway.notebook(kernel)
     with never_two_pods(kernel):
         cell = notebook.execute(code)
@@ -59,7 +59,7 @@ def dies(gateway, kernel, code=SLEEP, blow=None):
         after = notebook.run("1 + 1")
     assert (result.reply["status"], after.text, after.errors) == ("error", "2", [])
     [error] = result.errors
-    assert "The kernel is being restarted" in error["evalue"]
+    assert (error["ename"], result.notices[-1], "state_lost" in after.notices) == (name, "state_lost", False)
     return error["evalue"]
 
 
@@ -68,7 +68,7 @@ def test_out_of_memory_names_the_limit_and_the_remedy(gateway, sidecar):
     spec = with_template(gateway, "meshed", SIDECAR) if sidecar else "python_managed"
     kernel = gateway.start_kernel(spec, KERNEL_MEMORY_LIMIT="300Mi")
     old = kube.pod(kernel)
-    message = dies(gateway, kernel, EAT_MEMORY)
+    message = dies(gateway, kernel, "KernelOutOfMemory", EAT_MEMORY)
     assert "300Mi" in message
     assert "`%kernel memory 600Mi`" in message
     [record] = [
@@ -82,9 +82,9 @@ def test_out_of_memory_names_the_limit_and_the_remedy(gateway, sidecar):
 
 def test_eviction_deletion_and_exit(gateway):
     kernel = gateway.start_kernel(unsaved(gateway))
-    assert "evicted" in dies(gateway, kernel, blow=kube.evict)
-    assert "deleted" in dies(gateway, kernel, blow=lambda pod: kube.delete("pods", *place_of(pod)))
-    assert "by a crash or by a call to exit" in dies(gateway, kernel, "import ctypes; ctypes.string_at(0)")
+    dies(gateway, kernel, "KernelEvicted", blow=kube.evict)
+    dies(gateway, kernel, "KernelDied", blow=lambda pod: kube.delete("pods", *place_of(pod)))
+    dies(gateway, kernel, "KernelDied", "import ctypes; ctypes.string_at(0)")
     assert [cause for _, cause in history(gateway, kernel)] == ["evicted", "deleted", "exited"]
 
 
@@ -92,22 +92,22 @@ def test_a_disruption_is_acted_on_at_once_in_an_image_that_ignores_sigterm(gatew
     spec = with_template(gateway, "deaf", "", image_name=BARE_IMAGE)
     template = gateway.kernels_dir / spec / "kernel-pod.yaml.j2"
     template.write_text(template.read_text().replace("spec:", "spec:\n  terminationGracePeriodSeconds: 3600"))
-    assert "evicted" in dies(gateway, gateway.start_kernel(spec), blow=kube.evict)
+    dies(gateway, gateway.start_kernel(spec), "KernelEvicted", blow=kube.evict)
 
 
 def test_a_crash_gives_its_exit_code(gateway):
     spec = with_template(gateway, "honest", "command: [bash, -c, '/usr/local/bin/bootstrap-kernel.sh; exit 139']")
     kernel = gateway.start_kernel(spec)
-    assert "exit code 139, which usually means SIGSEGV" in dies(gateway, kernel, "import os; os._exit(1)")
+    message = dies(gateway, kernel, "KernelDied", "import os; os._exit(1)")
+    assert "139" in message and "SIGSEGV" in message
     assert history(gateway, kernel) == [("end", "crashed")]
 
 
 def test_an_eviction_for_its_own_files_names_the_cap(gateway):
     spec = with_template(gateway, "cramped", "resources: {limits: {ephemeral-storage: 8Mi}}")
     fill = "open('/tmp/big', 'wb').write(bytes(2**25))\n" + SLEEP
-    message = dies(gateway, gateway.start_kernel(spec), fill)
-    assert "evicted because its own files outside volumes passed their 8Mi cap on ephemeral storage" in message
-    assert "not the cause" not in message
+    message = dies(gateway, gateway.start_kernel(spec), "KernelEvicted", fill)
+    assert "8Mi" in message and "ephemeral storage" in message
 
 
 def test_a_kill_is_put_down_to_the_limit_unless_the_kernel_was_idle_and_far_below_it(gateway):
@@ -117,21 +117,22 @@ def test_a_kill_is_put_down_to_the_limit_unless_the_kernel_was_idle_and_far_belo
         os.kill(min(node.live_pids(pod)), signal.SIGKILL)
 
     kernel = gateway.start_kernel()
-    assert "exit code 137: it was killed, most likely for passing its 2Gi" in dies(gateway, kernel, blow=kill)
+    message = dies(gateway, kernel, "KernelDied", blow=kill)
+    assert "137" in message and "2Gi" in message and "%kernel memory" in message
     notebook = gateway.notebook(kernel)
     notebook.run(WATCH_USAGE_REQUESTS)
     until(lambda: "measured" in kube.logs(kube.pod(kernel)), what="the gateway to measure the idle kernel")
     kill(kube.pod(kernel))
     notebook.wait_for("status", where=lambda content: content["execution_state"] == "restarting")
     [error] = notebook.run("1").errors
-    assert f"node {node.NAME} most likely ran out of memory" in error["evalue"]
+    assert node.NAME in error["evalue"]
     assert "%kernel memory" not in error["evalue"]
 
 
 def test_a_deleted_namespace_is_made_again(gateway):
     kernel = gateway.start_kernel(unsaved(gateway))
     namespace = kube.pod(kernel)["metadata"]["namespace"]
-    assert "namespace" in dies(gateway, kernel, blow=lambda _: kube.delete("namespaces", namespace))
+    assert "namespace" in dies(gateway, kernel, "KernelDied", blow=lambda _: kube.delete("namespaces", namespace))
     assert kube.pod(kernel)["metadata"]["namespace"] == namespace
     assert kube.items("rolebindings", namespace)
 
@@ -152,7 +153,9 @@ def test_preemption(gateway, saves):
         await_state(gateway, kernel, "suspended")
         assert history(gateway, kernel) == [("end", "preempted")]
         assert gateway.delete(proud).status == 204
-        assert gateway.notebook(kernel).run("'x' in dir()").text == str(saves)
+        notebook = gateway.notebook(kernel)
+        assert [error["ename"] for error in notebook.run("pass").errors] == ([] if saves else ["KernelPreempted"])
+        assert notebook.run("'x' in dir()").text == str(saves)
     finally:
         kube.delete("priorityclasses", important)
         kube.patch("nodes", node.NAME, None, {"status": {"capacity": {seat: None}}}, "status")
@@ -170,24 +173,28 @@ def test_a_tainted_node_counts_as_lost(gateway):
     assert history(gateway, kernel) == [("end", "node_lost")]
 
 
-def test_a_death_that_nobody_watched_is_told_at_the_next_cell(gateway):
+def test_a_death_that_nobody_watched_stops_the_next_cell(gateway):
     kernel = gateway.start_kernel(unsaved(gateway))
+    with gateway.notebook(kernel) as notebook:
+        notebook.run("x = 1")
+    until(lambda: not gateway.model(kernel)["connections"])
     kube.evict(kube.pod(kernel))
     await_state(gateway, kernel, "suspended")
     assert not kube.pods(kernel)
     assert "evicted" in gateway.model(kernel)["reason"]
     notebook = gateway.notebook(kernel)
-    cell = notebook.run("1 + 1")
-    assert (cell.text, [error["ename"] for error in cell.errors]) == ("2", ["KernelEvicted"])
-    assert notebook.run("1").errors == []
+    cell = notebook.run("ran = 1")
+    assert (cell.reply["ename"], cell.notices[-1]) == ("KernelEvicted", "state_lost")
+    cell = notebook.run("'ran' in dir()")
+    assert (cell.text, cell.notices) == ("False", [])
 
 
 def test_a_kernel_that_keeps_dying_is_stopped(gateway):
     kernel = gateway.start_kernel()
     notebook = gateway.notebook(kernel)
-    errors = [notebook.run("import os; os._exit(1)").errors[-1]["evalue"] for _ in range(5)]
-    assert ["restarts have stopped" in error for error in errors] == [False] * 4 + [True]
-    await_state(gateway, kernel, "failed")
+    for is_last in (False, False, False, False, True):
+        assert notebook.run("import os; os._exit(1)").reply["ename"] == "KernelDied"
+        assert (row(gateway, kernel)["state"] == "failed") == is_last
     until(lambda: not kube.pods(kernel))
     assert "5 times" in row(gateway, kernel)["reason"]
     assert notebook.run("1").text == "1"
@@ -197,12 +204,12 @@ def test_the_memory_warning_comes_once_and_again_only_after_the_use_has_fallen(g
     kernel = gateway.start_kernel(gateway.spec("watched", memory_warning="50%"), KERNEL_MEMORY_LIMIT="400Mi")
     notebook = gateway.notebook(kernel)
     cell = notebook.execute("hoard = b'x' * 220 * 2**20\n" + SLEEP)
-    notebook.wait_for("stream", cell, lambda content: "of its 400Mi limit" in content["text"])
+    notebook.wait_for_notice("memory_warning", cell)
     gateway.interrupt(kernel)
-    notebook.result(cell)
-    assert notebook.run("time.sleep(2.5)").stderr == ""
+    assert "400Mi" in notebook.result(cell).stderr
+    assert notebook.run("time.sleep(2.5)").notices == []
     cell = notebook.execute("del hoard; time.sleep(3); hoard = b'x' * 220 * 2**20\n" + SLEEP)
-    notebook.wait_for("stream", cell, lambda content: "of its 400Mi limit" in content["text"])
+    notebook.wait_for_notice("memory_warning", cell)
     assert not [each for each in notebook.messages if each["parent_header"].get("msg_type") == "usage_request"]
 
 

@@ -6,6 +6,7 @@ import pytest
 from eglab import kube, node
 from eglab.kernelspecs import MANAGED
 from eglab.scenes import await_nothing_left, await_state, history, name_of, never_two_pods, quota, row, sleep
+from eglab.together import side_by_side
 from eglab.waiting import until
 
 BRIEF = {"cull_idle_timeout": 4, "cull_warning": "off", "idle_action": "shutdown"}
@@ -22,9 +23,7 @@ def test_a_kernel_is_warned_suspended_and_woken_by_its_next_cells(gateway):
     last = notebook.execute("x = 1")
     language = notebook.result(notebook.send("kernel_info_request")).reply["language_info"]
     assert 0 < row(gateway, kernel)["time_left"] <= 3
-    warning = notebook.wait_for("display_data", last)["content"]["data"]["text/plain"]
-    assert "will be suspended" in warning
-    assert "background jobs" in warning
+    notebook.wait_for_notice("idle_warning", last)
 
     await_state(gateway, kernel, "suspended")
     assert not kube.pods(kernel)
@@ -38,12 +37,10 @@ def test_a_kernel_is_warned_suspended_and_woken_by_its_next_cells(gateway):
     assert gateway.interrupt(kernel).status == 204
     assert (row(gateway, kernel)["state"], gateway.model(kernel)["execution_state"]) == ("suspended", "idle")
 
-    cells = [notebook.execute(code) for code in ("seen = ['x' in dir()]", "seen.append(2)", "seen")]
-    first, second, third = map(notebook.result, cells)
-    assert third.text == "[False, 2]"
-    assert "was idle for 3 s" in first.stderr
-    assert "files outside volumes are gone" in first.stderr
-    assert (first.errors, second.stderr) == ([], "")
+    codes = "never = 1", "seen = ['x' in dir(), 'never' in dir()]", "seen.append(2)", "seen"
+    stopped, *others = map(notebook.result, [notebook.execute(code) for code in codes])
+    assert (stopped.reply["ename"], stopped.notices[-1]) == ("KernelCulled", "state_lost")
+    assert (others[-1].text, [each.stderr for each in others]) == ("[False, False, 2]", [""] * 3)
     assert history(gateway, kernel)[:2] == [("suspend", "culled"), ("wake", "woken")]
 
     await_state(gateway, kernel, "suspended")
@@ -72,7 +69,7 @@ def test_a_wake_that_fails_says_why_and_can_be_tried_again(gateway, namespace):
     await_state(gateway, kernel, "suspended")
     quota(namespace, pods="0")
     first, second = map(notebook.result, [notebook.execute("1"), notebook.execute("2")])
-    assert "Exceeded quota" in first.errors[0]["evalue"]
+    assert (first.reply["ename"], "quota" in first.reply["evalue"]) == ("KernelStartFailed", True)
     assert second.reply["status"] == "aborted"
     quota(namespace, pods="1")
     again = notebook.run("3")
@@ -141,7 +138,7 @@ def test_widgets_are_activity_and_reloads_are_not(gateway):
 def test_max_age_ends_a_busy_kernel_which_is_then_forgotten(gateway):
     kernel = gateway.start_kernel(gateway.spec("mortal", max_age=3, suspend_timeout=1, save_variables=False))
     cell = gateway.notebook(kernel).run("import time; time.sleep(600)")
-    assert "maximum age of 3 s" in cell.errors[0]["evalue"]
+    assert (cell.reply["ename"], "3 s" in cell.reply["evalue"]) == ("KernelCulled", True)
     await_gone(gateway, kernel)
     assert history(gateway, kernel) == [("suspend", "culled"), ("forget", "culled")]
     await_nothing_left(kernel)
@@ -161,15 +158,22 @@ def test_an_open_notebook_spares_a_kernel_and_the_listing_says_so(gateway):
     await_state(gateway, kernel, "suspended")
 
 
-def test_the_gateways_culler_keeps_all_but_kernels_with_a_timeout_of_ours(make_gateway):
+def test_the_gateways_own_timeout_follows_idle_action_unless_a_kernel_has_one_of_ours(make_gateway):
     options = ["cull_idle_timeout=2", "cull_interval=1"]
     gateway = make_gateway(options=[f"--MappingKernelManager.{option}" for option in options])
-    ours = gateway.start_kernel()
-    switched = gateway.start_kernel(gateway.stock_spec("switched", class_name=MANAGED))
-    stock = gateway.start_kernel("stock_python")
-    await_gone(gateway, switched)
-    await_gone(gateway, stock)
-    assert history(gateway, switched) == [("end", "culled")]
+    ours, ending = side_by_side(
+        gateway.start_kernel,
+        lambda: gateway.start_kernel(gateway.stock_spec("ending", MANAGED, idle_action="shutdown")),
+    )
+    switched = gateway.start_kernel(gateway.stock_spec("switched", MANAGED))
+    with gateway.notebook(switched) as notebook:
+        notebook.run("x = 42")
+    await_gone(gateway, gateway.start_kernel("stock_python"))
+    await_gone(gateway, ending)
+    assert history(gateway, ending) == [("end", "culled")]
+    await_state(gateway, switched, "suspended")
+    assert (kube.pods(switched), gateway.notebook(switched).run("x").text) == ([], "42")
+    assert history(gateway, switched)[-2:] == [("suspend", "culled"), ("wake", "woken")]
     assert row(gateway, ours)["idle"] > 2
     assert row(gateway, ours)["state"] == "running"
 

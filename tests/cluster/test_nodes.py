@@ -74,7 +74,7 @@ def test_a_wake_says_that_it_is_pulling_the_image(gateway, registry, pool):
     registry.image(600, pool)
     notebook = gateway.notebook(kernel)
     cell = notebook.execute("6 * 7")
-    until(lambda: notebook.cell(cell).text.startswith(f"Pulling the image {image}"), what="the progress line")
+    until(lambda: image in notebook.cell(cell).text, what="the progress line")
     registry.hurry.set()
     assert notebook.result(cell).text == "42"
 
@@ -145,7 +145,7 @@ def test_a_drain_moves_a_kernel_to_the_other_node(second_node, make_gateway):
             cell = notebook.run("x * 7")
     finally:
         subprocess.run(["kubectl", "uncordon", node.NAME], check=True, capture_output=True)
-    assert (cell.text, cell.errors, "was evicted" in cell.stderr, node_of(kernel)) == ("42", [], True, NAME)
+    assert (cell.text, cell.errors, "state_kept" in cell.notices, node_of(kernel)) == ("42", [], True, NAME)
 
 
 def network():

@@ -76,12 +76,12 @@ def test_suspend_saves_and_skips_a_busy_kernel_unless_forced(operated):
     freed = [gauges[f'eg_proxies_freed_memory_bytes{{kind="{kind}"}}'] for kind in ("request", "limit")]
     assert (freed, gauges["eg_proxies_saved_bytes"] > 0) == ([256 * MIB, 2048 * MIB], True)
     cell = notebook.run("kept")
-    assert (cell.text.endswith("42"), cell.stderr.startswith(f"{told} Restored 1 variable")) == (True, True)
+    assert (cell.text.endswith("42"), "state_kept" in cell.notices, told in cell.stderr) == (True, True, True)
     [record] = listed(operated, "history", "--cause", "operator")
     assert (record["event"], record["kernel"], record["message"]) == ("suspend", idle, told)
 
     printed(operated, "suspend", busy, "--yes", "--force")
-    assert "An operator is suspending this kernel. This cell is being interrupted" in other.result(running).stderr
+    assert "interrupting" in other.result(running).notices
     assert other.run("kept").text.endswith("42")
 
 
@@ -95,12 +95,12 @@ def test_stop_ends_running_and_sleeping_kernels_and_only_those_that_still_match(
 
     assert "2 stopped" in printed(operated, "stop", "--user", "ada", "--yes", "--message", "Over.")
     [error] = notebook.result(running).errors
-    assert (error["ename"], error["evalue"].startswith("An operator shut this kernel down: Over.")) == (
-        "KernelStopped",
-        True,
-    )
-    await_shown(other, "An operator shut this kernel down: Over.")
-    assert [each["id"] for each in operated.get("/api/kernels").json] == [spared]
+    assert (error["ename"], "Over." in error["evalue"]) == ("KernelStopped", True)
+    await_shown(other, "Over.")
+    assert operated.model(asleep), "its open notebook has yet to run a cell"
+    [error] = other.run("kept").errors
+    assert (error["ename"], "Over." in error["evalue"]) == ("KernelStopped", True)
+    until(lambda: [each["id"] for each in operated.get("/api/kernels").json] == [spared])
     assert (history(operated, busy), history(operated, asleep)[-1]) == ([("end", "operator")], ("forget", "operator"))
     await_nothing_left(busy)
     assert not list(operated.home.glob("**/*.save"))

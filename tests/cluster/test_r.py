@@ -57,6 +57,6 @@ def test_suspend_and_wake(gateway, start):
     assert reopened.result(reopened.send("kernel_info_request")).reply["language_info"]["name"] == "R"
     assert not kube.pods(kernel)
 
-    woken = notebook.run("cat(exists('x'))")
-    assert woken.text == "FALSE"
-    assert "was suspended because it was idle" in woken.stderr
+    stopped = notebook.run("x <- 1")
+    assert (stopped.reply["ename"], stopped.notices[-1]) == ("KernelCulled", "state_lost")
+    assert notebook.run("cat(exists('x'))").text == "FALSE"

@@ -217,7 +217,7 @@ def test_a_restart_stuck_on_one_replica_undoes_no_delete_and_does_not_outlive_it
     kube.delete("pods", first_pod, kube.GATEWAY_NAMESPACE)
     await_state(second, kernel, "failed")
     cell = notebooks[1].run(WHERE)
-    assert "Its gateway stopped before the new pod answered" in cell.errors[0]["evalue"]
+    assert ("state_lost" in cell.notices, cell.errors) == (True, [])
     assert (cell.text, ledger.overlaps(kernel, deleted)) == (name_of(kube.pod(kernel)), [])
 
 

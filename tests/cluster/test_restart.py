@@ -233,7 +233,7 @@ def test_rights_in_one_namespace_are_enough(make_gateway, namespace):
     notebook.run("x = 1")
     kube.evict(kube.pod(kernel))
     until(lambda: ("end", "evicted") in history(gateway, kernel))
-    assert "Restored 1 variable" in notebook.run("x").stderr
+    assert notebook.run("x").text == "1"
     assert gateway.delete(kernel).status == 204
     assert not kube.items("pods", namespace)
 

@@ -17,6 +17,12 @@ from eglab.together import side_by_side
 from eglab.waiting import until
 
 UNTIL_INTERRUPTED = "import time; print(flush=True); time.sleep(600)"
+# Once the cell has ended, the kernel says so in its container's log.
+FAILS_WHEN_TOLD = """import asyncio, os, pathlib, time
+x, log = 7, pathlib.Path(f'/proc/{os.getppid()}/fd/1')
+while not os.path.exists('/tmp/go'): print(flush=True); time.sleep(0.2)
+asyncio.get_running_loop().call_later(0.5, log.write_text, 'has ended\\n')
+1 / 0"""
 
 
 @pytest.fixture
@@ -95,7 +101,7 @@ def test_kernels_come_back_as_they_were_after_a_kill(make_gateway, store):
         assert (row(gateway, asleep)["state"], kube.pods(asleep)) == ("suspended", [])
         cell = notebook.run("6 * 7")
         assert cell.text == "42"
-        assert "suspended because it was idle for 1 s" in str(cell.messages)
+        assert "state_kept" in cell.notices and "1 s" in cell.stderr
 
     side_by_side(check_idle, check_busy, check_asleep)
 
@@ -135,8 +141,38 @@ def test_a_rollout_keeps_kernels_if_asked_to_even_with_no_api_server(make_gatewa
         await_state(gateway, dying, "suspended")
         assert history(gateway, dying) == [("end", "deleted")]
         cell = gateway.notebook(dying).run("6 * 7")
-        assert (cell.text, cell.errors[0]["evalue"][:8]) == ("42", "Deleted:")
+        assert (cell.text, "state_lost" in cell.notices) == ("42", True), "it was never used, so no cell is stopped"
         assert (len(ledger.pods(kept)), history(gateway, kept)) == (1, [])
+
+
+def test_each_cell_that_meets_a_rollout_gets_one_true_reply(make_gateway, tmp_path):
+    gateway = make_gateway(FileStore(tmp_path, "standalone").env | {"EG_PROXIES_KEEP_KERNELS_ON_EXIT": "true"})
+    label = f"lab.test/rollout-{gateway.port}"
+    with node.labelled(label, "yes"):
+        picky = partial(with_variable, gateway, gateway.spec("picky", node_selector={label: "yes"}))
+        kernels = failing, ending, waiting = side_by_side(gateway.start_kernel, gateway.start_kernel, picky)
+    notebooks = dict(zip(kernels, map(gateway.notebook, kernels), strict=True))
+    sleep(gateway, waiting, notebooks[waiting])
+    cells = {kernel: notebooks[kernel].execute(FAILS_WHEN_TOLD) for kernel in kernels}
+    notebooks[waiting].wait_for_notice("waiting", cells[waiting])
+    for kernel in (failing, ending):
+        notebooks[kernel].wait_for("stream", cells[kernel])
+
+    assert gateway.stop() == 0
+    node.touch(pod := kube.pod(ending), "/tmp/go")
+    until(lambda: "has ended" in kube.logs(pod), what="the cell to end while no gateway runs")
+    gateway.start()
+    for notebook in notebooks.values():
+        notebook.reconnect()
+    notebooks[failing].wait_for("stream", cells[failing], since=len(notebooks[failing].messages))
+    node.touch(kube.pod(failing), "/tmp/go")
+
+    names = [notebooks[kernel].result(cells[kernel]).reply.get("ename") for kernel in kernels]
+    assert names == ["ZeroDivisionError", "OutcomeUnknown", "GatewayRestarting"]
+    with node.labelled(label, "yes"):
+        assert [notebooks[kernel].run("x").text for kernel in kernels] == ["7", "7", "42"]
+    for kernel in kernels:
+        assert sum(each["channel"] == "shell" for each in notebooks[kernel].cell(cells[kernel]).messages) == 1
 
 
 def test_a_subclass_overrides_the_settings_of_a_revived_kernel_too(make_gateway, tmp_path):

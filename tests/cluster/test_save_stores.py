@@ -1,5 +1,6 @@
 """Where saves lie: a folder or S3, shared by replicas or not, and what happens when the store fails."""
 
+import json
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from eglab.gateway_pods import gateway_pod
 from eglab.s3 import s3_server
 from eglab.scenes import await_state, name_of, saves, sleep
 from eglab.session_stores import FileStore
+from eglab.together import side_by_side
 from eglab.waiting import until
 
 from eg_proxies.saves.store import STORE_FAILED
@@ -40,6 +42,21 @@ def opened(gateway, code, spec="python_managed"):
     return kernel, notebook
 
 
+def refusal(notebook):
+    """Why `%kernel sleep` keeps the pod."""
+    cell = notebook.run("%kernel sleep")
+    assert (cell.reply["status"], cell.notices[-1]) == ("error", "kept_awake")
+    return cell.reply["evalue"]
+
+
+def loss(notebook):
+    """Why a wake has brought nothing back. Its cell must not run."""
+    cell = notebook.run("check = 1")
+    assert (cell.reply["status"], cell.notices[-1]) == ("error", "state_lost")
+    assert notebook.run("'check' in dir()").text == "False"
+    return cell.reply["evalue"]
+
+
 @contextmanager
 def small_disk(folder, size):
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
@@ -54,23 +71,24 @@ def test_s3_holds_a_save_that_another_replica_restores_and_a_frozen_one_costs_no
     first, second = make_gateway(env), make_gateway(env)
     assert "s3://saves/gateway can be listed" in first.cli("doctor").stdout
     kernel, notebook = opened(first, DATA)
-    assert "Saved 2 variables" in sleep(first, kernel, notebook)
+    assert "2 variables" in sleep(first, kernel, notebook)
     [name] = s3.names()
     assert name.startswith("gateway/") and not list(tmp_path.rglob("*.save"))
     first.kill()
 
     notebook = second.notebook(kernel)
     cell = notebook.run(IS_WHOLE)
-    assert (cell.text, "Restored 2 variables (31.5 MB)" in cell.stderr) == ("True", True)
+    assert (cell.text, "31.5 MB" in cell.stderr) == ("True", True)
     until(lambda: not s3.names(), what="the restored save to be deleted")
 
     sleep(second, kernel, notebook)
     [name] = s3.names()
     s3.bucket.put(name, bytes(s3.bucket.get(name).bytes())[: 20 * 2**20])
-    assert "cut short or changed" in notebook.run(DATA).stderr
+    loss(notebook)
 
+    notebook.run(DATA)
     with s3.frozen():
-        assert notebook.run("%kernel sleep", 60).errors
+        refusal(notebook)
     assert notebook.run(IS_WHOLE).text == "True"
 
 
@@ -78,25 +96,61 @@ def test_s3_that_refuses_the_key_is_named_by_doctor_in_the_log_and_to_the_user(s
     gateway = make_gateway(s3.env | {"AWS_SECRET_ACCESS_KEY": "wrong", "EG_PROXIES_HELP_MESSAGE": "Write to the desk."})
     done = gateway.cli("doctor")
     assert (done.returncode, "cannot be listed" in done.stdout) == (1, True)
-    told = str(opened(gateway, "x = 1")[1].run("%kernel sleep", 60).errors)
-    assert STORE_FAILED in told and "Write to the desk." in told
+    told = refusal(opened(gateway, "x = 1")[1])
+    assert STORE_FAILED in told and told.endswith("Write to the desk.")
     assert "SignatureDoesNotMatch" in gateway.log and "127.0.0.1" not in told
 
 
 def test_the_store_limit_is_shared_and_the_disk_is_never_filled(make_gateway, tmp_path):
     with small_disk(tmp_path, "100m"):
         gateway = make_gateway({"EG_PROXIES_SAVE_LOCATION": str(tmp_path), "EG_PROXIES_SAVE_STORE_LIMIT": "50Mi"})
-        first, second = opened(gateway, DATA), opened(gateway, DATA)
-        sleep(gateway, *first)
-        assert second[1].run("%kernel sleep").errors
-        assert [notebook.run(IS_WHOLE).text for _, notebook in (first, second)] == ["True", "True"]
+        (first, its_notebook), (second, notebook) = side_by_side(*[lambda: opened(gateway, DATA)] * 2)
+        sleep(gateway, first, its_notebook)
+        assert "data" in refusal(notebook)
+        assert its_notebook.run(IS_WHOLE).text == "True"
+        until(lambda: not list(tmp_path.rglob("*.save")))
+        sleep(gateway, second, notebook)
+        assert notebook.run(IS_WHOLE).text == "True"
         until(lambda: not list(tmp_path.rglob("*.save")))
 
-        for name, size in (("theirs", 70), ("more", 25)):
-            (tmp_path / name).write_bytes(bytes(size * 2**20))
-            assert first[1].run("%kernel sleep").errors
-        assert first[1].run(IS_WHOLE).text == "True"
+        (tmp_path / "theirs").write_bytes(bytes(70 * 2**20))
+        assert "data" in refusal(notebook)
+        (tmp_path / "more").write_bytes(bytes(25 * 2**20))
+        notebook.run("del data")
+        refusal(notebook)
         assert shutil.disk_usage(tmp_path).free > 4 * 2**20
+
+
+def test_an_idle_kernel_keeps_its_pod_and_says_why_until_its_store_has_recovered(make_gateway, tmp_path):
+    gauge = 'eg_proxies_kernels_kept_awake{reason="store"}'
+    with small_disk(tmp_path, "100m"):
+        gateway = make_gateway({"EG_PROXIES_SAVE_LOCATION": str(tmp_path)})
+        kernel, notebook = opened(gateway, "x = 42")
+        pod = name_of(kube.pod(kernel))
+        subprocess.run(["mount", "-o", "remount,ro", tmp_path], check=True)
+        notebook.wait_for_notice("kept_awake", notebook.execute("%kernel idle 1s"))
+        assert (gateway.metrics()[gauge], name_of(kube.pod(kernel))) == (1, pod)
+        [shown] = json.loads(gateway.cli("kernels", "--json", "--url", gateway.url).stdout)
+        assert (shown["kept_by"], "store" in shown["reason"]) == ("unsaved variables", True)
+        assert shown["reason"] in gateway.cli("kernels", "--url", gateway.url).stdout
+
+        subprocess.run(["mount", "-o", "remount,rw", tmp_path], check=True)
+        await_state(gateway, kernel, "suspended")
+        assert (gateway.metrics()[gauge], kube.pods(kernel), notebook.run("x").text) == (0, [], "42")
+
+
+def test_kernels_that_go_idle_together_are_all_saved_in_the_room_that_they_really_need(make_gateway):
+    """Some must queue, and each would fill the store if `rows` counted once for each name."""
+    code = "rows = bytearray(8 * 2**20); globals().update({f'view{n}': [rows] for n in range(20)})"
+    gateway = make_gateway({"EG_PROXIES_SAVE_STORE_LIMIT": "64Mi", "EG_PROXIES_MAX_CONCURRENT_SAVES": "3"})
+    kernels = side_by_side(*[lambda: opened(gateway, code)] * 5)
+    for _, notebook in kernels:
+        notebook.execute("%kernel idle 1s")
+    for kernel, notebook in kernels:
+        await_state(gateway, kernel, "suspended")
+        assert "kept_awake" not in notebook.notices
+    assert [file.stat().st_size // 2**20 for file in saves(gateway)] == [8] * 5
+    assert kernels[-1][1].run("view19[0] is rows").text == "True"
 
 
 def test_a_save_that_is_gone_or_changed_gives_an_empty_kernel_and_says_why(gateway):
@@ -108,8 +162,8 @@ def test_a_save_that_is_gone_or_changed_gives_an_empty_kernel_and_says_why(gatew
         until(lambda: not saves(gateway))
         sleep(gateway, kernel, notebook)
         damage(*saves(gateway))
-        cell = notebook.run(f"print('check' in globals())\n{DATA}")
-        assert (cell.text, "are gone" in cell.stderr, words in cell.stderr) == ("False", True, True)
+        assert words in loss(notebook)
+        notebook.run(DATA)
 
 
 def test_a_gateway_killed_while_saving_leaves_a_whole_kernel_and_its_part_is_swept(make_gateway, tmp_path):

@@ -37,6 +37,7 @@ class User:
         self.duties = random.Random(f"{SEED}/{site}").sample(ACTS, len(ACTS))[number::USERS_PER_SITE]
         self.kernels, self.notebooks, self.done = [], [], Counter()
         self.blows = 0  # kills and evictions that no cell has paid for yet
+        self.untold = Counter()  # by notebook: those for which it may still have a cell stopped
 
     def live(self, ends):
         self.start()
@@ -81,13 +82,17 @@ class User:
 
     def kill(self):
         self.any(self.notebooks).execute("import os; os.kill(os.getpid(), 9)")
-        self.blows += 1
+        self.count_blow()
 
     def evict(self):
         for pod in kube.pods(self.kernel):
             with suppress(kube.ApiError):  # it has just gone
                 kube.evict(pod)
-                self.blows += 1
+                self.count_blow()
+
+    def count_blow(self):
+        self.blows += 1
+        self.untold.update(self.notebooks)
 
     def suspend(self):
         gateway = self.any(self.gateways)
@@ -95,9 +100,12 @@ class User:
         until(lambda: self.state(gateway) == "suspended", 120, "the idle kernel to be suspended", 0.2)
 
     def work(self):
-        """Each earlier blow may cost one cell, which must say why. Then one runs."""
+        """Each earlier blow may cost the cell that it meets, and in each notebook one that tells of it."""
         notebook = self.any(self.notebooks)
         while "42" not in (cell := notebook.run("6 * 7", 120)).text.split():
+            if "state_lost" in cell.notices and self.untold[notebook]:
+                self.untold[notebook] -= 1
+                continue
             assert self.blows, f"{self.kernel} lost a cell for no reason: {cell.messages}"
             assert cell.reply["status"] == "aborted" or cell.errors
             self.blows -= 1

@@ -74,9 +74,7 @@ def test_a_restart_makes_a_fresh_application_once_all_the_old_pods_are_gone(gate
 
 
 def test_a_limit_holds_and_a_cull_deletes_the_application(gateway, operator, namespace):
-    spec = kernelspec(
-        gateway, "in-process", memory_limit="900Mi", idle_action="suspend", cull_connected=True, cull_idle_timeout=4
-    )
+    spec = kernelspec(gateway, "in-process", memory_limit="900Mi", cull_connected=True, cull_idle_timeout=4)
     kernel = gateway.start_kernel(spec, KERNEL_NAMESPACE=namespace)
     notebook = gateway.notebook(kernel)
     error = notebook.wait_for("error", notebook.execute("x = b'x' * 2**30"))["content"]
@@ -86,7 +84,7 @@ def test_a_limit_holds_and_a_cull_deletes_the_application(gateway, operator, nam
 
     until(lambda: not kube.pods(kernel) + applications(namespace), what="the kernel to be suspended")
 
-    assert notebook.run("'x' in dir()").text == "False"
+    assert notebook.run("x").text == "42"
     assert len(applications(namespace)) == 1
 
 
