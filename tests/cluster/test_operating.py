@@ -97,9 +97,12 @@ def test_stop_ends_running_and_sleeping_kernels_and_only_those_that_still_match(
     [error] = notebook.result(running).errors
     assert (error["ename"], "Over." in error["evalue"]) == ("KernelStopped", True)
     await_shown(other, "Over.")
-    assert operated.model(asleep), "its open notebook has yet to run a cell"
-    [error] = other.run("kept").errors
-    assert (error["ename"], "Over." in error["evalue"]) == ("KernelStopped", True)
+    for page in (notebook, other):
+        [error] = page.run("kept").errors
+        assert (error["ename"], "Over." in error["evalue"]) == ("KernelStopped", True)
+    assert operated.model(busy) and operated.model(asleep), "their notebooks are still open"
+    notebook.close()
+    other.close()
     until(lambda: [each["id"] for each in operated.get("/api/kernels").json] == [spared])
     assert (history(operated, busy), history(operated, asleep)[-1]) == ([("end", "operator")], ("forget", "operator"))
     await_nothing_left(busy)
