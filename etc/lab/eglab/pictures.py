@@ -18,7 +18,7 @@ from .kube import Json
 from .paths import REPO
 from .scenes import await_state
 
-WIDTH = 1020  # the longest line of `%kernel` just fits
+WIDTH = 1050  # the longest line of `%kernel` just fits
 ADMIN_TOKEN = "for-the-pictures"
 LOAD = "import numpy as np\nreadings = np.ones(25_000_000)"
 
@@ -49,7 +49,7 @@ def status(gateway: Gateway, tab: Tab) -> None:
 
 def operator(gateway: Gateway, tab: Tab) -> None:
     """An operator suspends the kernel, and says why."""
-    message = "We are replacing a server. Carry on whenever you like."
+    message = "We are replacing a server."
     tab.run(LOAD)
     done = gateway.cli("suspend", tab.kernel_id, "--url", gateway.url, "--message", message, "--yes")
     assert done.returncode == 0, done.stderr
