@@ -158,7 +158,7 @@ class Saves:
         return SAVE, await self.trial(pod)
 
     async def restore(self, pod, save, only=None):
-        return await self.trial(pod), self.missing
+        return replace(await self.trial(pod), is_restored=True), self.missing
 
 
 class Parts:
