@@ -114,15 +114,21 @@ def is_ahead(stored: StoredSession, followed: int, gateway: str) -> bool:
 
 async def poll_sessions(store: SessionStore, loaded: Callable[[], Mapping[str, "SessionSync"]]) -> None:
     """List the store every READ_EVERY, and have each loaded kernel whose session has changed read it."""
-    seen: dict[str, object] = {}
+
+    async def poll(before: Mapping[str, object]) -> dict[str, object]:
+        """Its variables end with it, so that no ended kernel stays in memory between two polls."""
+        versions = await store.versions() if loaded() else {}
+        seen: dict[str, object] = {}
+        for kernel_id, session in loaded().items():
+            seen[kernel_id] = versions.get(kernel_id)
+            session.polled(has_changed=kernel_id not in before or before[kernel_id] != seen[kernel_id])
+        return seen
+
+    last: dict[str, object] = {}
     while True:
         await asyncio.sleep(READ_EVERY)
         with suppress(StoreError):
-            versions = await store.versions() if loaded() else {}
-            before, seen = seen, {}
-            for kernel_id, session in loaded().items():
-                seen[kernel_id] = versions.get(kernel_id)
-                session.polled(has_changed=kernel_id not in before or before[kernel_id] != seen[kernel_id])
+            last = await poll(last)
 
 
 class SessionSync:
