@@ -113,7 +113,22 @@ def _reduce_other(value: Any, kind: type) -> Any:
     # Pickle would call an exception's own `__init__` with what that had passed on to its base.
     if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__ and _has_own_init(kind):
         return rebuild.exception, (kind, value.args), vars(value), None, None, rebuild.update_dict
-    return NotImplemented
+    return _reduce_wrapper(value) if _is_wrapper(kind) else NotImplemented
+
+
+def _passes_attributes_on(kind: type) -> bool:
+    is_plain = all(getattr(kind, name) is getattr(object, name) for name in ("__reduce_ex__", "__reduce__"))
+    is_plain = is_plain and kind not in Pickler.dispatch_table and not hasattr(kind, "__setstate__")
+    return is_plain and hasattr(kind, "__getattr__")
+
+
+_is_wrapper: Callable[[type], bool] = functools.lru_cache(maxsize=None)(_passes_attributes_on)
+
+
+def _reduce_wrapper(value: Any) -> Any:
+    """Loading would ask its `__getattr__` for `__setstate__`, while it is still empty."""
+    reduced = value.__reduce_ex__(PROTOCOL)
+    return (*reduced, rebuild.update_dict) if isinstance(reduced[2], dict) else reduced
 
 
 def _has_own_init(kind: type) -> bool:

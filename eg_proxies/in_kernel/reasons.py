@@ -60,14 +60,28 @@ class Losses:
 
     def add(self, names: Iterable[str], why: str, error: BaseException) -> None:
         self._reasons.update(dict.fromkeys(names, why))
-        shortfalls = {MemoryError: "memory", OutOfTime: "time", NoRoom: "room"}
-        self._shortfall = self._shortfall or shortfalls.get(type(error))
+        self._shortfall = self._shortfall or _shortfall(error)
         if self._shortfall and self.must_be_whole:
             raise NotWhole
 
     def summary(self) -> dict[str, Any]:
         named = [[name[:MAX_NAME], why] for name, why in list(self._reasons.items())[:MAX_NAMED]]
         return {"left_out": named, "unnamed": len(self._reasons) - len(named), "shortfall": self._shortfall}
+
+
+def _shortfall(error: BaseException) -> str | None:
+    if isinstance(error, Hung) or _is_too_deep(error) or _has_changed(error):
+        return "value"
+    return {MemoryError: "memory", OutOfTime: "time", NoRoom: "room"}.get(type(error))
+
+
+def _is_too_deep(error: BaseException) -> bool:
+    return isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError)
+
+
+def _has_changed(error: BaseException) -> bool:
+    """Whether another thread has changed a dict, a set or a deque under the pickler. No type of error says so."""
+    return type(error) is RuntimeError and str(error).endswith("during iteration")
 
 
 def is_closed_file(value: Any) -> bool:
@@ -121,6 +135,8 @@ def _what_went_wrong(error: BaseException, doing: str) -> str:
         return f"{doing} it took too long"
     if isinstance(error, MemoryError):
         return f"{doing} it needs more memory"
-    if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
+    if _is_too_deep(error):
         return "nested too deeply"
+    if _has_changed(error):
+        return "a thread keeps changing it"
     return f"{doing} it raised {type(error).__name__[:MAX_WORDS]}"

@@ -163,11 +163,7 @@ class Restoration:
             return live_object(self._shell, reference)
         if reference not in self._shared:
             raise next(error for numbers, error in self._lost.items() if reference in numbers)
-        value = self._shared[reference]
-        if self._is_late and _is_notebooks_class(value):
-            live = self._shell.user_ns.get(value.__qualname__)
-            return live if _is_notebooks_class(live) else value
-        return value
+        return self._shared[reference]
 
     def _hold_shared(self) -> None:
         held = held_objects(self._shell)
@@ -192,10 +188,6 @@ class Restoration:
 def _serves(header: dict[str, Any], parts: set[int]) -> bool:
     """Whether one of those parts needs that shared part. One that does not list its users may serve any."""
     return not parts.isdisjoint(header.get("users", parts))
-
-
-def _is_notebooks_class(value: object) -> bool:
-    return issubclass(type(value), type) and value.__module__ == "__main__"
 
 
 def main(token: str, seconds: float, memory_limit: int, save: str, only: list[int] | None) -> None:

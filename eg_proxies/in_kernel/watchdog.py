@@ -1,4 +1,4 @@
-"""Stops the pickling or loading of one value before it costs the others, by hanging or by using up the memory."""
+"""Stops the pickling or loading of one value before it costs the others, by hanging or using up memory or stack."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ RESERVE = 32 * 2**20  # for the pod's other processes
 LEAST_HEADROOM = 8 * 2**20
 GROWTH = 2**20  # bytes of memory, which show that a value's own code is getting on
 MAX_GAP = 0.5  # what a gap between two checks counts for: one long call into a library, or a starved process
+MAX_DEPTH, STACK_PER_CALL = 10_000, 800  # CPython 3.13 allows C code as many nested calls on a stack of 8 MiB
 
 
 class OutOfTime(BaseException):
@@ -56,11 +57,14 @@ class Watchdog:
         on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
         on_alarm = signal.signal(signal.SIGALRM, lambda *_: self._check())
         timer = signal.setitimer(signal.ITIMER_REAL, TICK, TICK)
+        depth = sys.getrecursionlimit()
+        sys.setrecursionlimit(_safe_depth())
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 yield
         finally:
+            sys.setrecursionlimit(depth)
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, on_alarm)
             signal.setitimer(signal.ITIMER_REAL, *timer)
@@ -148,6 +152,12 @@ def _is_for_memory(error: BaseException | None) -> bool:
             return True
         error = error.__context__
     return False
+
+
+def _safe_depth() -> int:
+    """Pickle recurses along each link of a graph. Python's default is too low for that, and a user's may crash it."""
+    stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    return MAX_DEPTH if stack == resource.RLIM_INFINITY else min(MAX_DEPTH, stack // STACK_PER_CALL)
 
 
 def _memory() -> tuple[int, int]:

@@ -54,7 +54,8 @@ def stays_awake(variables: Variables) -> Notice:
 
 def restored(results: list[Variables]) -> Notice:
     """It is an error while anything is still missing, so that no cell behind it runs without that."""
-    lines = [each.failure or f"Restored {amount(each)}.{not_kept(each, 'Not restored')}" for each in results]
+    notable = [each for each in results if each.count or each.left_out or each.failure] or results[:1]
+    lines = [each.failure or f"Restored {amount(each)}.{not_kept(each, 'Not restored')}" for each in notable]
     if is_left := any(each.has_leftover for each in results):
         lines.append("What is missing is still saved. Mend the cause, and run `%kernel restore` again.")
     is_error = is_left or any(each.failure for each in results)

@@ -17,6 +17,7 @@ _REMEDIES = {
     Shortfall.ROOM: "Delete large variables, shut down sleeping kernels of yours, or ask an operator for more room.",
     Shortfall.TIME: "Delete large variables, or ask an operator to raise save_timeout.",
     Shortfall.MEMORY: "Delete variables that you no longer need, to leave memory for the save.",
+    Shortfall.VALUE: "Store what you need of them in a file, and then delete them.",
     Shortfall.KERNEL: "",
 }
 

@@ -11,6 +11,7 @@ class Shortfall(str, Enum):
     ROOM = "room"
     TIME = "time"
     MEMORY = "memory"
+    VALUE = "value"  # one is nested too deeply, hung, or was changed by a thread meanwhile
     KERNEL = "kernel"  # it did not answer, or its cell did not stop
     SESSION = "session"  # the session store did not take the save's name
 

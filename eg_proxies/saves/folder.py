@@ -51,6 +51,7 @@ class FolderStore:
                 with (self._root / name).open("rb") as file:
                     return os.pread(file.fileno(), size, start)
             except FileNotFoundError as error:
+                (self._root / name).parent.stat()  # if that has gone too, the volume may only be unmounted
                 raise SaveLost(MISSING, str(error)) from None
 
         return await self._run(read)

@@ -33,7 +33,7 @@ MAX_NAMED = 40  # of those left out at a save and at its restore together
 MAX_WORDS = 200
 
 NO_ANSWER = "the kernel stopped answering"
-_KERNELS_SHORTFALLS = (Shortfall.ROOM, Shortfall.TIME, Shortfall.MEMORY)
+_KERNELS_SHORTFALLS = (Shortfall.ROOM, Shortfall.TIME, Shortfall.MEMORY, Shortfall.VALUE)
 
 # Takes the bytes that have come. Returns how large the save could be now, and the reason for leaving out more.
 Room = Callable[[int], Awaitable[tuple[int, str]]]

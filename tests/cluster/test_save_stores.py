@@ -157,7 +157,7 @@ def test_a_save_that_is_gone_or_changed_gives_an_empty_kernel_and_says_why(gatew
     kernel, notebook = opened(gateway, DATA)
     for damage, words in (
         (lambda file: file.write_bytes(file.read_bytes()[:-9000] + bytes(9000)), "cut short or changed"),
-        (lambda file: shutil.rmtree(file.parent), "no longer in its store"),
+        (lambda file: file.unlink(), "no longer in its store"),
     ):
         until(lambda: not saves(gateway))
         sleep(gateway, kernel, notebook)

@@ -14,6 +14,12 @@ from eg_proxies.saves.store import SaveError
 from ..builders import MIB
 from .shells import saves_of, shell, stores_in, woken
 
+# It does what another thread would, at a moment that a test can rely on.
+CHANGES = """from collections import deque
+class Changes:
+    def __reduce__(self): {change}; return int, ()
+value = {make}"""
+ENDLESS = "class Endless:\n def __getattr__(self, _): return self.b\n def __reduce__(self): self.a\nvalue = Endless()"
 # A library that turns a refused allocation into an error of its own, and keeps no trace of the first.
 HIDES = """class Hides:
     nbytes = {nbytes}
@@ -47,6 +53,15 @@ def names(variables):
             {"seconds": 5},
             Shortfall.TIME,
         ),
+        ("value = []\nfor _ in range(10**5): value = [value]", {}, Shortfall.VALUE),
+        (ENDLESS, {}, Shortfall.VALUE),
+        (
+            "import time\nclass Hangs:\n def __reduce__(self): time.sleep(600)\nvalue = Hangs()",
+            {"seconds": 5},
+            Shortfall.VALUE,
+        ),
+        (CHANGES.format(make="{1: Changes(), 2: 0}", change="value[len(value) + 1] = 0"), {}, Shortfall.VALUE),
+        (CHANGES.format(make="deque([Changes()] * 3)", change="value.append(0)"), {}, Shortfall.VALUE),
     ],
 )
 async def test_a_save_that_must_be_whole_stores_nothing_at_a_shortfall(tmp_path, code, limits, shortfall):
@@ -116,7 +131,7 @@ async def test_a_late_restore_joins_the_live_objects_in_a_later_pod_and_overwrit
         await second.run("changed = [2]; taken = 5; del large; os.environ['MODE'] = 'new'")
         await third.restore((await second.save())[0])
         module.write_text(source)
-        await third.run("import importlib; importlib.invalidate_caches(); import gone\nclass Row: pass")
+        await third.run("import importlib; importlib.invalidate_caches(); import gone")
 
         told = await third.restore(second.saved, second.missing)
         await third.run("assert model.parts[0] is options and model.parts[1] == [1] and type(model.parts[2]) is Row")
@@ -125,6 +140,29 @@ async def test_a_late_restore_joins_the_live_objects_in_a_later_pod_and_overwrit
         told = await third.restore(second.saved, third.missing)
         await third.run("assert type(taken) is gone.Model and not get_ipython().meta['eg_proxies_held']")
         assert (told.count, told.left_out, third.missing) == (1, (), ())
+
+
+async def test_a_late_instance_keeps_its_class_although_the_notebook_has_defined_another(tmp_path):
+    (module := tmp_path / "gone.py").write_text(source := "class Model: pass")
+    code = "import sys; sys.path.append('.'); import gone\nclass Scaler: by = 2\nmodel = [gone.Model(), Scaler()]"
+    async with woken(tmp_path, code, module.unlink) as (kernel, _):
+        module.write_text(source)
+        await kernel.run("import importlib; importlib.invalidate_caches()\nclass Scaler: by = 100")
+        await kernel.restore(kernel.saved, kernel.missing)
+        await kernel.run("assert model[1].by == 2")
+
+
+async def test_a_folder_that_is_away_for_a_while_costs_no_save(tmp_path):
+    async with shell(tmp_path) as first, shell(tmp_path) as second:
+        await first.run("x = 1")
+        saved, _ = await first.save()
+        (tmp_path / "saves").rename(tmp_path / "away")
+        with pytest.raises(SaveError) as raised:
+            await second.restore(saved)
+        assert raised.value.is_stores_fault
+        (tmp_path / "away").rename(tmp_path / "saves")
+        await second.restore(saved)
+        await second.run("assert x == 1")
 
 
 async def test_a_late_restore_of_everything_leaves_the_setup_alone(tmp_path):

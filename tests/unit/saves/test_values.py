@@ -155,6 +155,17 @@ KEPT = {
         " 't': pd.to_datetime(['2020-01-01'] * 2, utc=True), 'i': pd.array([1, None])}).set_index('n')\nframe = make()",
         "pd.testing.assert_frame_equal(frame, make())\nframe.iloc[0, 3] = 5",
     ),
+    "a long chain and a tangled graph": (
+        "import random\nclass Link:\n def __init__(self, to): self.to = to\nchain = None\n"
+        "for _n in range(1000): chain = Link(chain)\ngraph = [Link([]) for _n in range(500)]\n"
+        "for _n in range(500): graph[_n].to += [graph[_n - 1], *random.Random(_n).sample(graph, 3)]",
+        "assert chain.to.to.to and all(graph[n].to[0] is graph[n - 1] for n in range(500))",
+    ),
+    "a wrapper that passes attributes on": (
+        "class Wraps:\n def __init__(self, inner): self.inner = inner\n"
+        " def __getattr__(self, name): return getattr(self.inner, name)\nwraps = Wraps([7])",
+        "assert wraps.index(7) == 0",
+    ),
     "missing values": (
         "blanks = pd.read_csv(io.StringIO('a,b\\nx,1\\n,2\\n,3')); labels = {np.nan: 'none'}",
         "assert len(set(blanks.a)) == 2 and labels[np.nan] == 'none'",
