@@ -13,8 +13,8 @@ from eg_proxies.cli import kernel_json
 from eg_proxies.cli.terminal import say
 from eg_proxies.config.parsing.names import check_image
 from eg_proxies.config.policy import decide
-from eg_proxies.config.precedence import resolve
-from eg_proxies.config.settings import KERNELSPEC_SETTINGS
+from eg_proxies.config.precedence import check_kernelspec_key, resolve
+from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 from eg_proxies.specs.flavours import edited, parse_kernelspec_name, stored_form
@@ -30,9 +30,11 @@ def _option(setting: str) -> str:
 def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Typer reads options from the signature, so `**options` is replaced there by one parameter a setting."""
     *own, _ = inspect.signature(command).parameters.values()
-    for name, setting in KERNELSPEC_SETTINGS.items():
+    for name, setting in SETTINGS.items():
         metavar = kind.replace(" or ", "|") if " or " in (kind := setting.kind.name) else kind.upper()
-        option = typer.Option(_option(name), metavar=metavar, help=setting.meaning)
+        option = typer.Option(
+            _option(name), metavar=metavar, help=setting.meaning, hidden=name not in KERNELSPEC_SETTINGS
+        )
         command.__annotations__[name] = annotation = Annotated[str | None, option]
         own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
@@ -99,6 +101,7 @@ def _folder_name(name: str) -> str:
 
 
 def _stored(setting: str, typed: str) -> object:
+    check_kernelspec_key(setting)
     try:
         return stored_form(setting, typed)
     except ValueError as error:

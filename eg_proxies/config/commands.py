@@ -153,7 +153,7 @@ def _parse_idle(value: object) -> float:
     """A bare number is seconds in a setting, where a person in a notebook may well mean minutes or hours."""
     seconds = parse_duration(value)
     if seconds and not any(map(str.isalpha, str(value))):
-        raise ValueError(f"has no unit. Write it like {value}m or {value}h")
+        raise ValueError(f"has no unit. Write it like {value}s, {value}m or {value}h")
     if 0 < seconds < MIN_IDLE:
         raise ValueError("is less than a second. To sleep now, run `%kernel sleep`")
     return seconds

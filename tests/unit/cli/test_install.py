@@ -113,6 +113,7 @@ def test_a_renamed_folder_still_works(install, tmp_path):
         (["--all", "--image", "one:1"], "--all takes no"),
         (["julia"], "Choose from python_gpu_managed, python_managed, r_managed, scala_managed"),
         (["--user"], "Give one of them"),
+        (["--save-location", "/data"], "EG_PROXIES_SAVE_LOCATION"),
     ],
 )
 def test_a_refusal_names_the_cause_and_writes_nothing(tmp_path, options, cause):
