@@ -296,7 +296,7 @@ class MessageRouter:
     def show_banner(self, notice: Notice | None, *, unasked: bool) -> None:
         """Set the line under each page's last cell. Unless it is `unasked`, it appears only when a person acts."""
         self._banner_notice = notice
-        # With no cell, JupyterLab puts it in its log console.
+        # With no cell it goes out with no parent, which only a client that reads every message will see.
         if cells := self._banner.cells or (self._pages.last_cells() or [{}] if notice and unasked else []):
             self._banner.show(notice, cells)
 

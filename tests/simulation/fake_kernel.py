@@ -48,6 +48,10 @@ class FakeKernel:
         for stream in self.streams:
             stream.close()
 
+    @property
+    def can_run_code(self):
+        return self.alive and not self._own_request
+
     def on_restore(self, variables):
         pass
 

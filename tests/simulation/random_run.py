@@ -275,9 +275,12 @@ class RandomRun:
 
     def add_value(self):
         value = self.any([Value(10**4), Value(3 * 10**5), Value(is_socket=True), Value(module="xgboost"), *NEED_MEMORY])
-        return self._with_pod(
-            lambda pod: pod.kernel and pod.kernel.variables and pod.kernel.values.setdefault(str(value), value)
-        )
+
+        def act(pod):
+            if pod.kernel and pod.kernel.variables and pod.kernel.can_run_code and not pod.deleted:
+                pod.kernel.values.setdefault(str(value), value)
+
+        return self._with_pod(act)
 
     def limit_saves(self):
         attribute, amount = self.any([("save_bandwidth", 10**4), ("save_bandwidth", 10**5), ("save_capacity", 10**5)])

@@ -192,7 +192,11 @@ class World:
         await (kernel.stop("") if by_operator else kernel.shutdown())
 
     def replace(self, gateway):
-        """Kill it, and start another in its place."""
+        """Kill it, and start another in its place. No other can reach a pod that it has failed to name in a session."""
+        for kernel_id, kernel in gateway.registry.kernels.items():
+            stored, is_running = self.sessions.get(kernel_id), kernel.record.state is State.RUNNING
+            if stored and is_running and not stored.record.save and stored.record.pod_name != kernel.record.pod_name:
+                self.excuse(kernel)
         gateway.kill()
         for notebook in self.notebooks:
             if notebook.gateway is gateway:
