@@ -19,7 +19,8 @@ RESERVE = 32 * 2**20  # for the pod's other processes
 LEAST_HEADROOM = 8 * 2**20
 GROWTH = 2**20  # bytes of memory, which show that a value's own code is getting on
 MAX_GAP = 0.5  # what a gap between two checks counts for: one long call into a library, or a starved process
-MAX_DEPTH, STACK_PER_CALL = 10_000, 800  # CPython 3.13 allows C code as many nested calls on a stack of 8 MiB
+MAX_DEPTH = 6_000  # an endless __getattr__ still fits 8 MiB, for a sandbox whose stack does not grow
+STACK_PER_CALL = 5_500  # the most that was measured on CPython 3.8 to 3.13, in a sort whose key sorts
 
 
 class OutOfTime(BaseException):
@@ -57,14 +58,11 @@ class Watchdog:
         on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
         on_alarm = signal.signal(signal.SIGALRM, lambda *_: self._check())
         timer = signal.setitimer(signal.ITIMER_REAL, TICK, TICK)
-        depth = sys.getrecursionlimit()
-        sys.setrecursionlimit(_safe_depth())
         try:
-            with warnings.catch_warnings():
+            with _room_to_recurse(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 yield
         finally:
-            sys.setrecursionlimit(depth)
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, on_alarm)
             signal.setitimer(signal.ITIMER_REAL, *timer)
@@ -154,10 +152,23 @@ def _is_for_memory(error: BaseException | None) -> bool:
     return False
 
 
-def _safe_depth() -> int:
-    """Pickle recurses along each link of a graph. Python's default is too low for that, and a user's may crash it."""
-    stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    return MAX_DEPTH if stack == resource.RLIM_INFINITY else min(MAX_DEPTH, stack // STACK_PER_CALL)
+@contextmanager
+def _room_to_recurse() -> Iterator[None]:
+    """Pickle recurses along each link of a graph, so Python's default limit is too low.
+
+    A value's own code may recurse without end, and must meet the limit before the stack ends, or the kernel crashes.
+    """
+    depth, limits = sys.getrecursionlimit(), resource.getrlimit(resource.RLIMIT_STACK)
+    stack, hard = MAX_DEPTH * STACK_PER_CALL, limits[1]
+    if hard != resource.RLIM_INFINITY:
+        stack = min(stack, hard)
+    resource.setrlimit(resource.RLIMIT_STACK, (stack, hard))
+    sys.setrecursionlimit(stack // STACK_PER_CALL)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(depth)
+        resource.setrlimit(resource.RLIMIT_STACK, limits)
 
 
 def _memory() -> tuple[int, int]:

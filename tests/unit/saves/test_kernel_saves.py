@@ -55,6 +55,11 @@ def names(variables):
         ),
         ("value = []\nfor _ in range(10**5): value = [value]", {}, Shortfall.VALUE),
         (ENDLESS, {}, Shortfall.VALUE),
+        (  # which takes the most stack for each call
+            "class Sorts:\n def __reduce__(self): sorted([self], key=Sorts.__reduce__)\nvalue = Sorts()",
+            {},
+            Shortfall.VALUE,
+        ),
         (
             "import time\nclass Hangs:\n def __reduce__(self): time.sleep(600)\nvalue = Hangs()",
             {"seconds": 5},

@@ -40,7 +40,7 @@ async def test_it_leaves_no_name_module_descriptor_or_limit_behind(tmp_path):
         "([name for name in globals() if not name.startswith('_i')], os.listdir('/proc/self/fd'),"
         " [name for name in sys.modules if 'eg_proxies' in name or 'cloudpickle' in name],"
         " resource.getrlimit(resource.RLIMIT_DATA), signal.getsignal(signal.SIGINT), signal.getitimer(0),"
-        " sys.getrecursionlimit())"
+        " sys.getrecursionlimit(), resource.getrlimit(resource.RLIMIT_STACK))"
     )
     async with shell(tmp_path) as kernel:
         await kernel.run(f"import os, sys, resource, signal\nos.before = {state}")
