@@ -186,8 +186,8 @@ tests:
                 Nothing is lost, and `eg-proxies kernels` shows whose they are. For store or session, run `eg-proxies
                 doctor` and mend that store. For room, free the store's disk, or raise `save_store_limit`,
                 `max_save_share` or `max_save_size`. For time, raise `save_timeout`. For memory, apply
-                etc/helm/optional-role.yaml or raise `max_memory_limit`. For kernel, ask its user to interrupt it. To
-                free the pods at a loss, set `max_unsaved_idle`.
+                etc/helm/optional-role.yaml or raise `max_memory_limit`. For value, ask its user to delete the variable
+                that is named, and for kernel to interrupt it. To free the pods at a loss, set `max_unsaved_idle`.
 
   - name: partial saves and one failure are normal, and several failures are not
     interval: 1m

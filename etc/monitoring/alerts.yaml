@@ -105,8 +105,7 @@ groups:
             doctor` and mend that store. For room, free the store's disk, or raise `save_store_limit`, `max_save_share`
             or `max_save_size`. For time, raise `save_timeout`. For memory, apply etc/helm/optional-role.yaml or raise
             `max_memory_limit`. For value, ask its user to delete the variable that is named, and for kernel to
-            interrupt it. To free the pods at a loss, set
-            `max_unsaved_idle`.
+            interrupt it. To free the pods at a loss, set `max_unsaved_idle`.
 
       - alert: KernelSavesFailing
         # One failure can be the user's own, such as a cell that ignores the interrupt. Each retry counts.
