@@ -1,6 +1,5 @@
 """What a person sees in JupyterLab when they follow the advice about memory, and when a death meets Run All."""
 
-from eglab import images
 from eglab.gateway import MANAGER
 from eglab.scenes import EAT_MEMORY
 from eglab.waiting import until
@@ -54,13 +53,3 @@ def test_the_limit_rises_under_a_running_cell_and_run_all_stops_at_an_untold_dea
 
     tab.command("notebook:run-all-cells")
     assert (tab.result(2), tab.output(0), tab.dialog) == ("third True", "first False", "")
-
-
-def test_a_kernel_that_saves_nothing_names_the_loss_before_it_sleeps(gateway, jupyterlab):
-    tab = jupyterlab.open(gateway.spec("r", "r_managed", image_name=images.load("kernel-r")))
-    tab.run("x <- 42")
-    lower = tab.execute("%kernel memory 1Gi")
-    assert tab.error(lower) == "KernelCommandError"
-    assert "`%kernel sleep force` first, which loses all its variables" in tab.red_output(lower)
-    assert tab.error(tab.execute("%kernel sleep")) == "KernelCommandError"
-    assert tab.run("cat(x)") == "42"

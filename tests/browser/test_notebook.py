@@ -9,6 +9,7 @@ from eglab.kernelspecs import set_display_name
 from eglab.pools import await_pool, outcomes
 from eglab.scenes import EAT_MEMORY, await_state, name_of, never_two_pods, row
 from eglab.waiting import until
+from playwright.sync_api import expect
 
 from eg_proxies.messaging.notices import RESTARTED
 
@@ -56,6 +57,14 @@ def test_out_of_memory_and_eviction_show_in_red_and_each_ends_one_cell(gateway, 
     assert tab.run("2 + 2") == "4"
     if folder := os.environ.get("SCREENSHOTS"):
         tab.screenshot(Path(folder, "deaths.png"))
+
+    # A shutdown must not bring up a dialog with the cause of an earlier death.
+    kernel = tab.kernel_id
+    assert not gateway.model(kernel).get("reason")
+    tab.command("kernelmenu:shutdown")
+    expect(tab.page.locator(".jp-Toolbar-kernelName")).to_have_text("No Kernel", timeout=60_000)
+    until(lambda: not gateway.model(kernel), what="the kernel to go")
+    assert tab.dialog == ""
 
 
 def test_a_suspended_kernel_survives_a_reload_and_wakes_at_the_next_cell(gateway, jupyterlab):

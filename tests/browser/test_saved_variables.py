@@ -12,7 +12,7 @@ figure, axes = plt.subplots(); axes.plot(frame.x);"""
 SLOW = "import time\nclass Slow:\n def __reduce__(self): return time.sleep, (4,)\nslow = Slow()"
 
 
-def test_work_survives_a_sleep_and_the_restart_button_empties_it(gateway, jupyterlab):
+def test_work_survives_a_sleep_and_a_drain_and_the_restart_button_empties_it(gateway, jupyterlab):
     tab = jupyterlab.open(gateway.spec("science", image_name=SCIENCE_IMAGE))
     tab.run(WORK)
     tab.run(SLOW)
@@ -36,9 +36,7 @@ def test_work_survives_a_sleep_and_the_restart_button_empties_it(gateway, jupyte
     assert "Running in pod" in tab.run("%kernel")  # which gets a number, though this pod has run no cell
     assert tab.run("'frame' in globals()") == "False"
 
-
-def test_a_drain_ends_an_open_prompt_and_keeps_the_variables_with_no_dialog(jupyterlab):
-    tab = jupyterlab.open()
+    # A drain ends an open prompt, and shows no dialog.
     cell = tab.execute("step = 1; input('Name? ')")
     tab.wait_for_output(cell, "Name?")
     kube.evict(old := kube.pod(tab.kernel_id))

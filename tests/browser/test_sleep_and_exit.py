@@ -1,12 +1,13 @@
 """What a person sees in JupyterLab when the kernel sleeps, wakes or exits."""
 
+import re
 import threading
 from contextlib import contextmanager
 
 import pytest
 from eglab import kube
 from eglab.kernelspecs import IPYKERNEL_6_IMAGE, IPYKERNEL_7_IMAGE, PYTHON_IMAGE
-from eglab.scenes import EAT_MEMORY, await_state, never_two_pods, row
+from eglab.scenes import await_state, never_two_pods, row
 from eglab.waiting import until
 from playwright.sync_api import expect
 
@@ -108,38 +109,26 @@ def test_a_breakpoint_set_during_a_sleep_stops_unless_the_debugger_shows_as_off(
     check_stops_or_shows_as_off(tab, cell)
 
 
-def test_shutting_down_after_a_recovery_does_not_bring_up_the_old_cause(gateway, jupyterlab):
-    tab = jupyterlab.open(gateway.spec("small", memory_limit="300Mi"))
-    kernel = tab.kernel_id
-    tab.wait_for_output(tab.execute(EAT_MEMORY), "KernelOutOfMemory")
-    tab.dismiss_dialog()
-    tab.wait_for_status("Idle")
-    assert tab.run("1 + 1") == "2"
-    reason = gateway.model(kernel).get("reason")
-
-    tab.command("kernelmenu:shutdown")
-    expect(tab.page.locator(".jp-Toolbar-kernelName")).to_have_text("No Kernel", timeout=60_000)
-    until(lambda: not gateway.model(kernel), what="the kernel to go")
-    assert (tab.dialog, reason or "") == ("", "")
-
-
-def test_the_notice_of_a_wake_outlasts_clear_output(gateway, open_sleepy):
-    tab = open_sleepy()
-    await_sleep(gateway, tab.kernel_id)
-    progress = "from IPython.display import clear_output\nfor n in range(4): clear_output(wait=n > 1); print('step', n)"
-    cell = tab.execute(progress)
-    tab.wait_for_output(cell, "step 3")
-    tab.result(cell)
-    output = tab.wait_for_output(cell, WOKEN, SOON)
-    assert (output.count(WOKEN), "step 3" in output, "step 2" in output) == (1, True, False)
-
-
-def test_a_prompt_that_was_left_until_the_kernel_slept_blocks_no_cell(gateway, open_sleepy):
+def test_the_warning_goes_when_the_deadline_moves_and_otherwise_turns_into_asleep(gateway, jupyterlab, open_sleepy):
     tab = open_sleepy(cull_idle_timeout=8, cull_warning=4)
     kernel = tab.kernel_id
+    first = tab.execute("x = 1")
+    tab.wait_for_output(first, WARNING)
+    with kept_awake(gateway, kernel):
+        expect(tab.under(first)).not_to_contain_text(WARNING, timeout=SOON * 1000)
+        assert WARNING not in (jupyterlab.folder / tab.save()).read_text()
+
+    second = tab.execute("x = 2")
+    tab.wait_for_output(second, WARNING)
+    await_sleep(gateway, kernel)
+    assert WARNING not in tab.wait_for_output(second, ASLEEP, SOON)
+    assert WARNING not in (jupyterlab.folder / tab.save()).read_text()
+
+    # The cell that wakes it leaves a prompt open until the next sleep, which must block no cell.
     prompt = tab.under(asking := tab.execute("input('Your name: ')")).locator(".jp-Stdin-input")
     prompt.wait_for()
-    tab.wait_for_output(asking, "Answer its prompt to keep it")
+    assert WOKEN in tab.wait_for_output(asking, "Answer its prompt to keep it")
+    assert ASLEEP not in tab.output(second)
     await_sleep(gateway, kernel)
     tab.wait_for_status("Idle")
 
@@ -166,7 +155,7 @@ def test_a_console_and_a_notebook_are_each_told_of_a_sleep_once(gateway, open_sl
         assert again == ("4", "5") or pods() > 1
 
 
-def test_a_tooltip_says_that_the_kernel_is_asleep_and_wakes_nothing(gateway, open_sleepy):
+def test_a_tooltip_wakes_nothing_and_tab_does_and_the_next_cell_is_told_though_it_clears_itself(gateway, open_sleepy):
     tab = open_sleepy()
     kernel, tooltip = tab.kernel_id, tab.page.locator(".jp-Tooltip")
     with kept_awake(gateway, kernel):
@@ -179,13 +168,8 @@ def test_a_tooltip_says_that_the_kernel_is_asleep_and_wakes_nothing(gateway, ope
     tab.press(cell, "Shift+Tab")
     expect(tooltip).to_contain_text("asleep", timeout=SOON * 1000)
     assert (row(gateway, kernel)["state"], kube.pods(kernel)) == ("suspended", [])
-
-
-def test_tab_wakes_the_kernel_and_the_next_cell_is_still_told(gateway, open_sleepy):
-    tab = open_sleepy()
-    kernel = tab.kernel_id
-    await_sleep(gateway, kernel)
-    reason = gateway.model(kernel).get("reason")
+    assert not gateway.model(kernel).get("reason")
+    tab.press(cell, "Escape")
 
     with tab.page.expect_console_message(lambda message: message.text == "complete_request"):
         tab.page.evaluate(
@@ -194,77 +178,40 @@ def test_tab_wakes_the_kernel_and_the_next_cell_is_still_told(gateway, open_slee
         )
         tab.press(tab.write("divm"), "Tab")
     until(lambda: kube.pods(kernel), SOON, "Tab to wake the kernel")
-    assert WOKEN in tab.run("6 * 7")
-    assert not reason
+
+    progress = "from IPython.display import clear_output\nfor n in range(4): clear_output(wait=n > 1); print('step', n)"
+    cell = tab.execute(progress)
+    tab.wait_for_output(cell, "step 3")
+    tab.result(cell)
+    output = tab.wait_for_output(cell, WOKEN, SOON)
+    assert (output.count(WOKEN), "step 3" in output, "step 2" in output) == (1, True, False)
 
 
 @on_both_ipykernels
-def test_moving_a_widget_while_asleep_says_so_and_wakes_nothing(gateway, open_sleepy, image):
-    tab = open_sleepy(image)
-    kernel = tab.kernel_id
-    with kept_awake(gateway, kernel):
-        slider = tab.execute(SLIDER)
-        tab.move_slider(slider)
-        tab.wait_for_output(slider, "the kernel saw 1")
-        last = tab.execute("6 * 7")
-        tab.result(last)
-    await_sleep(gateway, kernel)
-
-    tab.move_slider(slider)
-    tab.move_slider(slider)
-    assert tab.wait_for_output(last, ASLEEP, SOON).count(ASLEEP) == 1
-    assert (row(gateway, kernel)["state"], kube.pods(kernel)) == ("suspended", [])
-
-
-@on_both_ipykernels
-def test_widgets_made_after_a_wake_respond(gateway, open_sleepy, image):
+def test_a_widget_wakes_nothing_a_new_one_responds_and_exit_gives_a_fresh_kernel(gateway, open_sleepy, image):
     tab = open_sleepy(image)
     kernel = tab.kernel_id
     with kept_awake(gateway, kernel):
         before = tab.execute(SLIDER)
         tab.move_slider(before)
         tab.wait_for_output(before, "the kernel saw 1")
+        last = tab.execute("x = 1")
+        tab.result(last)
     await_sleep(gateway, kernel)
 
-    after = tab.execute(SLIDER)
-    with kept_awake(gateway, kernel):
-        tab.move_slider(after)
-        tab.wait_for_output(after, "the kernel saw 1", SOON)
-    assert tab.dialog == ""
+    tab.move_slider(before)
+    tab.move_slider(before)
+    assert tab.wait_for_output(last, ASLEEP, SOON).count(ASLEEP) == 1
+    assert (row(gateway, kernel)["state"], kube.pods(kernel)) == ("suspended", [])
 
+    after = tab.execute(f"%kernel idle 1h\n{SLIDER}")
+    tab.move_slider(after)
+    tab.wait_for_output(after, "the kernel saw 1", SOON)
 
-@on_both_ipykernels
-def test_the_cell_after_exit_runs_in_a_fresh_kernel(gateway, jupyterlab, image):
-    tab = jupyterlab.open(gateway.spec("exiting", image_name=image))
-    tab.run("x = 1")
-    with never_two_pods(tab.kernel_id):
+    with never_two_pods(kernel):
         exiting = tab.execute("exit()")
-        expect(tab.page.locator(".jp-InputPrompt").nth(exiting)).to_have_text("[2]:", timeout=60_000)
+        expect(tab.page.locator(".jp-InputPrompt").nth(exiting)).to_have_text(re.compile(r"\d"), timeout=60_000)
         cell = tab.execute("print('x is', 'kept' if 'x' in dir() else 'gone')")
         output = tab.wait_for_output(cell, "x is gone", 30)
     assert ("asked to exit" in output, tab.dialog) == (True, "")
     tab.wait_for_status("Idle")
-
-
-def test_the_warning_turns_into_asleep_and_goes_at_the_next_cell(gateway, jupyterlab, open_sleepy):
-    tab = open_sleepy(cull_idle_timeout=8, cull_warning=4)
-    kernel = tab.kernel_id
-    first = tab.execute("x = 1")
-    tab.wait_for_output(first, WARNING)
-    await_sleep(gateway, kernel)
-    assert WARNING not in tab.wait_for_output(first, ASLEEP, SOON)
-    assert WARNING not in (jupyterlab.folder / tab.save()).read_text()
-
-    second = tab.execute("6 * 7")
-    assert WOKEN in tab.wait_for_output(second, "42")
-    assert ASLEEP not in tab.output(first)
-
-
-def test_the_warning_goes_when_another_client_moves_the_deadline(gateway, jupyterlab, open_sleepy):
-    tab = open_sleepy(cull_idle_timeout=8, cull_warning=4)
-    kernel = tab.kernel_id
-    cell = tab.execute("x = 1")
-    tab.wait_for_output(cell, WARNING)
-    with kept_awake(gateway, kernel):
-        expect(tab.under(cell)).not_to_contain_text(WARNING, timeout=SOON * 1000)
-        assert WARNING not in (jupyterlab.folder / tab.save()).read_text()

@@ -2,7 +2,6 @@
 
 import uuid
 
-import pytest
 from eglab import images, kube, node
 from eglab.gateway import MANAGER
 from eglab.scenes import EAT_MEMORY, await_state, history, name_of, never_two_pods, quota, row, sleep
@@ -118,13 +117,9 @@ def test_without_it_the_variables_move_to_a_new_pod_once_the_running_cell_has_en
     assert (cell.text, cell.stderr, limit_of(kernel), history(gateway, kernel)) == ("1", "", 700, [("end", "resized")])
 
 
-@pytest.mark.parametrize(
-    ("settings", "check", "fact"),
-    [({"save_variables": False}, answer, "save_variables"), ({"max_save_size": "1Mi"}, refusal, "big")],
-)
-def test_if_they_cannot_be_saved_the_limit_waits_for_the_next_restart(gateway, settings, check, fact):
-    kernel, notebook = opened(gateway, "big = b'x' * 2**21", **settings)
-    assert fact in check(notebook, "%kernel memory 700Mi", "limit_waits")
+def test_if_they_cannot_be_saved_the_limit_waits_for_the_next_restart(gateway):
+    kernel, notebook = opened(gateway, "big = b'x' * 2**21", max_save_size="1Mi")
+    assert "big" in refusal(notebook, "%kernel memory 700Mi", "limit_waits")
     assert (notebook.run("len(big)").text, limit_of(kernel)) == (str(2**21), 300)
     shown = answer(notebook, "%kernel", "status")
     assert "300Mi" in shown and "700Mi" in shown

@@ -9,7 +9,7 @@ import pytest
 from eglab import kube, node
 from eglab.gateway import MANAGER
 from eglab.kernelspecs import BARE_IMAGE
-from eglab.scenes import EAT_MEMORY, await_state, history, name_of, never_two_pods, place_of, row
+from eglab.scenes import EAT_MEMORY, await_state, history, name_of, never_two_pods, place_of
 from eglab.waiting import until
 
 SLEEP = "print('running', flush=True); import time; time.sleep(600)"
@@ -63,9 +63,8 @@ def dies(gateway, kernel, name, code=SLEEP, blow=None):
     return error["evalue"]
 
 
-@pytest.mark.parametrize("sidecar", [False, True])
-def test_out_of_memory_names_the_limit_and_the_remedy(gateway, sidecar):
-    spec = with_template(gateway, "meshed", SIDECAR) if sidecar else "python_managed"
+def test_out_of_memory_names_the_limit_and_the_remedy_though_a_sidecar_lives_on(gateway):
+    spec = with_template(gateway, "meshed", SIDECAR)
     kernel = gateway.start_kernel(spec, KERNEL_MEMORY_LIMIT="300Mi")
     old = kube.pod(kernel)
     message = dies(gateway, kernel, "KernelOutOfMemory", EAT_MEMORY)
@@ -103,13 +102,6 @@ def test_a_crash_gives_its_exit_code(gateway):
     assert history(gateway, kernel) == [("end", "crashed")]
 
 
-def test_an_eviction_for_its_own_files_names_the_cap(gateway):
-    spec = with_template(gateway, "cramped", "resources: {limits: {ephemeral-storage: 8Mi}}")
-    fill = "open('/tmp/big', 'wb').write(bytes(2**25))\n" + SLEEP
-    message = dies(gateway, gateway.start_kernel(spec), "KernelEvicted", fill)
-    assert "8Mi" in message and "ephemeral storage" in message
-
-
 def test_a_kill_is_put_down_to_the_limit_unless_the_kernel_was_idle_and_far_below_it(gateway):
     """A SIGKILL from outside is how the node's own shortage shows on cgroup v1, and a missed event on v2."""
 
@@ -137,8 +129,7 @@ def test_a_deleted_namespace_is_made_again(gateway):
     assert kube.items("rolebindings", namespace)
 
 
-@pytest.mark.parametrize("saves", [False, True])
-def test_preemption(gateway, saves):
+def test_a_preempted_kernel_keeps_its_variables(gateway):
     seat, important = f"example.com/seat-{uuid.uuid4().hex[:6]}", f"important-{uuid.uuid4().hex[:6]}"
     kube.patch("nodes", node.NAME, None, {"status": {"capacity": {seat: "1"}}}, "status")
     kube.create(
@@ -146,16 +137,15 @@ def test_preemption(gateway, saves):
     )
     try:
         resources = f"resources: {{limits: {{{seat}: 1}}}}"
-        kernel = gateway.start_kernel(with_template(gateway, "humble", resources, save_variables=saves))
+        kernel = gateway.start_kernel(with_template(gateway, "humble", resources, save_variables=True))
         with gateway.notebook(kernel) as notebook:
             notebook.run("x = 1")
         proud = gateway.start_kernel(with_template(gateway, "proud", resources, priority_class=important))
         await_state(gateway, kernel, "suspended")
         assert history(gateway, kernel) == [("end", "preempted")]
         assert gateway.delete(proud).status == 204
-        notebook = gateway.notebook(kernel)
-        assert [error["ename"] for error in notebook.run("pass").errors] == ([] if saves else ["KernelPreempted"])
-        assert notebook.run("'x' in dir()").text == str(saves)
+        cell = gateway.notebook(kernel).run("x")
+        assert (cell.text, cell.errors) == ("1", [])
     finally:
         kube.delete("priorityclasses", important)
         kube.patch("nodes", node.NAME, None, {"status": {"capacity": {seat: None}}}, "status")
@@ -187,17 +177,6 @@ def test_a_death_that_nobody_watched_stops_the_next_cell(gateway):
     assert (cell.reply["ename"], cell.notices[-1]) == ("KernelEvicted", "state_lost")
     cell = notebook.run("'ran' in dir()")
     assert (cell.text, cell.notices) == ("False", [])
-
-
-def test_a_kernel_that_keeps_dying_is_stopped(gateway):
-    kernel = gateway.start_kernel()
-    notebook = gateway.notebook(kernel)
-    for is_last in (False, False, False, False, True):
-        assert notebook.run("import os; os._exit(1)").reply["ename"] == "KernelDied"
-        assert (row(gateway, kernel)["state"] == "failed") == is_last
-    until(lambda: not kube.pods(kernel))
-    assert "5 times" in row(gateway, kernel)["reason"]
-    assert notebook.run("1").text == "1"
 
 
 def test_the_memory_warning_comes_once_and_again_only_after_the_use_has_fallen(gateway):

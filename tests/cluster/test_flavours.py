@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from eglab import kube
 from eglab.gateway import MANAGER
 from eglab.scenes import row
@@ -26,10 +25,10 @@ def shown(gateway):
     }  # the host's
 
 
-@pytest.mark.parametrize("cached", ["false", "true"])
-def test_flavours_are_listed_under_true_names_and_start(make_gateway, cached):
+def test_flavours_are_listed_under_true_names_and_start(make_gateway):
+    """With Enterprise Gateway's cache on. tests/shipping/test_classroom.py lists flavours with it off."""
     env = {"EG_PROXIES_KERNELSPECS": FLAVOURS, "EG_PROXIES_MAX_MEMORY_LIMIT": "1536Mi"}
-    gateway = make_gateway(env | {"EG_KERNELSPEC_CACHE_ENABLED": cached}, [MANAGER], start=False)
+    gateway = make_gateway(env | {"EG_KERNELSPEC_CACHE_ENABLED": "true"}, [MANAGER], start=False)
     gateway.spec("untouched")
     assert shown(gateway.start()) == {
         "small": "Python (1 GiB, sleeps after 1 h)",

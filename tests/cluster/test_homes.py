@@ -4,7 +4,6 @@ import json
 import zipfile
 from functools import partial
 
-import pytest
 from eglab import kube
 from eglab.gateway import MANAGER
 from eglab.gateway_pods import gateway_pod
@@ -42,7 +41,7 @@ def assert_home_stands(storage, claim):
 
 
 def test_names_that_look_alike_get_homes_of_their_own(gateway, storage):
-    users = ["Ada.B", "ada-b", "ada_b", "李明", "王芳"]
+    users = ["Ada.B", "ada-b", "李明"]
     spec = gateway.spec("homes", **storage.settings | {"namespace": None})
     kernels = side_by_side(*(partial(gateway.start_kernel, spec, KERNEL_USERNAME=user) for user in users))
     for user, kernel in zip(users, kernels, strict=True):
@@ -123,7 +122,7 @@ def test_a_start_that_names_no_user_is_refused(gateway, storage):
     assert not [each for each in kube.items("namespaces") if name_of(each).startswith(storage.name)]
 
 
-def test_another_size_leaves_existing_homes_as_they_are_and_doctor_says_so(make_gateway, storage):
+def test_another_size_or_class_leaves_existing_homes_as_they_are_and_doctor_says_so(make_gateway, storage):
     gateway = make_gateway()
 
     def homes():
@@ -136,9 +135,11 @@ def test_another_size_leaves_existing_homes_as_they_are_and_doctor_says_so(make_
     assert not [each for each in kube.items("namespaces") if name_of(each).startswith(storage.name)]
     kernel = gateway.start_kernel()
     write(gateway, kernel, "thesis")
-    for size in ("2Gi", "500Mi"):
-        gateway.spec("python_managed", **storage.settings | {"home_size": size})
-        assert files(gateway, gateway.start_kernel()) == "thesis.txt"
+    other = {"home_size": "500Mi", "home_storage_class": "other", "home_access_mode": "ReadWriteMany"}
+    assert (
+        files(gateway, gateway.start_kernel(gateway.spec("python_managed", **storage.settings | other))) == "thesis.txt"
+    )
+    gateway.spec("python_managed", **storage.settings | {"home_size": "500Mi"})
     [claim] = storage.claims()
     assert claim["spec"]["resources"]["requests"]["storage"] == "1Gi"
     _, (status, detail) = homes()
@@ -153,12 +154,6 @@ def test_a_missing_storage_class_is_named_and_once_mended_locks_nobody_out(gatew
     assert reply.json["message"].startswith("Storage class fsat does not exist")
     assert files(gateway, gateway.start_kernel(gateway.spec(spec, **storage.settings))) == ""
     assert len(storage.claims()) == 1
-
-
-def test_a_home_that_has_a_volume_is_kept_when_the_class_changes(gateway, storage):
-    write(gateway, gateway.start_kernel(gateway.spec("homes", **storage.settings)), "thesis")
-    changed = storage.settings | {"home_storage_class": "other", "home_access_mode": "ReadWriteMany"}
-    assert files(gateway, gateway.start_kernel(gateway.spec("homes", **changed))) == "thesis.txt"
 
 
 def test_kernels_share_the_node_that_has_the_home_and_it_moves_with_them(gateway, storage, second_node):
@@ -196,9 +191,8 @@ def test_a_home_for_many_nodes_is_used_on_two_at_once(gateway, storage, second_n
     assert files(gateway, there) == "thesis.txt"
 
 
-@pytest.mark.parametrize("path", ["/home/jovyan", "/work"])
-def test_pip_install_user_lasts(gateway, storage, path):
-    kernel = gateway.start_kernel(gateway.spec("homes", home_path=path, **storage.settings))
+def test_pip_install_user_lasts_wherever_the_home_is(gateway, storage):
+    kernel = gateway.start_kernel(gateway.spec("homes", home_path="/work", **storage.settings))
     [claim] = storage.claims()
     with zipfile.ZipFile(storage.folder(claim) / "greeting-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("greeting.py", "WORD = 'hello'")
@@ -210,7 +204,7 @@ def test_pip_install_user_lasts(gateway, storage, path):
     assert not notebook.run(install.format("install --user --no-index greeting-1-py3-none-any.whl")).errors
     assert gateway.restart(kernel).status == 200
     word, file = notebook.run("import greeting; print(greeting.WORD, greeting.__file__)").text.split()
-    assert (word, file.startswith(f"{path}/.local/")) == ("hello", True)
+    assert (word, file.startswith("/work/.local/")) == ("hello", True)
 
 
 def test_a_launch_scripts_pod_gets_the_home(gateway, storage):

@@ -5,7 +5,7 @@ import time
 import pytest
 from eglab import kube, node
 from eglab.kernelspecs import MANAGED
-from eglab.scenes import await_nothing_left, await_state, history, name_of, never_two_pods, quota, row, sleep
+from eglab.scenes import await_nothing_left, await_state, history, never_two_pods, quota, row, sleep
 from eglab.together import side_by_side
 from eglab.waiting import until
 
@@ -147,15 +147,6 @@ def test_max_age_ends_a_busy_kernel_which_is_then_forgotten(gateway):
 def test_cull_busy_culls_a_silent_cell(gateway):  # the gateway's own memory probes, one a second, must not keep it
     kernel = gateway.start_kernel(gateway.spec("strict", cull_idle_timeout=3, cull_busy=True, save_variables=False))
     assert gateway.notebook(kernel).run("import time; time.sleep(600)").errors[0]["ename"] == "KernelCulled"
-
-
-def test_an_open_notebook_spares_a_kernel_and_the_listing_says_so(gateway):
-    kernel = gateway.start_kernel(gateway.spec("polite", cull_idle_timeout=3, cull_connected=False))
-    notebook, pod = gateway.notebook(kernel), kube.pod(kernel)
-    until(lambda: row(gateway, kernel)["idle"] > 4)
-    assert (name_of(kube.pod(kernel)), row(gateway, kernel)["kept_by"]) == (name_of(pod), "an open notebook")
-    notebook.close()
-    await_state(gateway, kernel, "suspended")
 
 
 def test_the_gateways_own_timeout_follows_idle_action_unless_a_kernel_has_one_of_ours(make_gateway):

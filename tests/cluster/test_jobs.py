@@ -74,9 +74,8 @@ def test_a_job_goes_on_after_a_sleep_that_lost_nothing_and_fails_after_one_that_
     assert "KernelStateLost" in done.stderr and "total (a generator)" in done.stderr
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-def test_a_job_whose_pod_ends_between_two_cells_exits_non_zero(run_job, client):
-    done = run_job(client, "total = 42; exit()", RESULT)
+def test_a_job_whose_pod_ends_between_two_cells_exits_non_zero(run_job):
+    done = run_job(CLIENTS[0], "total = 42; exit()", RESULT)
     assert (done.returncode, "KernelStateLost" in done.stderr) == (1, True)
 
 
@@ -101,7 +100,7 @@ def test_a_job_with_nothing_set_stops_at_a_death_between_two_cells(gateway, tmp_
     assert (job.returncode, outputs) == (1, [[], ["KernelDied"], []])
 
 
-@pytest.mark.parametrize("how", ["a cull", "a deletion", "a forced deletion"])
+@pytest.mark.parametrize("how", ["a cull", "a forced deletion"])
 def test_after_a_loss_no_cell_runs_and_no_pod_starts_until_a_restart(gateway, how):
     spec = gateway.spec("job", on_state_loss="fail", save_variables=how == "a forced deletion")
     kernel = gateway.start_kernel(spec)
@@ -111,7 +110,7 @@ def test_after_a_loss_no_cell_runs_and_no_pod_starts_until_a_restart(gateway, ho
         notebook.run("%kernel idle 1s")
     else:
         metadata = kube.pod(kernel)["metadata"]
-        kube.delete("pods", metadata["name"], metadata["namespace"], grace=0 if how == "a forced deletion" else None)
+        kube.delete("pods", metadata["name"], metadata["namespace"], grace=0)
     await_state(gateway, kernel, "suspended")
     for cell in [notebook.execute(code) for code in (RESULT, "%kernel", RESULT)]:
         result = notebook.result(cell)

@@ -54,7 +54,7 @@ def raw_cell(code, channel="shell", **header):
 
 
 @pytest.mark.parametrize("v1", [False, True], ids=["JSON", "v1"])
-def test_a_large_output_and_binary_buffers_arrive_in_both_formats(gateway, v1):
+def test_a_large_output_binary_buffers_and_a_large_cell_arrive_in_both_formats(gateway, v1):
     notebook = gateway.notebook(gateway.start_kernel(), v1=v1)
     assert len(notebook.run(DISPLAY.format(50_000_000)).text) == 50_000_000
     assert notebook.run("import os; print('é' * 2**20, os.fsdecode(b'\\xe9'))").text == "é" * MIB + " \ufffd"
@@ -62,10 +62,7 @@ def test_a_large_output_and_binary_buffers_arrive_in_both_formats(gateway, v1):
     opened = notebook.send("comm_open", {"comm_id": "c", "target_name": "echo", "data": {}}, buffers=[b"\x00\xff"])
     assert list(map(bytes, notebook.wait_for("comm_msg", opened)["buffers"])) == [b"\x00\xff"]
 
-
-@pytest.mark.parametrize("v1", [False, True], ids=["JSON", "v1"])
-def test_a_large_cell_arrives_whole_and_the_next_does_not_overtake_it(gateway, v1):
-    notebook = gateway.notebook(gateway.start_kernel(), v1=v1)
+    # The small cell must not overtake the large one.
     piece, times = '"}]\\é\n' + "x" * 20, 200_000
     notebook.execute(f"text = {piece * times!r}")
     assert notebook.run(f"text == {piece!r} * {times}").text == "True"

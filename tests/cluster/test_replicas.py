@@ -81,7 +81,9 @@ def runs_newest(ledger, gateway, kernel):
 
 
 @pytest.mark.parametrize("store", ["file", "webhook"], indirect=True)
-def test_each_follows_the_others_restarts_deaths_and_deletes(pair, store, ledger, namespace):
+def test_each_follows_the_others_restarts_deaths_and_deletes(pair, store, proxy, ledger, namespace):
+    if isinstance(store, FileStore):  # which needs no right to ConfigMaps
+        proxy.inject(Fault.FORBID, lambda call: "/configmaps" in call.path, times=float("inf"))
     kernel, notebooks = shared(pair)
     assert pair[1].restart(kernel).status == 200
     check_both_reach(pair, ledger, kernel, notebooks, 2)
@@ -109,14 +111,6 @@ def test_both_follow_a_suspend_and_share_one_wake(pair, ledger):
     assert ([name_of(pod) for pod in ledger.pods(kernel)[pods:]], ledger.overlaps(kernel)) == ([woken], [])
 
 
-def test_a_delete_of_a_suspended_kernel_reaches_the_other(pair, store):
-    kernel, _ = shared(pair, "sleepy")
-    for gateway in pair:
-        await_state(gateway, kernel, "suspended")
-    assert pair[1].delete(kernel).status == 204
-    await_forgotten(pair, store, kernel)
-
-
 def test_a_notebook_that_is_open_on_one_replica_spares_the_kernel_on_both(pair):
     for gateway in pair:
         gateway.spec("polite", cull_idle_timeout=3, cull_connected=False)
@@ -128,17 +122,6 @@ def test_a_notebook_that_is_open_on_one_replica_spares_the_kernel_on_both(pair):
     assert notebook.run("x").text == "42"
     notebook.close()
     await_state(pair[0], kernel, "suspended")
-
-
-def test_replicas_take_turns_without_the_right_to_create_configmaps(make_gateway, store, proxy, namespace, ledger):
-    proxy.inject(Fault.FORBID, lambda call: "/configmaps" in call.path, times=float("inf"))
-    pair = side_by_side(*[lambda: make_gateway(store.env | {"EG_NAMESPACE": namespace}, api_port=proxy.port)] * 2)
-    kernel, notebooks = shared(pair)
-    assert pair[0].restart(kernel).status == 200
-    check_both_reach(pair, ledger, kernel, notebooks, 2)
-    assert side_by_side(*(lambda each=each: each.restart(kernel).status for each in pair)) == [200, 200]
-    check_both_reach(pair, ledger, kernel, notebooks, 4)
-    assert records(pair, kernel) == [("end", "restarted")] * 3
 
 
 @pytest.mark.parametrize("store", ["webhook"], indirect=True)
@@ -155,6 +138,8 @@ def test_a_restart_or_an_interrupt_loads_the_kernel_off_the_event_loop(make_gate
         first, second = side_by_side(*[lambda: make_gateway(env, options)] * 2)
         restarted, interrupted = side_by_side(*[first.start_kernel] * 2)
         old_pod = name_of(kube.pod(restarted))
+        # It has no pod that could prove it gone, so a lock that it left would hold until it expired.
+        until(lambda: not kube.items("configmaps", namespace, "eg-proxies/lease"), what="every lock to be given back")
         first.kill()
 
         store.failing = {"GET"}

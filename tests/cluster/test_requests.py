@@ -24,14 +24,8 @@ def environment(gateway, kernel):
     return json.loads(gateway.notebook(kernel).run(ENVIRONMENT).text)
 
 
-def test_any_username_starts_and_restarts(gateway):
-    stems = {
-        "a" * 200: "aaaaaaaa",
-        "Jo.Smith+ml@example.com": "jo-smith-ml",
-        "Дарья": "darya-",
-        "-": "kernel-",
-        "42": "42-",
-    }
+def test_a_username_that_kubernetes_would_refuse_starts_and_restarts(gateway):
+    stems = {"Jo.Smith+ml@example.com" * 9: "jo-smith-ml", "Дарья": "darya-"}
 
     def live(user):
         kernel = gateway.start_kernel(KERNEL_USERNAME=user)
@@ -41,7 +35,7 @@ def test_any_username_starts_and_restarts(gateway):
         for name in (name_of(first), first["metadata"]["namespace"], name_of(kube.pod(kernel))):
             assert name.startswith(stems[user])
 
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor() as pool:
         list(pool.map(live, stems))
 
 

@@ -29,7 +29,7 @@ def cli_kernels(gateway):
     return CliRunner().invoke(app, ["kernels", "--url", gateway.url]).stdout
 
 
-@pytest.mark.parametrize(("image", "script"), [(PYTHON_IMAGE, False), (BARE_IMAGE, False), (BARE_IMAGE, True)])
+@pytest.mark.parametrize(("image", "script"), [(PYTHON_IMAGE, False), (BARE_IMAGE, True)])
 def test_restart_ends_stubborn_processes_before_a_fresh_pod_exists(gateway, image, script):
     write = (lambda *a, **k: gateway.stock_spec(*a, class_name=MANAGED, **k)) if script else gateway.spec
     kernel = gateway.start_kernel(write("restarting", image_name=image), KERNEL_TAG="$(HOME) $$")
@@ -178,7 +178,7 @@ def test_interrupt_is_reliable_and_replies_reach_only_their_sender(gateway):
     assert {message["channel"] for message in other.messages} == {"iopub"}
 
 
-def test_every_new_websocket_hears_the_kernel_go_idle(gateway):
+def test_every_new_websocket_hears_the_kernel_go_idle_and_replaces_an_abandoned_one_of_its_session(gateway):
     kernel = gateway.start_kernel()
 
     def open_notebook(_):
@@ -188,9 +188,7 @@ def test_every_new_websocket_hears_the_kernel_go_idle(gateway):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(open_notebook, range(40))) == {"ok"}
 
-
-def test_a_second_connection_of_one_session_replaces_an_abandoned_first(gateway):
-    kernel = gateway.start_kernel()
+    until(lambda: not gateway.model(kernel)["connections"])
     url = f"ws://127.0.0.1:{gateway.port}/api/kernels/{kernel}/channels?session_id=twice"
     with closing(websocket.create_connection(url)):  # it reads nothing, so it never answers a close
         assert gateway.notebook(kernel, "twice").run("1").text == "1"

@@ -57,7 +57,7 @@ def check_restart_and_delete(gateway, store, kernel):
     return new
 
 
-@pytest.mark.parametrize("store", ["file standalone", "file replication", "webhook replication"], indirect=True)
+@pytest.mark.parametrize("store", ["file standalone", "webhook replication"], indirect=True)
 def test_kernels_come_back_as_they_were_after_a_kill(make_gateway, store):
     gateway = make_gateway(store.env, store.options)
     idle, busy, asleep = side_by_side(

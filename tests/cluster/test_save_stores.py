@@ -67,13 +67,15 @@ def small_disk(folder, size):
 
 
 def test_s3_holds_a_save_that_another_replica_restores_and_a_frozen_one_costs_nothing(s3, make_gateway, tmp_path):
-    env = s3.env | FileStore(tmp_path).env | {"EG_PROXIES_SAVE_TIMEOUT": "10"}
+    sessions = FileStore(tmp_path)
+    env = s3.env | sessions.env | {"EG_PROXIES_SAVE_TIMEOUT": "10"}
     first, second = make_gateway(env), make_gateway(env)
     assert "s3://saves/gateway can be listed" in first.cli("doctor").stdout
     kernel, notebook = opened(first, DATA)
     assert "2 variables" in sleep(first, kernel, notebook)
     [name] = s3.names()
     assert name.startswith("gateway/") and not list(tmp_path.rglob("*.save"))
+    until(lambda: not sessions.session(kernel)["process_info"]["eg_proxies"]["lock"], what="the end of its turn")
     first.kill()
 
     notebook = second.notebook(kernel)

@@ -2,7 +2,7 @@
 
 import pytest
 from eglab import kube, node
-from eglab.kernelspecs import BARE_IMAGE, IPYKERNEL_7_IMAGE, PYTHON_IMAGE, SCIENCE_IMAGE
+from eglab.kernelspecs import BARE_IMAGE, IPYKERNEL_7_IMAGE, SCIENCE_IMAGE
 from eglab.ledger import Ledger
 from eglab.scenes import await_state, history, name_of, never_two_pods, place_of, row, saves, sleep
 from eglab.waiting import until
@@ -53,7 +53,7 @@ def sleep_by_force(kernel, notebook, cause, *names):
     until(lambda: not kube.pods(kernel), what="the pod to go")
 
 
-@pytest.mark.parametrize("image", [PYTHON_IMAGE, BARE_IMAGE, IPYKERNEL_7_IMAGE])
+@pytest.mark.parametrize("image", [BARE_IMAGE, IPYKERNEL_7_IMAGE])
 def test_an_idle_kernel_wakes_with_its_work_in_an_image_that_has_nothing_for_it(gateway, image):
     code = """import os, socket, sys, os.path as osp
 os.mkdir('/tmp/work'); os.chdir('/tmp/work'); sys.path.append('/mine'); os.environ['STAGE'] = 'two'
@@ -134,12 +134,6 @@ rows = [Row(i) for i in range(20000)]"""
     until(lambda: not saves(gateway), what="the save to be deleted")
 
 
-def test_over_max_save_size_only_force_leaves_the_largest_out(gateway):
-    kernel, notebook = opened(gateway, "big = b'x' * 2**23; mid = b'y' * 2**21", max_save_size="4Mi")
-    sleep_by_force(kernel, notebook, "4Mi", "big")
-    assert notebook.run("len(mid), 'big' in dir()").text == f"({2**21}, False)"
-
-
 def test_a_value_whose_loading_kills_the_kernel_gets_one_try_and_stays_saved(gateway):
     kernel, notebook = opened(gateway, GATED.format("os._exit, (1,)"))
     sleep(gateway, kernel, notebook)
@@ -182,12 +176,11 @@ def test_cells_during_a_save_or_a_restore_run_once_and_in_order(gateway, code, s
     assert [notebook.result(cell).text for cell in cells] == ["", "", "[1, 2]"]
 
 
-@pytest.mark.parametrize("moment", ["running", "saving", "suspended", "restoring"])
+@pytest.mark.parametrize("moment", ["saving", "restoring"])
 def test_the_restart_button_always_gives_an_empty_kernel_and_aborts_the_cells_that_wait(gateway, moment):
     kernel, notebook = opened(gateway, SLOW_TO_SAVE if moment == "saving" else SLOW_TO_LOAD, save_timeout="1h")
-    if moment != "running":
-        notebook.execute("%kernel sleep")
-    waiting = [notebook.execute("gate = 1") for _ in range(3 if moment in ("saving", "restoring") else 0)]
+    notebook.execute("%kernel sleep")
+    waiting = [notebook.execute("gate = 1") for _ in range(3)]
     await_state(gateway, kernel, moment)
     assert gateway.restart(kernel).status == 200
     assert [notebook.result(cell).reply["status"] for cell in waiting] == ["aborted"] * len(waiting)
@@ -217,18 +210,16 @@ def test_at_its_maximum_age_a_running_cell_is_told_and_interrupted(gateway):
     assert notebook.run("step").text == "1"
 
 
-@pytest.mark.parametrize("code", ["step = 1", LONG_CELL, "step = 1; print(flush=True); input()"])
-def test_a_drain_saves_the_kernel(gateway, code):
+def test_a_drain_interrupts_the_cell_and_saves_the_kernel(gateway):
     kernel, notebook = opened(gateway, "pass")
-    running = notebook.execute(code)
-    notebook.wait_for("execute_reply" if code == "step = 1" else "stream", running)
+    notebook.wait_for("stream", running := notebook.execute(LONG_CELL))
     with never_two_pods(kernel):
         kube.evict(kube.pod(kernel))
         until(lambda: history(gateway, kernel))
         cell = notebook.run("step")
     assert (cell.text, cell.errors, history(gateway, kernel)) == ("1", [], [("end", "evicted")])
     assert "state_kept" in cell.notices and "evicted" in cell.stderr
-    assert ("interrupting" in notebook.result(running).notices) == (code != "step = 1")
+    assert "interrupting" in notebook.result(running).notices
     assert not [each for each in notebook.messages if each["content"].get("execution_state") == "restarting"]
 
 

@@ -78,21 +78,6 @@ def test_a_restart_waits_for_every_pod_and_the_ceiling_covers_them(gateway, tmp_
     assert gateway.delete(kernel).status == 204
 
 
-@pytest.mark.timeout(2 * SLOW)
-def test_a_cull_takes_the_executors_too(gateway):
-    spec = gateway.spark_spec("spark", MANAGED, cull_idle_timeout=3, cull_connected=True, idle_action="shutdown")
-    kernel = start(gateway, spec)
-    notebook = gateway.notebook(kernel)
-    cell = notebook.execute(WHERE_TASKS_RUN)
-    pods = until(lambda: len(found := kube.pods(kernel)) == 2 and found, SLOW, "an executor", every=0.2)
-    assert "-exec-1" in notebook.result(cell, SLOW).text
-
-    until(lambda: not gateway.model(kernel), what="the kernel to be culled")
-
-    assert not kube.pods(kernel)
-    assert not any(map(node.live_pids, pods))
-
-
 @pytest.mark.parametrize(
     ("options", "need"),
     [

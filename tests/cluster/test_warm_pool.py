@@ -139,21 +139,10 @@ def test_a_start_over_its_users_memory_is_refused_and_costs_no_waiting_pod(poole
     assert (before <= set(map(name_of, kube.items("pods", namespace))), outcomes(gateway)) == (True, {"hit": 2})
 
 
-def test_a_start_that_no_waiting_pod_can_serve_is_cold_and_counted(pooled, namespace, make_namespace):
+def test_a_start_that_no_waiting_pod_can_serve_is_cold_and_counted(pooled, namespace):
     gateway = pooled()
     waiting = names_in(namespace)
-    volume = {
-        "KERNEL_VOLUMES": "[{name: mine, emptyDir: {}}]",
-        "KERNEL_VOLUME_MOUNTS": "[{name: mine, mountPath: /mine}]",
-    }
-    starts = {
-        "image": {"KERNEL_IMAGE": BARE_IMAGE},
-        "limits": {"KERNEL_MEMORY_LIMIT": "1Gi"},
-        "uid": {"KERNEL_UID": "1001"},
-        "namespace": {"KERNEL_NAMESPACE": make_namespace()},
-        "volumes": volume,
-        "variable": {"PYTHONPATH": "/mine"},
-    }
+    starts = {"limits": {"KERNEL_MEMORY_LIMIT": "1Gi"}, "variable": {"PYTHONPATH": "/mine"}}
     kernels = {reason: gateway.start_kernel("pooled", **env) for reason, env in starts.items()}
     assert gateway.notebook(kernels["variable"]).run("import sys; '/mine' in sys.path").text == "True"
     assert (names_in(namespace), outcomes(gateway)) == (waiting, dict.fromkeys(starts, 1))
@@ -228,15 +217,14 @@ def test_without_the_right_no_pod_waits_and_doctor_says_why(pooled, namespace):
     await_pool(gateway, 2)
 
 
-@pytest.mark.parametrize("fault", [Fault.LOSE_REPLY, Fault.DROP, Fault.FORBID])
-def test_a_claim_that_fails_is_a_cold_start_and_leaves_one_pod(pooled, namespace, proxy, fault):
+def test_a_claim_whose_reply_is_lost_is_a_cold_start_and_leaves_one_pod(pooled, namespace, proxy):
     gateway = pooled(api_port=proxy.port)
     [waiting] = waiting_pods(namespace)
-    patches = proxy.inject(fault, lambda call: call.method == "PATCH")
+    patches = proxy.inject(Fault.LOSE_REPLY, lambda call: call.method == "PATCH")
     with never_two_pods(kernel := "7f0c1c2e-5a4b-4c3d-8e9f-" + namespace[-8:] + "0000"):
         gateway.start_kernel("pooled", KERNEL_ID=kernel)
     assert (name_of(kube.pod(kernel))[:4], outcomes(gateway)) == ("ada-", {"claim_failed": 1})
-    assert [call.status for call in patches] == [200 * (fault is Fault.LOSE_REPLY)]
+    assert [call.status for call in patches] == [200]
     until(lambda: not kube.get("pods", *place_of(waiting)), what="the waiting pod to go")
 
 

@@ -21,11 +21,6 @@ def run(*command, **options):
     return done.stdout.strip()
 
 
-def wheel(folder):
-    run(PYTHON_310 / "bin/python", "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, REPO)
-    return str(next(folder.glob("*.whl")))
-
-
 def git_url(folder):
     """Of the working tree as a commit would hold it, so a file that .gitignore hides is missed."""
     run("git", "init", folder)
@@ -35,12 +30,12 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_a_fresh_environment_restarts_a_kernel(package, tmp_path, make_gateway, check_restart):
+def test_a_fresh_environment_restarts_a_kernel(tmp_path, make_gateway, check_restart):
+    """From a git URL, for which pip builds and installs the wheel."""
     venv = tmp_path / "venv"
     run(PYTHON_310 / "bin/python", "-m", "venv", venv)
     shell = OFFLINE | {"PATH": f"{venv}/bin:/usr/bin:/bin", "PIP_COMPILE": "0"}
-    source = package(tmp_path / "source")
+    source = git_url(tmp_path / "source")
     manual.follow(PAGE, "Install with pip", tmp_path, PACKAGE=source, KERNEL_IMAGE=PYTHON_IMAGE, **shell)
 
     installed = venv / "lib/python3.10/site-packages"
