@@ -29,6 +29,12 @@ class AccessSettings:
     user_signing_key: str | None = _setting(
         kinds.KEY, None, "With it, every start must carry KERNEL_USER_SIGNATURE, made from its username and this key."
     )
+    trust_clients: bool = _setting(
+        SWITCH,
+        False,
+        """Whether a gateway with no `user_signing_key` believes the usernames that clients send, and lists kernels.
+        It is for one person, or for a front end that has checked its users.""",
+    )
     admin_token: str | None = _setting(
         kinds.KEY,
         None,

@@ -24,6 +24,10 @@ from .waiting import until
 
 MANAGER = "--EnterpriseGatewayApp.kernel_manager_class=eg_proxies.ManagedMappingKernelManager"
 
+# Most tests list kernels, and choose a namespace or an image. A gateway that is given NOTHING_SET allows neither.
+OPEN = {"EG_PROXIES_TRUST_CLIENTS": "true", "EG_PROXIES_CLIENT_MAY_CHOOSE": "all"}
+NOTHING_SET = dict.fromkeys(OPEN, "")
+
 # The client library reads its token from a fixed path, so each gateway gets a mount of its own there.
 _WITH_ACCOUNT = 'mount --bind "$0" /run/secrets/kubernetes.io/serviceaccount && exec "$@"'
 
@@ -72,6 +76,7 @@ class Gateway:
             "EG_LIST_KERNELS": "True",
             "EG_RESPONSE_IP": node.IP,
             "EG_RESPONSE_PORT": str(free_port()),
+            **OPEN,
             **(env or {}),
         }
         if venv == LAST_RELEASE:  # which ignores a SIGTERM that interrupts a write to a buffered log
