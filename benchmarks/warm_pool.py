@@ -19,7 +19,7 @@ from .tables import Figures, Table, exactly, share_of_stock
 START = "Start to first result (s)"
 RESTART = "Restart to first result (s)"
 WAKE = "Wake to first result, beside stock's start (s)"
-COLD = "Start with no pool (s)"
+COLD = "Start with no pool, and a token (s)"
 NO_TOKEN = "Start with no pool and no token (s)"
 MISSES = "Launches that missed the pool"
 

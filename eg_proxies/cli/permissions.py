@@ -25,9 +25,10 @@ async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], plans: 
             findings = [Finding("ok", "API server", f"Kubernetes {await access.server_version()}")]
             findings += [finding async for finding in _rights(access, _needs(gateway, namespaces, plans))]
             findings += [await _resizing(access, namespace, plans) for namespace in namespaces or [""]]
+            findings += [await _policies(access, namespace, plans) for namespace in namespaces or [""]]
             findings += [finding async for finding in examine_pools(access, gateway, plans)]
             findings += await examine_locks(access, gateway)
-            if not namespaces:
+            if not namespaces and any(plan.has_token for plan in plans):
                 role = gateway.environ.get("EG_KERNEL_CLUSTER_ROLE", "cluster-admin")
                 findings.append(await _kernel_role(access, role, gateway.namespace))
     except ApiError as error:
@@ -46,7 +47,11 @@ def _needs(gateway: GatewayConfig, namespaces: list[str], plans: list[Plan]) -> 
     if not namespaces:
         alone = "Kernels cannot have namespaces of their own (see --namespace and EG_SHARED_NAMESPACE)"
         yield Right("namespaces", _MANAGE), "problem", alone
-        yield Right("rolebindings", ("get", "create")), "problem", alone
+        if any(plan.has_token for plan in plans):
+            yield Right("rolebindings", ("get", "create")), "problem", "Spark and other pods with a token get no rights"
+        if any(plan.kind.is_spark and plan.namespace_to_keep for plan in plans):
+            loss = "Spark is refused in a user's namespace that another kernel has made, until you label that by hand"
+            yield Right("namespaces", ("patch",)), "warning", loss
         yield Right("persistentvolumeclaims", ("list",)), "problem", "Namespaces cannot be removed safely"
     for namespace in namespaces or [""]:
         yield Right("pods", (*_MANAGE, "watch"), namespace), "problem", "Kernels cannot be managed"
@@ -83,6 +88,18 @@ async def _resizing(access: Access, namespace: str, plans: list[Plan]) -> Findin
     if any(plan.settings.kernel.memory_growth for plan in plans):
         return Finding("warning", right.resource, f"memory_growth does nothing without the right to patch it. {remedy}")
     return Finding("ok", right.resource, f"It is not granted {where}, so %kernel memory needs a new pod. {remedy}")
+
+
+async def _policies(access: Access, namespace: str, plans: list[Plan]) -> Finding:
+    """The right is optional, so its lack is a warning only for kernels that cannot close their own ports."""
+    right, where = Right("networkpolicies", ("get", "create"), namespace), _where(namespace)
+    if not await access.denied(right):
+        return Finding("ok", right.resource, f"get, create {where}, so only the gateway can connect to a kernel")
+    rule = f'{{apiGroups: ["{right.group}"], resources: [{right.resource}], verbs: [get, create]}}'
+    remedy = f"Grant {rule} {where}, as the chart in etc/helm/eg-proxies does."
+    if names := ", ".join(plan.kernelspec.name for plan in plans if plan.kind.is_spark or not plan.is_python):
+        return Finding("warning", right.resource, f"Any pod can connect to the kernels of {names}. {remedy}")
+    return Finding("ok", right.resource, f"It is not granted, so kernels get no network policy. {remedy}")
 
 
 async def _kernel_role(access: Access, role: str, namespace: str) -> Finding:

@@ -245,6 +245,8 @@ class Trials:
 
 
 def _changed(plan: Plan, variables: Mapping[str, str], values: Mapping[str, bool]) -> Plan:
-    settings = plan.settings.overridden(values, "the trial")
+    # Spark would be refused in the namespace that stands in for its own.
+    token = {"service_account_token": True} if plan.has_token else {}
+    settings = plan.settings.overridden({**values, **token}, "the trial")
     start = replace(plan.start, env={**plan.start.env, **variables})
     return plan_launch(replace(plan.kernelspec, settings=settings), start, plan.rules, None)

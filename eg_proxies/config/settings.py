@@ -280,7 +280,11 @@ class KernelSettings:
     max_memory_per_user: int | None = _setting(
         MEMORY, None, "The most that the memory limits of one user's pods may add up to."
     )
-    service_account_token: bool = _setting(SWITCH, True, "Whether the pod gets its service account's token.")
+    service_account_token: bool | None = _setting(
+        SWITCH,
+        None,
+        "Whether the pod gets a Kubernetes token and the kernel role. Unset, only Spark's does.",
+    )
 
 
 @dataclass(frozen=True, slots=True)

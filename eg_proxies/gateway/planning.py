@@ -13,6 +13,7 @@ from typing import Any
 from enterprise_gateway.services.kernels import remotemanager
 from enterprise_gateway.services.processproxies import container, k8s, processproxy
 from enterprise_gateway.services.processproxies.crd import CustomResourceProcessProxy
+from jupyter_client.localinterfaces import public_ips
 
 from eg_proxies.config.variables import without_gateway
 from eg_proxies.gateway.errors import as_refusal
@@ -56,6 +57,7 @@ def plan_for(proxy: Any, command: list[str], env: dict[str, str], placement: Pla
         gateway_namespace=k8s.enterprise_gateway_namespace,
         gateway_user=_own_name() if manager.kernel_session_manager else "",
         inherited=inherited_variables(manager),
+        addresses=public_ips(),
     )
     return plan_launch(kernelspec, StartRequest(proxy.kernel_id, sent or {}, env), rules, placement)
 

@@ -18,6 +18,7 @@ from eg_proxies.gateway.access_guard import AccessGuard
 from eg_proxies.gateway.kernel_limits import KernelLimits
 from eg_proxies.gateway.response_server import response_server
 from eg_proxies.gateway.session_store import GatewaySessionStore
+from eg_proxies.gateway.stock_namespaces import StockNamespaces
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.launch.admission import Admission
@@ -69,11 +70,13 @@ class Runtime:
             (_OWN_NAMESPACE.read_text().strip(), os.environ.get("HOSTNAME", host)) if _OWN_NAMESPACE.exists() else None
         )
         self.tasks = Tasks(log)
+        gateway = ThisGateway(api, lambda: f"{host}/{ip}/{endpoint()}", pod, persists=store is not None)
+        self.stock_namespaces = StockNamespaces(api, gateway, self.tasks)
         launcher = Launcher(
             clock=self.clock,
             tasks=self.tasks,
             metrics=self.metrics,
-            gateway=ThisGateway(api, lambda: f"{host}/{ip}/{endpoint()}", pod, persists=store is not None),
+            gateway=gateway,
             admission=Admission(),
             breaker=Breaker(self.clock, self.metrics.breaker_trips.inc),
             callbacks=self.responses,

@@ -55,6 +55,7 @@ def join_gateway(app: Any) -> Runtime:
     if store:
         hook_revival(app.kernel_manager, store)
     hook_restart_route()
+    runtime.stock_namespaces.install()
     take_over_channels()
     before_exit(app, runtime.registry.close)
     # In standalone mode, EG revives its sessions before it builds its web application and sets its signal handler.

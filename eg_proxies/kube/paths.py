@@ -5,6 +5,8 @@ from urllib.parse import quote
 from eg_proxies.manifests.spark import GROUP_VERSION
 
 _VERSIONS = {
+    "networkpolicies": "networking.k8s.io/v1",
+    "roles": "rbac.authorization.k8s.io/v1",
     "rolebindings": "rbac.authorization.k8s.io/v1",
     "sparkapplications": GROUP_VERSION,
     "selfsubjectaccessreviews": "authorization.k8s.io/v1",
@@ -13,7 +15,7 @@ _CLUSTER_WIDE = ("namespaces", "persistentvolumes")
 
 
 def plural(kind: str) -> str:
-    return kind.lower() + "s"
+    return "networkpolicies" if kind == "NetworkPolicy" else kind.lower() + "s"
 
 
 def group_of(resource: str) -> str:

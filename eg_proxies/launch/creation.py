@@ -10,11 +10,15 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exp
 from eg_proxies.kube.api import ApiError
 from eg_proxies.kube.homes import HomeClaim, ensure_home
 from eg_proxies.kube.namespaces import (
+    confine,
     copy_pull_secret,
-    ensure_binding,
     ensure_namespace,
-    is_intact,
+    ensure_policy,
+    grant_role,
+    is_ours,
     use_lasting_namespace,
+    with_policy,
+    withdraw_old_bindings,
 )
 from eg_proxies.kube.objects import belongs_to, create_once
 from eg_proxies.kube.paths import plural
@@ -22,11 +26,13 @@ from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.retries import persistently
 from eg_proxies.launch.failures import rejected
 from eg_proxies.launch.footprint import Footprint
-from eg_proxies.launch.plan import Plan
+from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.launch.script import Script
 from eg_proxies.launch.warm_pods import CONTROLLER_LAG, QuotaRoom
 from eg_proxies.manifests.homes import beside_other_kernels
+from eg_proxies.manifests.isolation import confined, kernel_namespace, network_policy
 from eg_proxies.manifests.names import LAUNCH_ANNOTATION
+from eg_proxies.manifests.ownership import read_owner
 from eg_proxies.manifests.pod import OwnerMetadata
 from eg_proxies.manifests.spark import OPTION_VARIABLES, submit_options, with_driver_protected
 from eg_proxies.manifests.templates import LASTING_KINDS, NAME, PER_POD_KINDS
@@ -83,13 +89,14 @@ class Creation:
         The role binding is made beside the rest, since each call in a row counts with a slow API server.
         """
         api, name, plan = self._pods.api, self._pods.namespace, self._plan
-        role = cluster_role if plan.settings.kernel.service_account_token else ""
-        binding = await self._prepare_namespace(owner, role)
+        await self._prepare_namespace(owner)
+        is_new = plan.placement.owns_namespace and plan.is_first
+        if self._namespace_is_ours and not is_new and (plan.has_token or plan.kind is not LaunchKind.POD):
+            await self.call(lambda: withdraw_old_bindings(api, name))
 
         async def bind() -> None:
-            if role and binding:
-                account = plan.env["KERNEL_SERVICE_ACCOUNT_NAME"]
-                await self._make(lambda: ensure_binding(api, name, binding, account, role))
+            if plan.has_token and self._namespace_is_ours:
+                await self._make(lambda: grant_role(api, name, plan.env["KERNEL_SERVICE_ACCOUNT_NAME"], cluster_role))
             bound.set()
 
         async def create() -> None:
@@ -104,19 +111,28 @@ class Creation:
         bound = asyncio.Event()
         await unless(create(), bind())
 
-    async def _prepare_namespace(self, owner: OwnerMetadata, role: str) -> Json | None:
-        """Make or check the namespace. Returns the metadata of the role binding that it may still need."""
+    async def _prepare_namespace(self, owner: OwnerMetadata) -> None:
+        """Make or check the namespace, with its network policy, and with Pod Security if the pod is Spark's."""
         api, name, plan = self._pods.api, self._pods.namespace, self._plan
+        policy = network_policy(read_owner(owner.on({})).pod, plan.rules.gateway_namespace, plan.rules.addresses)
+        must_confine = plan.has_token and not plan.settings.kernel.service_account_token
+        find: Callable[[], Awaitable[Json | None]]
         if plan.placement.owns_namespace:
-            if not plan.is_first and await self.call(lambda: is_intact(api, name, self._pods.kernel_id, role)):
-                return None
-            await self._make(lambda: ensure_namespace(api, name, owner))
-            return {"name": role, "labels": owner.labels}
-        manifest = plan.namespace_to_keep
-        if plan.settings.kernel.namespace or plan.home:
-            is_ours = await self._make(lambda: use_lasting_namespace(api, name, plan.user, manifest))
-            self._namespace_is_ours = is_ours and manifest is not None
-        return {"name": f"{role}-{plan.env['KERNEL_SERVICE_ACCOUNT_NAME']}"} if self._namespace_is_ours else None
+            own = kernel_namespace(owner.on({"name": name}), has_token=plan.has_token)
+            find = partial(ensure_namespace, api, own, is_expected=not plan.is_first)
+        elif name == plan.rules.shared_namespace and not (plan.settings.kernel.namespace or plan.home):
+            await self._make(lambda: ensure_policy(api, name, policy))
+            return
+        elif plan.settings.kernel.namespace or plan.home:
+            lasting = plan.namespace_to_keep
+            lasting = confined(lasting) if lasting and must_confine else lasting
+            find = partial(use_lasting_namespace, api, name, plan.user, lasting)
+        else:
+            return
+        namespace = await self._make(lambda: with_policy(api, name, policy, find()))
+        self._namespace_is_ours = plan.placement.owns_namespace or (is_ours(namespace) and bool(plan.namespace_to_keep))
+        if must_confine:
+            await self._make(lambda: confine(api, name, namespace))
 
     async def _prepare_contents(self) -> None:
         """Make the pull secrets and the home. No Secret is copied to a namespace that a client or a site provides."""
@@ -204,5 +220,5 @@ class Creation:
 def _no_driver(namespace: str) -> str:
     return (
         f"The Spark operator has made no driver pod. Check that it runs and watches namespace {namespace}, "
-        "or set KERNEL_NAMESPACE to one that it watches"
+        "or set KERNEL_NAMESPACE to one that it watches, and service_account_token to true"
     )

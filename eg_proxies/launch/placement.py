@@ -35,6 +35,14 @@ def namespace_to_keep(placement: Placement, user: str, settings: KernelSettings,
     return lasting_namespace(placement.namespace, user if names_user(pattern) else None)
 
 
+def is_private(placement: Placement, user: str, settings: KernelSettings, shared_namespace: str) -> bool:
+    """Whether the namespace is the kernel's own, or the one that the settings give its user alone."""
+    pattern = _pattern(settings, shared_namespace)
+    return placement.owns_namespace or (
+        names_user(pattern) and placement.namespace == with_user(pattern, user_slug(user))
+    )
+
+
 def home_in(placement: Placement, user: str, settings: KernelSettings) -> Home | None:
     """The user's home, if the kernel can have one.
 

@@ -5,7 +5,7 @@ The gateway and `eg-proxies check` both call `plan_launch`, so they accept and r
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
@@ -24,9 +24,17 @@ from eg_proxies.config.variables import (
     literal,
     without_case_variants,
 )
-from eg_proxies.launch.placement import Placement, check_username, first_placement, home_in, namespace_to_keep
+from eg_proxies.launch.placement import (
+    Placement,
+    check_username,
+    first_placement,
+    home_in,
+    is_private,
+    namespace_to_keep,
+)
 from eg_proxies.manifests import spark
 from eg_proxies.manifests.homes import Home
+from eg_proxies.manifests.isolation import check_spark, gets_token, hiding_token
 from eg_proxies.manifests.names import fresh_name
 from eg_proxies.manifests.pod import ID_FIELDS, OwnerMetadata, kernel_objects
 from eg_proxies.manifests.volumes import Volumes, check_filled
@@ -101,6 +109,7 @@ class GatewayRules:
     gateway_namespace: str = "default"
     gateway_user: str = ""  # the name that EG gives a start that has none
     inherited: Mapping[str, str] = field(default_factory=dict)  # its own variables, which EG adds to the client's
+    addresses: Sequence[str] = ()  # of its host, from which it connects to kernels
 
 
 @dataclass(frozen=True)
@@ -140,6 +149,11 @@ class Plan:
     @property
     def is_python(self) -> bool:
         return self.env["KERNEL_LANGUAGE"].lower() == "python"
+
+    @property
+    def has_token(self) -> bool:
+        """Whether its pod gets a service account's token, and with it the kernel role in a namespace of ours."""
+        return gets_token(self.settings.kernel, is_spark=self.kind.is_spark)
 
     @property
     def is_first(self) -> bool:
@@ -201,8 +215,12 @@ def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, plac
         env["HOME"] = env["HOME"] if "HOME" in spec.env else home.path
     volumes = Volumes.of(env, settings.kernel, home)
     if kind is not LaunchKind.POD:
-        _check_token(settings, kind)
         env |= volumes.as_variables(env)
+    if kind.is_spark:
+        private = is_private(placement, user, settings.kernel, rules.shared_namespace)
+        check_spark(settings.kernel, placement.namespace, is_private=private)
+    elif kind.runs_script and not gets_token(settings.kernel, is_spark=False):
+        env |= hiding_token(env)
 
     policy = decide(settings, env, rules.cull_idle_timeout, spark=kind.is_spark)
     policy = adjusted(policy, start.adjustments, settings, rules.cull_idle_timeout)
@@ -238,17 +256,6 @@ def _variables(spec: Kernelspec, start: StartRequest, request: dict[str, str], r
     env["KERNEL_ID"] = start.kernel_id
     check_evaluated(request, spec.env, spec.language)
     return env
-
-
-def _check_token(settings: Settings, kind: LaunchKind) -> None:
-    """Refuse `service_account_token=false` for a pod that the gateway does not make.
-
-    A guardrail that cannot be applied refuses the launch, so that it is never passed over in silence.
-    """
-    if not settings.kernel.service_account_token:
-        why = "Spark needs the token for its executors" if kind.is_spark else "a launch script makes this pod"
-        adopt = "" if kind.is_spark else ", or convert it with eg-proxies adopt --in-process"
-        raise Refusal(f"service_account_token=false cannot hold: {why}. Set it to true for this kernelspec{adopt}.")
 
 
 def wake_timeout(settings: Settings, launch_timeout: float) -> float:

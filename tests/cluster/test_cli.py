@@ -173,6 +173,7 @@ def test_doctor_is_content_with_the_stock_chart_and_changes_nothing(account):
 
 def test_doctor_finds_a_kernel_role_that_cannot_be_bound(account):
     gateway = account()
+    gateway.spec("with_token", service_account_token=True)
     for role, cause in (("cluster-admin", "rights that the gateway lacks"), ("no-such-role", "not found")):
         [(key, detail)] = doctor(gateway, EG_KERNEL_CLUSTER_ROLE=role).items()
         assert key == ("problem", "kernel role")
@@ -190,7 +191,8 @@ def test_doctor_with_rights_in_one_namespace(account, namespace):
 
 def test_granting_the_rule_that_doctor_prints_cures_it(account, make_namespace):
     gateway, other = account(only_in=make_namespace()), make_namespace()
-    gateway.stock_spec("operator", "eg_proxies.ManagedSparkOperatorProcessProxy", "spark_python_operator")
+    spark = "eg_proxies.ManagedSparkOperatorProcessProxy", "spark_python_operator"
+    gateway.stock_spec("operator", *spark, service_account_token=True)
     found = doctor(gateway, "--namespace", other)
     assert {subject for status, subject in found if status == "problem"} == {"pods", "sparkapplications"}
 
@@ -235,7 +237,8 @@ def test_doctor_tries_each_kind_of_kernelspec_and_explains_each_refusal(account,
     gateway.spec("no_account", env={"KERNEL_SERVICE_ACCOUNT_NAME": "robot"})
     gateway.stock_spec("script", MANAGED)
     gateway.stock_spec("template", MANAGED)  # Enterprise Gateway's own, which Pod Security refuses
-    gateway.stock_spec("operator", "eg_proxies.ManagedSparkOperatorProcessProxy", "spark_python_operator")
+    spark = "eg_proxies.ManagedSparkOperatorProcessProxy", "spark_python_operator"
+    gateway.stock_spec("operator", *spark, service_account_token=True)
     for name in ("template", "operator"):
         assert CliRunner().invoke(app, ["adopt", "--in-process", str(gateway.kernels_dir / name)]).exit_code == 0
     spark_operator.install()

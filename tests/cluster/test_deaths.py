@@ -126,7 +126,6 @@ def test_a_deleted_namespace_is_made_again(gateway):
     namespace = kube.pod(kernel)["metadata"]["namespace"]
     assert "namespace" in dies(gateway, kernel, "KernelDied", blow=lambda _: kube.delete("namespaces", namespace))
     assert kube.pod(kernel)["metadata"]["namespace"] == namespace
-    assert kube.items("rolebindings", namespace)
 
 
 def test_a_preempted_kernel_keeps_its_variables(gateway):

@@ -11,7 +11,7 @@ from eglab.gateway import MANAGER
 from eglab.jupyterhub import jupyterhub
 from eglab.kernelspecs import MANAGED, PYTHON_IMAGE
 from eglab.ledger import Ledger
-from eglab.scenes import CREATE_A_POD, await_state
+from eglab.scenes import await_state
 from eglab.session_stores import FileStore
 from eglab.signing import KEY, signed
 from eglab.together import side_by_side
@@ -61,15 +61,6 @@ def test_what_the_kernelspec_gives_is_no_choice_of_the_clients(gateway):
     assert (
         gateway.notebook(kernel).run("import os; print(os.getuid(), os.access('/data', os.W_OK))").text == "1234 False"
     )
-
-
-def test_without_a_token_a_cell_cannot_create_a_pod(gateway):
-    assert gateway.notebook(gateway.start_kernel()).run(CREATE_A_POD).text == "201"
-    kernel = gateway.start_kernel(gateway.spec("tokenless", service_account_token=False))
-    assert gateway.notebook(kernel).run(CREATE_A_POD).errors[0]["ename"] == "FileNotFoundError"
-    assert not kube.items("rolebindings", kube.pod(kernel)["metadata"]["namespace"])
-    reply = gateway.launch(gateway.stock_spec("script", MANAGED, service_account_token=False))
-    assert (reply.status, "service_account_token=false cannot hold" in reply.json["message"]) == (400, True)
 
 
 def test_gpus_above_the_ceiling_are_refused(gateway):

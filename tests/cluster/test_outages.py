@@ -106,7 +106,7 @@ def test_lost_replies_make_one_pod_and_a_delete_goes_on_until_confirmed(proxy, b
     kinds = ("namespaces", "rolebindings", "pods")
     lost = [proxy.inject(Fault.LOSE_REPLY, lambda call, kind=kind: call.asks("POST", kind)) for kind in kinds]
     with Ledger() as ledger:
-        kernel, notebook = opened(behind, behind.spec("hasty", deletion_timeout=1))
+        kernel, notebook = opened(behind, behind.spec("hasty", deletion_timeout=1, service_account_token=True))
         assert [hits[0].status for hits in lost[:2]] == [201, 201]
         assert len(ledger.pods(kernel)) == len(kube.items("namespaces", labels=f"kernel_id={kernel}")) == 1
 

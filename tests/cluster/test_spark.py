@@ -125,7 +125,8 @@ def test_shell_metacharacters_are_refused_where_a_script_would_evaluate_them(
     ids=["option", "account", "label"],
 )
 def test_a_failed_submit_gives_its_cause(gateway, namespace, env, message):
-    reply = gateway.launch(gateway.spark_spec("spark", MANAGED), KERNEL_NAMESPACE=namespace, **env)
+    spec = gateway.spark_spec("spark", MANAGED, service_account_token=True)
+    reply = gateway.launch(spec, KERNEL_NAMESPACE=namespace, **env)
     assert reply.status >= 400
     assert message in reply.json["message"]
     assert not kube.items("pods", namespace)

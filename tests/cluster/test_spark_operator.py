@@ -19,6 +19,7 @@ def operator():
 
 
 def kernelspec(gateway, way, **config):
+    config["service_account_token"] = True  # since most tests name a namespace
     spec = gateway.stock_spec(way, CLASS, "spark_python_operator", executor_image_name=PYTHON_IMAGE, **config)
     if way == "in-process":
         file = gateway.kernels_dir / spec / "kernel.json"

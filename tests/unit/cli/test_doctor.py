@@ -73,7 +73,6 @@ SHUT = {
     "max_cpu_limit": {"EG_PROXIES_MAX_CPU_LIMIT": "2"},
     "max_gpus": {"EG_PROXIES_MAX_GPUS": "0"},
     "max_memory_per_user": {"EG_PROXIES_MAX_MEMORY_PER_USER": "4Gi"},
-    "service_account_token": {"EG_PROXIES_SERVICE_ACCOUNT_TOKEN": "false"},
 }
 
 

@@ -166,11 +166,12 @@ async def test_a_templates_objects(tried, server, tmp_path):
 
 
 async def test_a_spark_application(tried, server):
-    [finding] = await tried(SHARED, class_name=OPERATOR, config={"executor_image_name": "executor:1"})
+    config = {"executor_image_name": "executor:1", "service_account_token": True}
+    [finding] = await tried(SHARED, class_name=OPERATOR, config=config)
     assert finding == "ok: Its SparkApplication is admitted in namespace eg. The operator's pods cannot be dry-run"
     assert server.sent[0][1]["spec"]["executor"]["image"] == "executor:1"
     server.refuses("SparkApplication", ApiError(404, "HTTP 404"))
-    assert (await tried(SHARED, class_name=OPERATOR))[0].endswith("Install the Spark operator.")
+    assert (await tried(class_name=OPERATOR))[0].endswith("Install the Spark operator.")
 
 
 async def test_a_namespace_that_is_refused(tried, server):

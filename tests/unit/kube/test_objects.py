@@ -1,10 +1,11 @@
 import pytest
 
 from eg_proxies.kube.api import ApiError
-from eg_proxies.kube.namespaces import StillTerminating, ensure_binding, ensure_namespace, remove_namespace
+from eg_proxies.kube.namespaces import StillTerminating, ensure_namespace, grant_role, remove_namespace
 from eg_proxies.kube.objects import create_once, remove_application, remove_companions
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.retries import persistently
+from eg_proxies.manifests.isolation import kernel_namespace
 from eg_proxies.manifests.ownership import GatewayIdentity
 from eg_proxies.model.errors import Refusal
 
@@ -22,10 +23,8 @@ def put(api, resource, name, **metadata):
 
 
 async def ensure(api):
-    await ensure_namespace(api, "team", STAMP)
-    await ensure_binding(
-        api, "team", {"name": "kernel-controller", "labels": STAMP.labels}, "default", "kernel-controller"
-    )
+    await ensure_namespace(api, kernel_namespace(STAMP.on({"name": "team"}), has_token=False))
+    await grant_role(api, "team", "default", "kernel-controller")
 
 
 async def test_a_lost_reply_makes_one_pod_even_if_that_pod_fills_the_quota(api):

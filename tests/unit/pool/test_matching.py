@@ -104,7 +104,7 @@ def test_a_template_may_name_its_container_after_the_pod_and_label_it_with_the_u
         ({"namespace": "jupyter-{user}"}, "by kernel in the namespace"),
         ({"home_size": "1Gi"}, "has a home"),
         ({"env": {"KERNEL_LANGUAGE": "R"}}, "Only plain Python"),
-        ({"operator": True}, "Only plain Python"),
+        ({"operator": True, "service_account_token": True}, "Only plain Python"),
         ({"command": ["launch.sh"]}, "adopt --in-process"),
         ({"volumes": "[{name: v, secret: {secretName: s-{user}}}]"}, "in a volume"),
         ({"env_from": "[{secretRef: {name: db-{user}}}]"}, "in env_from"),
