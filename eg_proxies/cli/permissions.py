@@ -84,7 +84,7 @@ async def _resizing(access: Access, namespace: str, plans: list[Plan]) -> Findin
     where = _where(namespace)
     if not await access.denied(right := Right("pods/resize", ("patch",), namespace)):
         return Finding("ok", right.resource, f"patch {where}, so memory limits change in place")
-    remedy = "To change limits in place, apply etc/helm/optional-role.yaml."
+    remedy = "To change limits in place, add the optional role (docs/install.md#add-the-optional-role)."
     if any(plan.settings.kernel.memory_growth for plan in plans):
         return Finding("warning", right.resource, f"memory_growth does nothing without the right to patch it. {remedy}")
     return Finding("ok", right.resource, f"It is not granted {where}, so %kernel memory needs a new pod. {remedy}")

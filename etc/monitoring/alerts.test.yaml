@@ -185,8 +185,8 @@ tests:
               description: >-
                 Nothing is lost, and `eg-proxies kernels` shows whose they are. For store or session, run `eg-proxies
                 doctor` and mend that store. For room, free the store's disk, or raise `save_store_limit`,
-                `max_save_share` or `max_save_size`. For time, raise `save_timeout`. For memory, apply
-                etc/helm/optional-role.yaml or raise `max_memory_limit`. For value, ask its user to delete the variable
+                `max_save_share` or `max_save_size`. For time, raise `save_timeout`. For memory, add
+                the optional role or raise `max_memory_limit`. For value, ask its user to delete the variable
                 that is named, and for kernel to interrupt it. To free the pods at a loss, set `max_unsaved_idle`.
 
   - name: partial saves and one failure are normal, and several failures are not
@@ -265,7 +265,7 @@ tests:
               summary: The warm pool of pooled has no pod waiting, so every start is a slow one.
               description: >-
                 Search the gateway's log for "warm pool". If refills find no room, add nodes or raise the quota. If the
-                gateway may not patch pods, apply etc/helm/optional-role.yaml.
+                gateway may not patch pods, add the optional role.
 
   - name: a few misses, then many, beside a busy pool that serves most of its launches
     interval: 1m

@@ -103,7 +103,7 @@ groups:
           description: >-
             Nothing is lost, and `eg-proxies kernels` shows whose they are. For store or session, run `eg-proxies
             doctor` and mend that store. For room, free the store's disk, or raise `save_store_limit`, `max_save_share`
-            or `max_save_size`. For time, raise `save_timeout`. For memory, apply etc/helm/optional-role.yaml or raise
+            or `max_save_size`. For time, raise `save_timeout`. For memory, add the optional role or raise
             `max_memory_limit`. For value, ask its user to delete the variable that is named, and for kernel to
             interrupt it. To free the pods at a loss, set `max_unsaved_idle`.
 
@@ -148,7 +148,7 @@ groups:
           summary: "The warm pool of {{ $labels.kernelspec }} has no pod waiting, so every start is a slow one."
           description: >-
             Search the gateway's log for "warm pool". If refills find no room, add nodes or raise the quota. If the
-            gateway may not patch pods, apply etc/helm/optional-role.yaml.
+            gateway may not patch pods, add the optional role.
 
       - alert: WarmPoolMissed
         # It fires when one reason alone accounts for more launches than the pool has served.

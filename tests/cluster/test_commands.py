@@ -104,7 +104,7 @@ def test_with_the_optional_role_the_limit_changes_in_place_even_under_a_running_
 
 
 def test_without_it_the_variables_move_to_a_new_pod_once_the_running_cell_has_ended(gateway):
-    assert "etc/helm/optional-role.yaml" in gateway.cli("doctor").stdout
+    assert "add the optional role" in gateway.cli("doctor").stdout
     kernel, notebook = opened(gateway)
     notebook.wait_for("stream", running := notebook.execute(UNTIL_TOLD))
     notebook.wait_for_notice("limit_waits", command := notebook.execute("%kernel memory 700Mi"))

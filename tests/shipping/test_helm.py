@@ -40,7 +40,7 @@ def test_adopt_roll_and_roll_back(kernelspec_image, release, check_restart):
     library = set(release.shell(f"ls {KERNELS}/_lib").split())
     assert {"eg_proxies", "tenacity", "obstore"} <= library
     assert library.isdisjoint(PINNED)
-    assert "optional-role.yaml" in release.follow("Check it")
+    assert "add the optional role" in release.follow("Check it")
     release.follow("Add the optional role")
     until(lambda: "limits change in place" in release.follow("Check it"), what="doctor to see the role")
     kube.delete("clusterrolebindings", f"eg-proxies-optional-{release.namespace}")

@@ -1,6 +1,7 @@
 """Service accounts that hold the stock chart's rights, one per gateway, so its API calls can be told apart."""
 
 import shutil
+import subprocess
 import uuid
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import yaml
 from . import kube
 from .paths import REPO
 from .waiting import until
+
+_RENDER_ROLE = ["helm", "template", "etc/helm/eg-proxies", "--set", "claim.create=false,secret.create=false"]
 
 
 class Account:
@@ -60,7 +63,7 @@ class Account:
 
     def grant_optional_role(self) -> None:
         """The role and the binding that the project ships, for this account."""
-        role, binding = yaml.safe_load_all((REPO / "etc/helm/optional-role.yaml").read_text())
+        role, binding = yaml.safe_load_all(subprocess.check_output(_RENDER_ROLE, cwd=REPO))
         kube.apply(role)
         subject = binding["subjects"][0] | {"name": self.name, "namespace": self.namespace}
         kube.create(binding | {"metadata": {"name": f"{self.name}-optional"}, "subjects": [subject]})

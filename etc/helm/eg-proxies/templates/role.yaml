@@ -1,8 +1,10 @@
-# Rights beyond those of the stock chart. Everything works without them: docs/install.md says what they add.
+{{- if .Values.role.create }}
+{{- include "If you may not add a cluster role, add --set role.create=false. See docs/install.md#without-the-role" . }}
+# Rights beyond those of the stock chart. Kernels run without them: docs/install.md says what they add.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: eg-proxies-optional
+  name: eg-proxies-optional-in-{{ .Release.Namespace }}
 rules:
   # To change a running kernel's memory limit in place, for `%kernel memory` and `memory_growth`.
   - apiGroups: [""]
@@ -20,12 +22,13 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: eg-proxies-optional-GATEWAY_NAMESPACE
+  name: eg-proxies-optional-in-{{ .Release.Namespace }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: eg-proxies-optional
+  name: eg-proxies-optional-in-{{ .Release.Namespace }}
 subjects:
   - kind: ServiceAccount
-    name: enterprise-gateway-sa
-    namespace: GATEWAY_NAMESPACE
+    name: {{ quote .Values.role.serviceAccountName }}
+    namespace: {{ quote .Release.Namespace }}
+{{- end }}
