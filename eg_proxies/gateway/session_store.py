@@ -39,6 +39,8 @@ class GatewaySessionStore:
         self._lock_folder = Path(store._get_sessions_loc()) if isinstance(store, FileKernelSessionManager) else None
         # A subclass's sessions pass through its own methods, which may change or move them.
         self._folder = self._lock_folder if type(store) is FileKernelSessionManager else None
+        if self._lock_folder:
+            self._make_private(self._lock_folder)
         self._threads = DaemonThreads(THREADS, "eg-proxies-sessions")
         self._stripes = [threading.Lock() for _ in range(STRIPES)]
         self.on_kept: Callable[[str], None] = lambda _: None  # asks for a write of that kernel's session
@@ -47,6 +49,14 @@ class GatewaySessionStore:
         self.left_out: dict[str, str] = {}  # why each session could not be revived
         self._stock_save, self._stock_delete = store.save_session, store.delete_sessions
         store.save_session, store.delete_sessions = self._save_for_gateway, self._delete_for_gateway
+
+    def _make_private(self, folder: Path) -> None:
+        """Close the folder to other users. EG leaves it open, and sessions hold the keys to kernels and saves."""
+        try:
+            folder.chmod(0o700)
+        except OSError as error:
+            why = f"{error.strerror}. Sessions hold the keys to saves, so let only the gateway's user read that folder"
+            self._store.log.warning("eg-proxies could not make %s private: %s.", folder, why)
 
     # What the adapter calls
 
@@ -215,6 +225,7 @@ class GatewaySessionStore:
         if file := self._file(kernel_id):  # EG's own writer lets a replica read half a file
             draft = file.with_suffix(f".{uuid.uuid4().hex}.tmp")
             try:
+                draft.touch(0o600, exist_ok=False)
                 draft.write_text(json.dumps(self._store.pre_save_transformation({kernel_id: session})))
                 draft.replace(file)
             finally:

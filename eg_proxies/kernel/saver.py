@@ -1,7 +1,8 @@
 """Saves one kernel's variables, and restores them in a later pod. `sleep.py` decides whether a pod may be given up.
 
 A pod that is being taken away is rescued in the background. That waits for no event and no lock, since the pod's grace
-period does not. A rescue's file is named after the pod, so any gateway finds it even if no session ever named it.
+period does not. A rescue's name and key come from a secret that the session has had since the pod started. So any
+gateway finds and opens it, even if no session ever named it.
 """
 
 import asyncio
@@ -144,10 +145,11 @@ class Saver:
             self._rescue = None
             if not rescue.task.cancel() and not rescue.task.cancelled() and not rescue.task.exception():
                 save = rescue.task.result().save
-                if save and save not in self._context.record.saves:
+                if save and all(save.name != each.name for each in self._context.record.saves):
                     self.discard(save)
         if not self._rescue and self._current.grace_left and self.is_on and not self._context.record.save:
-            self._rescue = _Rescue(self._current.uid, self._context.tasks.spawn(self._rescue_in_time()))
+            saving = self._rescue_in_time(self._context.record.rescue_secret)
+            self._rescue = _Rescue(self._current.uid, self._context.tasks.spawn(saving))
 
     async def rescued(self, why: Termination) -> Saved:
         """What could be saved of a pod that has ended or is ending, by this gateway or by another."""
@@ -228,9 +230,8 @@ class Saver:
 
     def _subject(self, seconds: float, launched: Launched | None = None) -> Subject:
         if launched:
-            pod = launched.pod
-            return Subject(launched.connection, pod.uid, pod.memory_limit, seconds, self._context.settings)
-        return Subject(self._connection, self._current.uid, self._current.memory.limit, seconds, self._context.settings)
+            return Subject(launched.connection, launched.pod.memory_limit, seconds, self._context.settings)
+        return Subject(self._connection, self._current.memory.limit, seconds, self._context.settings)
 
     @property
     def _connection(self) -> KernelConnection:
@@ -239,7 +240,7 @@ class Saver:
             raise SaveError("the kernel could not be reached")
         return control.connection
 
-    async def _rescue_in_time(self) -> Saved:
+    async def _rescue_in_time(self, secret: str) -> Saved:
         context, current = self._context, self._current
         ends, rescue = context.clock() + current.grace_left, self._rescue
         assert rescue
@@ -255,7 +256,7 @@ class Saver:
                 was_interrupted = await self._interrupt(current.termination(), (ends - context.clock()) / 2)
                 while True:
                     try:
-                        save, variables = await self._saves.rescue(self._subject(ends - context.clock()))
+                        save, variables = await self._saves.rescue(self._subject(ends - context.clock()), secret)
                         current.kill()  # the kernel runs nothing more, and its node is waiting
                         return Saved(replace(variables, cell_was_interrupted=was_interrupted), save)
                     except SaveError as error:
@@ -276,10 +277,13 @@ class Saver:
 
     async def _find_rescued(self) -> Saved | None:
         while True:
-            with suppress(SaveError):
-                save = await self._saves.find_rescued(self._current.uid, self._context.settings)
+            try:
+                save = await self._saves.find_rescued(self._context.record.rescue_secret, self._context.settings)
                 return Saved(Variables(size=save.size, is_counted=False), save) if save else None
-            await asyncio.sleep(STORE_RETRY)
+            except SaveLost as error:
+                return Saved(self._failed("restored", error))
+            except SaveError:
+                await asyncio.sleep(STORE_RETRY)
 
     async def _interrupt(self, why: Termination | None, seconds: float) -> bool:
         """Stop whatever the kernel runs, since a busy one answers no request. Returns whether there was anything."""

@@ -26,7 +26,7 @@ from eg_proxies.model.changes import CalledOff
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.news import Loss, News, loss_of, with_news
 from eg_proxies.model.tasks import is_set_within, log_unexpected, unless, within
-from eg_proxies.model.variables import Leftover, Save, Variables
+from eg_proxies.model.variables import Leftover, Save, Variables, new_secret
 from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, State
 from eg_proxies.sessions.turns import MARGIN
 from eg_proxies.telemetry.records import FailureEvent
@@ -96,7 +96,9 @@ class Transitions:
         context, saved = self.context, saved or Saved()
         is_lost = not (saved.variables and saved.variables.is_whole) and why.cause is not Cause.RESTARTED
         news = News(why, saved.variables, is_lost and not why.by_exit and self._was_used, self.current.memory.limit)
-        record = replace(self._with_news(news), pod_uid="", save=saved.save, kernel_info=context.router.kernel_info)
+        record = replace(
+            self._with_news(news), pod_uid="", rescue_secret="", save=saved.save, kernel_info=context.router.kernel_info
+        )
         self.current.kill()
         context.recorder.pod_ended(why, self.current.pod or self.record.pod_name, event)
         self.current.detach(record.news, outlook)
@@ -199,6 +201,7 @@ class Transitions:
             self._after_restore(restored) if restored else self.record,
             pod_name=pod.name,
             pod_uid=pod.uid,
+            rescue_secret=new_secret(),
             node=pod.node,
             saves_variables=self.saver.is_on,
             address=launched.connection.address,

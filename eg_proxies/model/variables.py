@@ -1,6 +1,7 @@
 """What became of a kernel's variables when it gave up a pod."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 from enum import Enum
 
 
@@ -39,11 +40,18 @@ class Variables:
 
 @dataclass(frozen=True, slots=True)
 class Save:
-    """Where saved variables lie."""
+    """Where saved variables lie, and what opens them. Only a kernel's session may hold one."""
 
     location: str
     name: str
-    size: int  # without its header and checksums
+    size: int  # without its header and tags
+    version: int  # of its file's format
+    key: str = field(repr=False)  # which opens that one file. Version 1 has none.
+
+
+def new_secret() -> str:
+    """Make what a save's key is derived from."""
+    return secrets.token_hex(32)
 
 
 @dataclass(frozen=True, slots=True)

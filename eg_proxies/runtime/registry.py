@@ -1,7 +1,8 @@
 """All of this gateway's kernels, from the first launch until the gateway exits, and what they share."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from logging import Logger
@@ -23,7 +24,7 @@ from eg_proxies.runtime.stray_saves import StraySaves
 from eg_proxies.saves.kernel_saves import KernelSaves
 from eg_proxies.saves.stores import SaveStores
 from eg_proxies.sessions.lock import KernelLock, Locks
-from eg_proxies.sessions.record import KernelRecord, StoredSession
+from eg_proxies.sessions.record import KernelRecord, StoredSession, StoreError
 from eg_proxies.sessions.store import SessionStore
 from eg_proxies.sessions.sync import poll_sessions
 from eg_proxies.telemetry.history import History
@@ -55,7 +56,7 @@ class KernelRegistry:
         self._api = api
         self._history = history
         self._store = store
-        self.saves = saves
+        self.saves, saves.kernels = saves, self
         self._namespace = namespace
         self._on_finished = on_finished
         self._operator = operator
@@ -144,6 +145,16 @@ class KernelRegistry:
     def recorder(self, kernel_id: str, user: str, kernelspec: str) -> Recorder:
         return Recorder(self._launcher.clock, self._history, self._launcher.metrics, kernel_id, user, kernelspec)
 
+    def users_of_saves(self) -> dict[str, str]:
+        return _users_of_saves(kernel.record for kernel in self.kernels.values())
+
+    async def users_of_saves_elsewhere(self) -> dict[str, str]:
+        with suppress(StoreError):
+            if self._store and self._store.has_replicas:
+                sessions = await self._store.read_all(but=set(self.kernels))
+                return _users_of_saves(stored.record for stored in sessions.values())
+        return {}
+
     async def sample_memory(self, *, of_all: bool = False) -> None:
         """A kernel that has never been sampled has run no cell here, and asking it would cost another socket."""
         watches = (kernel.memory async for kernel in self._in_slices() if of_all or kernel.memory.latest)
@@ -175,3 +186,7 @@ class KernelRegistry:
     def _remove(self, kernel_id: str) -> None:
         self.reflector.remove(self.kernels.pop(kernel_id).pods)
         self._on_finished(kernel_id)
+
+
+def _users_of_saves(records: Iterable[KernelRecord]) -> dict[str, str]:
+    return {save.name: record.user for record in records for save in record.saves}

@@ -8,7 +8,7 @@ from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.gateways import ThisGateway, is_gone
 from eg_proxies.model.types import Clock
-from eg_proxies.saves.file_format import HEADER_SIZE, Header
+from eg_proxies.saves.file_format import HEADER_SIZE, Header, fingerprint
 from eg_proxies.saves.store import SaveError
 from eg_proxies.saves.stores import Ledger, SaveStores, rescue_name, save_of
 from eg_proxies.sessions.record import KernelRecord, StoreError
@@ -38,6 +38,7 @@ class StraySaves:
         self._installation = installation
         self._own = own
         self._since: dict[tuple[str, str], float] = {}  # when each file was first seen to be a stray
+        self._kernel_ids: dict[str, str] | None = None  # by fingerprint, once this sweep has needed them
 
     async def sweep(self, grace: float) -> None:
         since, self._since = self._since, {}
@@ -47,6 +48,7 @@ class StraySaves:
             except SaveError as error:
                 self._log.debug("eg-proxies could not look for stray saves: %s", error.detail)
                 continue
+            self._kernel_ids = None  # which must be listed after the files, so that no file's kernel is too new for it
             held = {save.name for kernel in self._own.values() for save in kernel.record.saves}
             for name in [name for name in ledger.files if name not in held and save_of(name)]:
                 with suppress(SaveError, StoreError):
@@ -64,12 +66,20 @@ class StraySaves:
             return False
         if self._sessions is None and owner.persists:  # a store that this gateway cannot read may list it
             return False
-        stored = await self._sessions.read(header.kernel_id) if self._sessions else None
-        holders = (stored, self._own.get(header.kernel_id))
+        kernel_id = await self._kernel_id(header)
+        stored = await self._sessions.read(kernel_id) if self._sessions and kernel_id else None
+        holders = (stored, self._own.get(kernel_id))
         is_named = any(self._names(holder.record, name) for holder in holders if holder)
         return not is_named and save_of(name) not in ledger.writing
 
+    async def _kernel_id(self, header: Header) -> str:
+        """Find the kernel that the file was written for. It is empty if that has ended."""
+        if self._kernel_ids is None:
+            stored = await self._sessions.versions() if self._sessions else {}
+            self._kernel_ids = {fingerprint(each): each for each in (*stored, *self._own)}
+        return self._kernel_ids.get(header.kernel, "")
+
     def _names(self, record: KernelRecord, name: str) -> bool:
         """Whether the record names that save, or the pod that it was rescued from."""
-        is_rescued = name == rescue_name(self._installation, record.user, record.pod_uid)
+        is_rescued = bool(record.rescue_secret) and name == rescue_name(self._installation, record.rescue_secret)
         return is_rescued or any(save.name == name for save in record.saves)

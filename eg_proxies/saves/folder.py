@@ -32,8 +32,8 @@ class FolderStore:
         self._threads = DaemonThreads(THREADS, "eg-proxies-saves")
         self._spare = 0.0  # bytes of the disk that stay free, as `free` last found
 
-    async def put(self, name: str, chunks: AsyncIterator[Bytes]) -> None:
-        """There is no fsync. A file that a power cut has damaged fails its checksum."""
+    async def put(self, name: str, chunks: AsyncIterator[Bytes], likely_most: int) -> None:
+        """There is no fsync. A file that a power cut has damaged fails its authentication."""
         unfinished = self._root / f"{name}.{secrets.token_hex(4)}.part"  # two gateways may write one name
         file = await self._run(partial(self._create, unfinished))
         try:

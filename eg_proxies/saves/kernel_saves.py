@@ -6,7 +6,8 @@ A save is *whole* if it has no failure and no shortfall. A value that no save co
 Every call raises SaveError, and enforces its subject's `seconds`. The caller interrupts a running cell beforehand, and
 watches for the pod's death. Cancelling a call frees the kernel.
 
-`transfer.py` has the conversation with the kernel, `stores.py` the room, and `queue.py` the order of saves.
+`transfer.py` has the conversation with the kernel, `file_format.py` the encryption, `stores.py` the room, and
+`queue.py` the order of saves.
 """
 
 import asyncio
@@ -22,8 +23,8 @@ from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.retries import persistently
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.model.tasks import within
-from eg_proxies.model.variables import Save, Shortfall, Variables
-from eg_proxies.saves.file_format import Header, content_size, stored_size
+from eg_proxies.model.variables import Save, Shortfall, Variables, new_secret
+from eg_proxies.saves.file_format import VERSION, Header, content_size, fingerprint, found, stored_size
 from eg_proxies.saves.store import STORE_FULL, STORE_SILENT, SaveError, StoreFailure
 from eg_proxies.saves.stores import Ledger, SaveStores, new_name, rescue_name
 from eg_proxies.saves.transfer import NotWhole, Transfer
@@ -39,7 +40,6 @@ class Subject:
     """The pod that is saved or restored into, and the time that this may take."""
 
     connection: KernelConnection
-    pod_uid: str
     memory_limit: int | None
     seconds: float
     settings: Settings
@@ -74,7 +74,7 @@ class KernelSaves:
             except (SaveError, asyncio.TimeoutError):
                 return MAX_ROOM, ""
             store_is_well = True
-            return _room(ledger, new_name(self._installation, self._user), pod.settings)
+            return _room(ledger.room(self._user), pod.settings)
 
         with self._transferring(pod, "save_timeout") as transfer:
             variables = await transfer.trial(room)
@@ -90,10 +90,12 @@ class KernelSaves:
         Such a save earns more time as its bytes are stored, so that a kernel's size alone never keeps it awake.
         """
         ledger = self._stores.ledger(pod.settings, self._installation)
-        name, is_committed = new_name(self._installation, self._user), False
-        with ledger.in_hand(name), self._transferring(pod, "save_timeout") as transfer:
+        name, is_committed = new_name(self._installation), False
+        with ledger.in_hand(name, self._user), self._transferring(pod, "save_timeout") as transfer:
             try:
-                save, variables = await self._write(transfer, ledger, name, pod.settings, must_be_whole=must_be_whole)
+                save, variables = await self._write(
+                    transfer, ledger, name, new_secret(), pod.settings, must_be_whole=must_be_whole
+                )
                 if is_committed := await commit(save, variables):
                     await transfer.keep_waiting()
             except NotWhole as error:
@@ -103,27 +105,29 @@ class KernelSaves:
                     self._stores.discard(ledger.location, name)
         return variables
 
-    async def rescue(self, pod: Subject) -> tuple[Save, Variables]:
+    async def rescue(self, pod: Subject, secret: str) -> tuple[Save, Variables]:
         """Store as much as fits the time of a pod that is being taken away. The kernel then waits to be killed.
 
         A failure deletes no complete file, since another gateway may have rescued the same pod.
         """
         ledger = self._stores.ledger(pod.settings, self._installation)
-        name = rescue_name(self._installation, self._user, pod.pod_uid)
-        with ledger.in_hand(name), self._transferring(pod, "all the time that the pod had left") as transfer:
-            rescued = await self._write(transfer, ledger, name, pod.settings, must_be_whole=False)
+        name = rescue_name(self._installation, secret)
+        with (
+            ledger.in_hand(name, self._user),
+            self._transferring(pod, "all the time that the pod had left") as transfer,
+        ):
+            rescued = await self._write(transfer, ledger, name, secret, pod.settings, must_be_whole=False)
             await transfer.keep_waiting()
         return rescued
 
-    async def find_rescued(self, pod_uid: str, settings: Settings) -> Save | None:
-        """Find the complete save that any gateway's `rescue` has made of that pod."""
+    async def find_rescued(self, secret: str, settings: Settings) -> Save | None:
+        """Find the complete save that any gateway's `rescue` has made with that secret. A forged one is SaveLost."""
         ledger = self._stores.ledger(settings, self._installation)
-        name = rescue_name(self._installation, self._user, pod_uid)
+        name = rescue_name(self._installation, secret)
         try:
-            size = await within(FIND_WAIT, ledger.store.size(name))
+            return await within(FIND_WAIT, found(ledger.store, ledger.location, name, secret))
         except asyncio.TimeoutError:
             raise StoreFailure(STORE_SILENT, f"{ledger.location} did not say whether it has {name}") from None
-        return None if size is None else Save(ledger.location, name, content_size(size))
 
     async def restore(
         self, pod: Subject, save: Save, only: tuple[int, ...] | None = None
@@ -154,23 +158,27 @@ class KernelSaves:
             transfer.close()
 
     async def _write(
-        self, transfer: Transfer, ledger: Ledger, name: str, settings: Settings, *, must_be_whole: bool
+        self, transfer: Transfer, ledger: Ledger, name: str, secret: str, settings: Settings, *, must_be_whole: bool
     ) -> tuple[Save, Variables]:
-        async def header() -> Header:
-            return Header(name, self._kernel_id, await persistently()(self._gateway.identity))
+        key = ""
+
+        async def seal() -> tuple[Header, str]:
+            nonlocal key
+            header = Header(fingerprint(self._kernel_id), await persistently()(self._gateway.identity))
+            return header, (key := header.key_from(secret))
 
         async def room(written: int) -> tuple[int, str]:
             if not written:
                 await ledger.refresh()
-                if ledger.room(name) < MIN_ROOM:
+                if ledger.room(self._user, name) < MIN_ROOM:
                     held = f"{ledger.location} holds {ledger.used} of {ledger.capacity:.0f} bytes"
                     raise StoreFailure(STORE_FULL, f"{held}. See save_store_limit and max_save_share", Shortfall.ROOM)
             ledger.writing[name] = stored_size(written)
-            return _room(ledger, name, settings)
+            return _room(ledger.room(self._user, name), settings)
 
-        variables = await transfer.save(ledger.store, header, room, must_be_whole=must_be_whole)
+        variables = await transfer.save(ledger.store, name, seal, room, must_be_whole=must_be_whole)
         ledger.files[name], ledger.writing[name] = stored_size(transfer.done), 0
-        return Save(ledger.location, name, transfer.done), variables
+        return Save(ledger.location, name, transfer.done, VERSION, key), variables
 
 
 def with_losses_of(saved: Variables, restored: Variables) -> Variables:
@@ -181,9 +189,9 @@ def with_losses_of(saved: Variables, restored: Variables) -> Variables:
     return replace(restored, left_out=left_out, unnamed=unnamed, shortfall=restored.shortfall or saved.shortfall)
 
 
-def _room(ledger: Ledger, name: str, settings: Settings) -> tuple[int, str]:
-    """How many bytes that save could hold now, and why no more."""
-    room, bound = content_size(int(min(ledger.room(name), MAX_ROOM))), settings.kernel.max_save_size or math.inf
+def _room(for_file: float, settings: Settings) -> tuple[int, str]:
+    """How many bytes a save could hold if its file may be that large, and why no more."""
+    room, bound = content_size(int(min(for_file, MAX_ROOM))), settings.kernel.max_save_size or math.inf
     if room < bound:
         return room, "the store has no room for it"
     return int(bound), f"too large: a save holds {_size_text(int(bound))}"

@@ -44,8 +44,11 @@ MISSING = "the save is no longer in its store"
 class SaveStore(Protocol):
     """A name is `<folder>/<file>`. Every method raises StoreFailure."""
 
-    async def put(self, name: str, chunks: AsyncIterator[Bytes]) -> None:
-        """Store all the chunks under that name. A failure leaves the name as it was."""
+    async def put(self, name: str, chunks: AsyncIterator[Bytes], likely_most: int) -> None:
+        """Store all the chunks under that name. A failure leaves the name as it was.
+
+        `likely_most` is a generous guess at their size, for a store that takes only so many parts.
+        """
 
     async def read(self, name: str, start: int, size: int) -> Bytes:
         """It returns less if the save ends sooner."""

@@ -3,12 +3,12 @@
 No room is ever reserved. Only bytes that have come count, so a kernel that expects much, or stalls, takes nothing from
 another. A store is listed once as a save begins, and the gateway's own writes and deletions are counted from then on.
 
-A save's name is `<installation>/<32 hex digits>.save`. The first half of the digits stands for its user, so that a
-listing shows each user's share.
+A save's name is `<installation>/<32 hex digits>.save`. The digits tell nothing of its kernel or its user, so each
+user's share is worked out from the saves that their kernels name.
 """
 
 import asyncio
-import hashlib
+import hmac
 import math
 import re
 import secrets
@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from logging import Logger
 from pathlib import Path
+from typing import Protocol
 
 from jupyter_core.paths import jupyter_data_dir
 
@@ -29,7 +30,7 @@ from eg_proxies.saves.queue import SaveQueue
 from eg_proxies.saves.store import STORE_SILENT, SaveError, SaveStore, StoreFailure
 
 STORE_WAIT = 60.0  # for a listing or a deletion
-DIGITS = 16
+DIGITS = 32
 
 _NAME = re.compile(r"([^/]+/[0-9a-f]{32}\.save)((\.[0-9a-f]+)?\.part)?")
 
@@ -43,13 +44,13 @@ def open_store(location: str) -> SaveStore:
     return BucketStore(location) if is_url(location) else FolderStore(location)
 
 
-def new_name(installation: str, user: str) -> str:
-    return f"{installation}/{_digits(user)}{secrets.token_hex(DIGITS // 2)}.save"
+def new_name(installation: str) -> str:
+    return f"{installation}/{secrets.token_hex(DIGITS // 2)}.save"
 
 
-def rescue_name(installation: str, user: str, pod_uid: str) -> str:
-    """The name of a drain's save of that pod, which every gateway can work out."""
-    return f"{installation}/{_digits(user)}{_digits(pod_uid)}.save"
+def rescue_name(installation: str, secret: str) -> str:
+    """The name of a drain's save of the pod that has this secret. Only who can read its session can work it out."""
+    return f"{installation}/{hmac.digest(secret.encode(), b'name', 'sha256').hex()[:DIGITS]}.save"
 
 
 def save_of(file: str) -> str | None:
@@ -57,14 +58,22 @@ def save_of(file: str) -> str | None:
     return match[1] if (match := _NAME.fullmatch(file)) else None
 
 
-def _digits(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:DIGITS]
+class SaveUsers(Protocol):
+    """Knows whose saves are. Each method returns usernames by the names of saves."""
+
+    def users_of_saves(self) -> dict[str, str]:
+        """For the kernels that this gateway has loaded."""
+
+    async def users_of_saves_elsewhere(self) -> dict[str, str]:
+        """For those of other replicas. It may be slow, and is empty if the session store fails."""
 
 
 class Ledger:
     """What one installation's folder in one store holds."""
 
-    def __init__(self, tasks: Tasks, store: SaveStore, location: str, installation: str) -> None:
+    def __init__(
+        self, tasks: Tasks, store: SaveStore, kernels: SaveUsers | None, location: str, installation: str
+    ) -> None:
         self.store = store
         self.location = location
         self.installation = installation
@@ -73,6 +82,9 @@ class Ledger:
         self.writing: dict[str, int] = {}  # the bytes so far of each save that this gateway has in hand
         self.is_known = False  # whether it has ever been listed
         self._tasks = tasks
+        self._kernels = kernels
+        self._users: dict[str, str] = {}  # by the names of saves
+        self._asking: asyncio.Task[None] | None = None  # for the users of other replicas' saves
         self._space = math.inf  # what the disk would hold of saves
         self._listing: asyncio.Task[None] | None = None
         self._changed: set[str] = set()  # since the listing began
@@ -85,10 +97,10 @@ class Ledger:
     def capacity(self) -> float:
         return max(0, min(self._space, self.settings.save_store_limit or math.inf))
 
-    def room(self, name: str) -> float:
-        """How large that file may be now: what is left of its user's share of the room that other users leave."""
-        user = name[: len(self.installation) + 1 + DIGITS]
-        own = sum(size for sizes in (self.files, self.writing) for each, size in sizes.items() if each.startswith(user))
+    def room(self, user: str, name: str = "") -> float:
+        """How large that user's file may be now: what is left of their share of the room that other users leave."""
+        sizes = (*self.files.items(), *self.writing.items())
+        own = sum(size for each, size in sizes if self._users.get(each) == user)
         share = (self.settings.max_save_share or 1) * (self.capacity - (self.used - own))
         return share - own + self.writing.get(name, 0)
 
@@ -101,9 +113,9 @@ class Ledger:
         listing.result()
 
     @contextmanager
-    def in_hand(self, name: str) -> Iterator[None]:
+    def in_hand(self, name: str, user: str) -> Iterator[None]:
         """Count that save by `writing` during the block, and keep the sweep from it."""
-        self.writing[name] = 0
+        self.writing[name], self._users[name] = 0, user
         try:
             yield
         finally:
@@ -126,6 +138,21 @@ class Ledger:
         listed = {name: size for name, size in sizes.items() if name not in newer and save_of(name) not in newer}
         self.files = listed | {name: self.files[name] for name in self._changed if name in self.files}
         self.is_known = True
+        self._note_users()
+
+    def _note_users(self) -> None:
+        """Find out whose the files are. No save waits for the session store, so other replicas' count a moment late."""
+        kernels = self._kernels
+        known = self._users | (kernels.users_of_saves() if kernels else {})
+        self._users = {name: user for name, user in known.items() if name in self.files or name in self.writing}
+
+        async def ask(kernels: SaveUsers) -> None:
+            elsewhere = await kernels.users_of_saves_elsewhere()
+            self._users.update(elsewhere)
+
+        has_unknown = any(name not in self._users and name == save_of(name) for name in self.files)
+        if kernels and has_unknown and (not self._asking or self._asking.done()):
+            self._asking = self._tasks.spawn(ask(kernels))
 
 
 class SaveStores:
@@ -138,6 +165,7 @@ class SaveStores:
         self._opener = opener
         self._stores: dict[str, SaveStore] = {}
         self._deletions: set[asyncio.Task[None]] = set()
+        self.kernels: SaveUsers | None = None  # which the registry supplies
         self.ledgers: dict[tuple[str, str], Ledger] = {}  # by location and installation
         self.queue = SaveQueue(GatewaySettings().max_concurrent_saves)
 
@@ -150,7 +178,7 @@ class SaveStores:
         """The ledger of the store that those settings name. Their bounds hold from now on."""
         key = settings.gateway.save_location or self._default, installation
         if key not in self.ledgers:
-            self.ledgers[key] = Ledger(self._tasks, self.at(key[0]), *key)
+            self.ledgers[key] = Ledger(self._tasks, self.at(key[0]), self.kernels, *key)
         self.ledgers[key].settings = settings.gateway
         self.queue.places = settings.gateway.max_concurrent_saves
         return self.ledgers[key]

@@ -28,6 +28,7 @@ KERNEL_SHARE = 0.8  # of the time. The kernel then leaves out the rest, so that 
 # A kernel may send this part of the room before it asks again, so that saves at the same moment see each other grow.
 STEPS, MIN_STEP, MAX_STEP = 16, 2 * frames.MAX_PAYLOAD, 64 * 2**20
 MAX_BUFFERED = 24 * 2**20  # what a store may have taken before it has written any of it
+GROWTH = 2  # how many times its kernel's memory a save may well take
 MAX_SMALL_FRAMES, SMALL_FRAME = 500_000, 2**14  # a variable takes three frames
 MAX_NAMED = 40  # of those left out at a save and at its restore together
 MAX_WORDS = 200
@@ -37,6 +38,8 @@ _KERNELS_SHORTFALLS = (Shortfall.ROOM, Shortfall.TIME, Shortfall.MEMORY, Shortfa
 
 # Takes the bytes that have come. Returns how large the save could be now, and the reason for leaving out more.
 Room = Callable[[int], Awaitable[tuple[int, str]]]
+# Returns the file's header and its key.
+Sealing = Callable[[], Awaitable[tuple[Header, str]]]
 
 
 class NotWhole(SaveError):
@@ -63,6 +66,7 @@ class Transfer:
         self._store_awaited: float | None = None  # since when
         self._first_asked: float | None = None  # for room
         self._has_hard_end = False  # whether it is a save that goes ahead at a loss
+        self._most = 0  # bytes that the save could hold, when the kernel last asked
         self.done = self.expected = 0  # bytes
 
     async def trial(self, room: Room) -> Variables:
@@ -72,16 +76,16 @@ class Transfer:
 
         return await self._converse("save", {"is_trial": True, "must_be_whole": False}, talk)
 
-    async def save(
-        self, store: SaveStore, header: Callable[[], Awaitable[Header]], room: Room, *, must_be_whole: bool
-    ) -> Variables:
+    async def save(self, store: SaveStore, name: str, seal: Sealing, room: Room, *, must_be_whole: bool) -> Variables:
         """Store the file. The kernel then runs nothing until `close`, or after `keep_waiting` until it is killed."""
 
         async def talk() -> Variables:
             granted = await self._answer(room, await self._read_frame(frames.ROOM))
-            head = await header()
+            header, key = await seal()
+            # A store buffers more for a larger save, so the kernel's own estimate counts only where it has no limit.
+            likely_most = min(self._most, GROWTH * (self._memory_limit or self.expected))
             with self._awaiting_store():
-                await store.put(head.name, sealed(head, self._blocks(room, granted)))
+                await store.put(name, sealed(header, key, self._blocks(room, granted)), likely_most)
             return _variables(await self._read_frame(frames.REPORT))
 
         self._has_hard_end = not must_be_whole
@@ -182,7 +186,7 @@ class Transfer:
             step = min(step, int(rate * self._seconds * (1 - KERNEL_SHARE) / 4))
         granted = min(most, self.done + max(MIN_STEP, step))
         await self._send(frames.encode(frames.ROOM, [most, granted, why_full]))
-        self.expected = min(expected, most)
+        self.expected, self._most = min(expected, most), most
         return granted
 
     async def _blocks(self, room: Room, granted: int) -> AsyncIterator[Bytes]:

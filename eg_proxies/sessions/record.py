@@ -2,8 +2,11 @@
 
 The format is the fields of `KernelRecord` and `StoredSession` in one JSON object, as msgspec writes them. A new field
 needs only a default. Any other change needs a new version, and a migration in `read_session`.
+
+A session holds the keys to its kernel's saves. So `our_part` is only for the session store, and never for a listing.
 """
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -58,6 +61,7 @@ class KernelRecord:
     first_name: str = ""
     pod_name: str = ""
     pod_uid: str = ""
+    rescue_secret: str = field(default="", repr=False)  # of the running pod. It names and opens a drain's save of it.
     node: str = ""
     address: Json = field(default_factory=dict)  # the pod's connection info, with its launcher's `comm_port`
     application: str = ""  # the name of its SparkApplication
@@ -152,16 +156,27 @@ def read_session(session: Json) -> StoredSession:
         if KEY not in info:
             name, place = info["assigned_host"], {"namespace": info["kernel_ns"], "owns_namespace": info["delete_ns"]}
             record = KernelRecord(State.RUNNING, first_name=name, pod_name=name, address=address, **place)
-            return StoredSession(record, busy=True)
+            return StoredSession(_with_rescue_secret(record), busy=True)
         if (version := int(info[KEY]["version"])) > VERSION:
             raise UnreadableSessionError(f"a newer eg-proxies stored it, in format version {version}")
         ours = _from_format_1(info[KEY]) if version == 1 else info[KEY]
         stored = msgspec.convert(ours | {"record": ours | {"state": ours["state"]}}, StoredSession)
     except (LookupError, TypeError, ValueError, AttributeError, msgspec.ValidationError) as error:
         raise UnreadableSessionError(f"the stored session is damaged ({type(error).__name__}: {error})") from None
-    return replace(
-        stored, record=replace(stored.record, address=address), kernelspec=str(session.get("kernel_name", ""))
-    )
+    record = _with_rescue_secret(replace(stored.record, address=address))
+    return replace(stored, record=record, kernelspec=str(session.get("kernel_name", "")))
+
+
+def _with_rescue_secret(record: KernelRecord) -> KernelRecord:
+    """Give a secret to a pod that the stock proxy or format 1 has left with none.
+
+    Every gateway must arrive at the same one with no lock, so it comes from the key that signs the pod's messages.
+    """
+    if record.rescue_secret or record.state is not State.RUNNING:
+        return record
+    key = record.address.get("key", "")
+    secret = hashlib.sha256(b"eg-proxies rescue " + (key if isinstance(key, bytes) else str(key).encode()))
+    return replace(record, rescue_secret=secret.hexdigest())
 
 
 def _from_format_1(old: Json) -> Json:
@@ -183,6 +198,7 @@ def _from_format_1(old: Json) -> Json:
     untold, last, lock = old["untold"], old.get("termination") or old["untold"], old.get("lock")
     return old | {
         **(as_news(last) if last else {}),
+        "save": old.get("save") and old["save"] | {"version": 1, "key": ""},
         "news": [as_news(untold)] if untold else [],
         "presence": {name: {"count": count, "until": end} for name, (count, end) in old.get("presence", {}).items()},
         "lock": lock and lock | {"expires": float(lock["expires"])},

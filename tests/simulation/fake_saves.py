@@ -44,7 +44,7 @@ class SaveStore:
         self._files = gateway.world.saves
         self.stalled_until = self.failing_until = 0
 
-    async def put(self, name, chunks):
+    async def put(self, name, chunks, likely_most):
         await self._reach()
         part = f"{name}.{self._world.counts['put']:x}.part"
         self._world.counts["put"] += 1

@@ -1,12 +1,11 @@
 """One seeded run: random operations that do not wait for each other, the rules after each, and no leak at the end."""
 
 import asyncio
-import json
 from contextlib import suppress
 
 from eg_proxies.kube.api import MAX_TIMEOUT
 from eg_proxies.model.errors import Refusal
-from eg_proxies.saves.file_format import HEADER_SIZE
+from eg_proxies.saves.file_format import HEADER_SIZE, Header, fingerprint
 
 from .fake_saves import Value
 from .virtual_time import later, now
@@ -348,7 +347,8 @@ class RandomRun:
     def damage_save(self):
         if name := self.any([name for name in self.world.saves if name.endswith(".save")]):
             self.world.saves[name] = self.world.saves[name][:-9] + b"changed!!"
-            self.world.excused[json.loads(self.world.saves[name][:HEADER_SIZE])["kernel_id"]] = now()
+            written_for = Header.decode(self.world.saves[name][:HEADER_SIZE]).kernel
+            self.world.excused |= {each: now() for each in self.world.specs if fingerprint(each) == written_for}
         return name
 
     def lose_replies(self):

@@ -28,7 +28,7 @@ class Pod:
         self.kernel = FakeKernel(name, None)
         self.kernel.values = values
         connection = KernelConnection(lambda _, receive: FakeTransport(self.kernel, None, receive), {})
-        self.subject = Subject(connection, f"uid-{name}", 2**30, seconds, world.settings())
+        self.subject = Subject(connection, 2**30, seconds, world.settings())
         self.gateway = ThisGateway(None, lambda: "address", None, False)
         self.saves = KernelSaves(world.gateways[0].registry.saves, self.gateway, "own", name, user)
 
@@ -64,7 +64,7 @@ async def test_a_large_save_earns_time_on_a_healthy_store(world, bandwidth, is_s
 async def test_a_rescue_on_a_slow_store_keeps_what_fits_its_time(world):
     world.save_bandwidth = MB
     pod = Pod(world, "k", 28, small=Value(MB), large=Value(40 * MB))
-    _, variables = await pod.saves.rescue(pod.subject)
+    _, variables = await pod.saves.rescue(pod.subject, "secret")
     assert (variables.count, names(variables), variables.shortfall) == (1, ["large"], Shortfall.TIME)
 
 
@@ -118,10 +118,10 @@ async def test_the_sweep_keeps_a_rescue_while_its_pod_is_named_and_reads_each_re
     pods, drained = [Pod(world, f"k{n}") for n in range(20)], Pod(world, "drained")
     for pod in pods:
         await pod.save()
-    rescued, _ = await drained.saves.rescue(drained.subject)
+    rescued, _ = await drained.saves.rescue(drained.subject, "secret")
     record = KernelRecord(user="ada", namespace="")
     own = {f"k{n}": Holder(replace(record, save=pod.saved)) for n, pod in enumerate(pods)}
-    own["drained"] = Holder(replace(record, pod_uid=drained.subject.pod_uid))
+    own["drained"] = Holder(replace(record, rescue_secret="secret"))
     [gateway] = world.gateways
     sweeper = StraySaves(gateway.log, now, None, drained.gateway, None, gateway.registry.saves, "own", own)
     await sweeper.sweep(0)

@@ -29,7 +29,6 @@ class S3:
         self.env = {
             "EG_PROXIES_SAVE_LOCATION": f"s3://{BUCKET}/gateway",
             "AWS_ENDPOINT_URL": url,
-            "AWS_ALLOW_HTTP": "true",
             "AWS_ACCESS_KEY_ID": KEY,
             "AWS_SECRET_ACCESS_KEY": SECRET,
         }

@@ -44,6 +44,14 @@ def fail_locks(monkeypatch, number):
 
 
 @FILES
+async def test_only_the_gateways_user_can_read_the_sessions(tmp_path, kind):
+    (folder := tmp_path / "kernel_sessions").mkdir(0o755)
+    await create(replica(tmp_path, kind), "k")
+    assert folder.stat().st_mode & 0o777 == 0o700
+    assert kind is SitesFiles or (folder / "k.json").stat().st_mode & 0o777 == 0o600
+
+
+@FILES
 async def test_replicas_lose_none_of_each_others_updates(tmp_path, kind):
     stores = [replica(tmp_path, kind) for _ in range(3)]
     await create(stores[0], "k")

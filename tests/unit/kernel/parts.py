@@ -53,7 +53,7 @@ LOG = logging.getLogger(__name__)
 START = 3600.0  # the clock, as the first pod starts
 OPTIONS = KernelOptions("k1", "python", "python", 2, autorestart=True, can_wake=True, buffers_offline=True)
 
-SAVE = Save("/saves", "jo/1", MIB)
+SAVE = Save("/saves", "jo/1", MIB, 2, "key")
 WHOLE = Variables(3, MIB)
 SOCKET = replace(WHOLE, left_out=(("s", "a socket"),))
 NO_ROOM = replace(WHOLE, left_out=(("big", "too large"),), shortfall=Shortfall.ROOM)
@@ -154,7 +154,7 @@ class Saves:
             await commit(SAVE, variables)
         return variables
 
-    async def rescue(self, pod):
+    async def rescue(self, pod, secret):
         return SAVE, await self.trial(pod)
 
     async def restore(self, pod, save, only=None):

@@ -26,8 +26,8 @@ def stores_in(folder, opener=open_store):
     return SaveStores(LOG, Tasks(LOG), str(folder / "saves"), opener)
 
 
-def saves_of(stores, user="ada"):
-    return KernelSaves(stores, ThisGateway(None, lambda: "address", None, False), "lab", "kernel", user)
+def saves_of(stores, user="ada", kernel_id="kernel"):
+    return KernelSaves(stores, ThisGateway(None, lambda: "address", None, False), "lab", kernel_id, user)
 
 
 class Shell:
@@ -62,7 +62,7 @@ class Shell:
         assert reply.field("status") == "ok", f"{reply.field('error')} in:\n{code}"
 
     def pod(self, seconds=60, memory_limit=None, **settings):
-        return Subject(self.connection, "uid", memory_limit, seconds, resolve({}, settings, {}).checked())
+        return Subject(self.connection, memory_limit, seconds, resolve({}, settings, {}).checked())
 
     async def save(self, must_be_whole=False, **limits):
         """Returns the save, if there is one, and its variables. The shell carries on."""
@@ -85,9 +85,9 @@ class Shell:
 
 
 @asynccontextmanager
-async def shell(folder, **env):
+async def shell(folder, python=sys.executable, **env):
     process = await asyncio.create_subprocess_exec(
-        sys.executable,
+        python,
         "-I",
         Path(__file__).with_name("shell_process.py"),
         stdin=asyncio.subprocess.PIPE,
@@ -105,9 +105,9 @@ async def shell(folder, **env):
 
 
 @asynccontextmanager
-async def woken(folder, code, between=lambda: None, **limits):
+async def woken(folder, code, between=lambda: None, python=sys.executable, **limits):
     """Yields a shell that has restored what `code` made in another, and what its user would be told."""
-    async with shell(folder) as first, shell(folder) as second:
+    async with shell(folder, python) as first, shell(folder, python) as second:
         await first.run(code)
         second.saved, _ = await first.save(**limits)
         between()

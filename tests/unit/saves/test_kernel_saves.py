@@ -107,12 +107,12 @@ async def test_another_gateway_finds_a_rescue_whole_although_its_own_has_failed(
     async with shell(tmp_path) as first, shell(tmp_path) as second:
         await first.run("data = b'x' * 5 * 2**20; rows = (n for n in ())")
         other, pod = saves_of(second.stores), first.pod()
-        assert await other.find_rescued(pod.pod_uid, pod.settings) is None
-        save, saved = await saves_of(first.stores).rescue(pod)
+        assert await other.find_rescued("secret", pod.settings) is None
+        save, saved = await saves_of(first.stores).rescue(pod, "secret")
         with pytest.raises(SaveError) as raised:
-            await other.rescue(replace(pod, seconds=0.1))
+            await other.rescue(replace(pod, seconds=0.1), "secret")
         await second.stores.flush(60)
-        assert (raised.value.shortfall, await other.find_rescued(pod.pod_uid, pod.settings)) == (Shortfall.KERNEL, save)
+        assert (raised.value.shortfall, await other.find_rescued("secret", pod.settings)) == (Shortfall.KERNEL, save)
         assert await second.restore(save) == replace(saved, is_restored=True, size=pytest.approx(saved.size, 0.001))
     assert names(saved) == ["rows"]
 

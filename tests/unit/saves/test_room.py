@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
 
@@ -62,18 +63,22 @@ async def test_a_save_that_is_cancelled_as_it_is_admitted_gives_its_place_on():
     assert await line.end("a1", "b1") == ["c1"]
 
 
-async def test_a_user_has_a_share_of_what_others_leave(tmp_path):
+async def test_a_user_has_a_share_of_what_others_leave_and_no_save_waits_to_hear_of_other_replicas(tmp_path):
     (tmp_path / "saves/lab").mkdir(parents=True)
-    for user, size in (("ada", 300), ("bob", 400)):
-        (tmp_path / "saves" / new_name("lab", user)).write_bytes(bytes(size))
-    ledger = stores_in(tmp_path).ledger(resolve({}, {"save_store_limit": "1Mi"}, {}).checked(), "lab")
+    here, elsewhere, new = (new_name("lab") for _ in range(3))
+    for name, size in ((here, 300), (elsewhere, 400)):
+        (tmp_path / "saves" / name).write_bytes(bytes(size))
+    stores, answer = stores_in(tmp_path), asyncio.Future()
+    stores.kernels = SimpleNamespace(users_of_saves=lambda: {here: "ada"}, users_of_saves_elsewhere=lambda: answer)
+    ledger = stores.ledger(resolve({}, {"save_store_limit": "1Mi"}, {}).checked(), "lab")
     await ledger.refresh()
-    ada, eve = new_name("lab", "ada"), new_name("lab", "eve")
-    assert (ledger.room(ada), ledger.room(eve)) == (0.8 * (2**20 - 400) - 300, 0.8 * (2**20 - 700))
-    with ledger.in_hand(ada):
-        ledger.writing[ada] = 100
-        assert (ledger.room(ada), ledger.room(eve)) == (0.8 * (2**20 - 400) - 300, 0.8 * (2**20 - 800))
-    assert ledger.used == 700
+    assert (ledger.room("ada"), ledger.room("bob")) == (0.8 * (2**20 - 400) - 300, 0.8 * (2**20 - 700))
+    with ledger.in_hand(new, "ada"):
+        ledger.writing[new] = 100
+        assert (ledger.room("ada", new), ledger.room("bob")) == (0.8 * (2**20 - 400) - 300, 0.8 * (2**20 - 800))
+    answer.set_result({elsewhere: "bob"})
+    await ledger.refresh()
+    assert (ledger.used, ledger.room("bob")) == (700, 0.8 * (2**20 - 300) - 400)
 
 
 @pytest.mark.parametrize("size", [1, BLOCK_SIZE - 1, BLOCK_SIZE, BLOCK_SIZE + 1, 7 * BLOCK_SIZE])

@@ -1,15 +1,8 @@
 """A save and a restore as a whole: what goes with the variables, and what bounds them."""
 
 import asyncio
-import shutil
-import stat
-from pathlib import Path
 
 import pytest
-
-from eg_proxies.model.variables import Save
-from eg_proxies.saves.file_format import BLOCK_SIZE, DAMAGED, HEADER_SIZE
-from eg_proxies.saves.store import MISSING, SaveError
 
 from ..builders import MIB
 from .shells import shell, woken
@@ -129,42 +122,3 @@ async def test_cancelling_a_save_frees_the_kernel_and_leaves_no_file(tmp_path):
         saving.cancel()
         await kernel.run("assert x")
     assert list((tmp_path / "saves").rglob("*.*")) == []
-
-
-def flip(position):
-    return lambda data: data[:position] + bytes([data[position] ^ 1]) + data[position:][1:]
-
-
-@pytest.mark.parametrize(
-    ("damage", "why"),
-    [
-        (lambda data: data[:-1], DAMAGED),
-        (lambda data: data[: HEADER_SIZE + BLOCK_SIZE + 4], DAMAGED),
-        (lambda data: b"", DAMAGED),
-        (flip(HEADER_SIZE + BLOCK_SIZE + 99), DAMAGED),
-        (lambda data: data.replace(b'"kernel"', b'"others"', 1), DAMAGED),
-        (lambda data: data.replace(b'"version": 1', b'"version": 2', 1), "a newer eg-proxies saved them"),
-        (None, MISSING),
-    ],
-)
-async def test_bytes_that_are_not_as_they_were_written_are_refused(tmp_path, damage, why):
-    async with shell(tmp_path) as kernel:
-        await kernel.run("data = b'x' * 5 * 2**20")
-        saved, _ = await kernel.save()
-        file = tmp_path / "saves" / saved.name
-        assert [stat.S_IMODE(each.stat().st_mode) for each in (file, *file.parents[:2])] == [0o600, 0o700, 0o700]
-        file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
-        with pytest.raises(SaveError, match=why):
-            await kernel.restore(saved)
-
-
-async def test_a_save_of_format_version_1_opens_whole(tmp_path):
-    """The fixture is never made again. It holds code for Python 3.11, which another version must name and not run."""
-    (tmp_path / "lab").mkdir()
-    shutil.copy(Path(__file__).parents[1] / "fixtures/variables-v1.save", file := tmp_path / "lab/one.save")
-    async with shell(tmp_path) as kernel:
-        told = await kernel.restore(Save(str(tmp_path), "lab/one.save", file.stat().st_size - HEADER_SIZE - 4))
-        await kernel.run("import sys\nassert part.base is array and held[0] is array and error.args == (1,)")
-        await kernel.run("assert os.environ['SAVED'] == '1' and objects[0] is held")
-        await kernel.run("rate = 5\nassert Fee().get() == closure() == 5 if sys.version_info[:2] == (3, 11) else True")
-    assert {why for _, why in told.left_out} <= {"its code is for another version of Python"}

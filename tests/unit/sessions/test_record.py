@@ -47,7 +47,7 @@ STORED = StoredSession(RECORD, generation=3, last_active=100.25)
 
 SUSPENDED = Termination(Cause.OPERATOR, "An operator suspended this kernel: Maintenance.")
 VARIABLES = Variables(3, 9000, (("conn", "a socket"), ("big", "too large")), 1, Shortfall.ROOM, True)
-SAVE = Save("s3://bucket", "lab/0123456789abcdef0123456789abcdef.save", 9000)
+SAVE = Save("s3://bucket", "lab/0123456789abcdef0123456789abcdef.save", 9000, 1, "")
 WITH_SAVE = StoredSession(
     replace(
         RECORD,
@@ -78,7 +78,12 @@ WITH_SAVE = StoredSession(
 )
 VERSION_2 = replace(
     WITH_SAVE,
-    record=replace(WITH_SAVE.record, leftovers=(Leftover(replace(SAVE, name="lab/older.save"), (4, 9), ("model",)),)),
+    record=replace(
+        WITH_SAVE.record,
+        rescue_secret="5ec2e7",
+        save=replace(SAVE, version=2, key="c0ffee"),
+        leftovers=(Leftover(replace(SAVE, name="lab/older.save"), (4, 9), ("model",)),),
+    ),
     heard=Heard(1, {"console": 1, "notebook": 0}),
     unanswered=(UnansweredCell("cell-1", {"msg_id": "cell-1", "session": "notebook"}, "kernel:notebook"),),
     not_asleep=NotAsleep(150, "The store failed."),
@@ -111,8 +116,27 @@ def test_format_1_of_a_sleep_that_was_heard_or_kept_everything_stops_no_cell():
     assert (heard.news, heard.variables, heard.save) == ((), VARIABLES, SAVE)
 
 
+def test_only_a_session_of_format_1_can_name_a_save_without_a_key():
+    ours = fixture("v2")[KEY]
+    with pytest.raises(UnreadableSessionError, match="damaged"):
+        read_session(session({KEY: ours | {"save": fixture("v1-with-save")[KEY]["save"]}}))
+
+
+@pytest.mark.parametrize("ours", [{KEY: fixture("v1")[KEY] | {"state": "running"}}, {}])
+def test_every_gateway_gives_the_same_secret_to_a_pod_from_before_saves_had_keys(ours):
+    def secret(key):
+        stock = session({"assigned_host": "jo-k1", "kernel_ns": "team", "delete_ns": False} | ours)
+        return read_session(stock | {"connection_info": {"key": key}}).record.rescue_secret
+
+    assert secret(b"one") == secret("one") not in (secret(b"two"), "one", "")
+
+
+def test_no_secret_is_in_a_records_text():
+    assert "c0ffee" not in repr(VERSION_2) and "5ec2e7" not in repr(VERSION_2)
+
+
 def test_a_kernels_key_stays_out_of_our_part():
-    assert "secret" not in json.dumps(our_part(replace(STORED, record=replace(RECORD, address={"key": "secret"}))))
+    assert "hunter2" not in json.dumps(our_part(replace(STORED, record=replace(RECORD, address={"key": "hunter2"}))))
 
 
 @pytest.mark.parametrize(
