@@ -6,6 +6,7 @@ from contextlib import closing
 from eg_proxies.cli.kernel_locks import examine_locks
 from eg_proxies.cli.terminal import Finding, Status
 from eg_proxies.cli.warm_pools import examine_pools
+from eg_proxies.kube import spot_notices
 from eg_proxies.kube.access import Access, Right
 from eg_proxies.kube.api import ApiError
 from eg_proxies.kube.lock import LOCK_VERBS
@@ -26,6 +27,7 @@ async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], plans: 
             findings += [finding async for finding in _rights(access, _needs(gateway, namespaces, plans))]
             findings += [await _resizing(access, namespace, plans) for namespace in namespaces or [""]]
             findings += [await _policies(access, namespace, plans) for namespace in namespaces or [""]]
+            findings.append(await _spot_notices(access))
             findings += [finding async for finding in examine_pools(access, gateway, plans)]
             findings += await examine_locks(access, gateway)
             if not namespaces and any(plan.has_token for plan in plans):
@@ -100,6 +102,14 @@ async def _policies(access: Access, namespace: str, plans: list[Plan]) -> Findin
     if names := ", ".join(plan.kernelspec.name for plan in plans if plan.kind.is_spark or not plan.is_python):
         return Finding("warning", right.resource, f"Any pod can connect to the kernels of {names}. {remedy}")
     return Finding("ok", right.resource, f"It is not granted, so kernels get no network policy. {remedy}")
+
+
+async def _spot_notices(access: Access) -> Finding:
+    """The right is optional, and matters only under Karpenter."""
+    if await access.denied(right := spot_notices.RIGHT):
+        loss = "so Karpenter, if you use it, may interrupt Python kernels to pack the nodes. See docs/clusters.md."
+        return Finding("ok", right.resource, f"They cannot be watched for spot notices, {loss}")
+    return Finding("ok", right.resource, f"{', '.join(right.verbs)}, so Karpenter moves kernels only at a spot notice")
 
 
 async def _kernel_role(access: Access, role: str, namespace: str) -> Finding:

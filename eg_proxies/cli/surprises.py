@@ -10,7 +10,8 @@ from eg_proxies.cli import kernel_json
 from eg_proxies.config.precedence import FLAVOURS, GATEWAY_KEYS
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS
 from eg_proxies.launch.plan import LaunchKind, Plan
-from eg_proxies.manifests.pod import DO_NOT_DISRUPT, OwnerMetadata, standard_pod
+from eg_proxies.manifests.autoscalers import DO_NOT_DISRUPT
+from eg_proxies.manifests.pod import OwnerMetadata, standard_pod
 from eg_proxies.model.errors import quoted
 from eg_proxies.model.types import Json
 from eg_proxies.specs.dry_run import LANGUAGES, DryRun, proxy_stanza

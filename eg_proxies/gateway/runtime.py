@@ -21,6 +21,7 @@ from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.gateway.stock_namespaces import StockNamespaces
 from eg_proxies.kube.api import Api
 from eg_proxies.kube.gateways import ThisGateway
+from eg_proxies.kube.spot_notices import SpotNotices
 from eg_proxies.launch.admission import Admission
 from eg_proxies.launch.breaker import Breaker
 from eg_proxies.launch.launcher import Launcher
@@ -82,6 +83,7 @@ class Runtime:
             callbacks=self.responses,
             connect=partial(ZmqTransport, log, operator.limits.max_output_size),
             cluster_role=k8s.kernel_cluster_role,
+            spot_notices=SpotNotices(api, log, self.clock, self.tasks),
         )
         namespace = k8s.enterprise_gateway_namespace
         saves = SaveStores(log, launcher.tasks, default_location(store.root if store else None))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from eg_proxies.config.policy import ResourceLimits
 from eg_proxies.kernel.context import Context
 from eg_proxies.kube.diagnosis import STOPPED_BY_NODE, VANISHED, diagnose
-from eg_proxies.kube.pod import Pod
+from eg_proxies.kube.pod import SPOT_NOTICE, Pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.retries import any_error, persistently
 from eg_proxies.launch.failures import over_ceiling
@@ -72,14 +72,21 @@ class CurrentPod:
     def grace_left(self) -> float:
         """How long the kernel of a pod that is being taken away can still be used. It is 0 for any other pod."""
         pod, control = self.pod, self.control
-        if not (pod and control and pod.has_pre_stop and (pod.deleting or control.stopping_since)):
+        if not (pod and control and pod.has_pre_stop and (pod.deleting or control.stopping_since or pod.spot_notice)):
             return 0
         if self.has_died or self._context.demand.asked_to_exit:
             return 0
-        grace = pod.grace if pod.deleting else NODE_SHUTDOWN_GRACE
-        began = pod.deadline - grace if pod.deleting else control.stopping_since or 0
-        whole = max(0, min(grace, MAX_HOLD) - GRACE_MARGIN)
-        return min(whole, max(MIN_GRACE, began + whole - self._context.clock()))
+
+        def left(began: float, grace: float) -> float:
+            whole = max(0, min(grace, MAX_HOLD) - GRACE_MARGIN)
+            return min(whole, max(MIN_GRACE, began + whole - self._context.clock()))
+
+        bounds = [left(pod.spot_notice, SPOT_NOTICE)] if pod.spot_notice else []
+        if pod.deleting:
+            bounds.append(left(pod.deadline - pod.grace, pod.grace))
+        elif control.stopping_since:
+            bounds.append(left(control.stopping_since, NODE_SHUTDOWN_GRACE))
+        return min(bounds)
 
     @property
     def is_usable(self) -> bool:

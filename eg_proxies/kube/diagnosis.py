@@ -40,7 +40,7 @@ def diagnose(pod: Pod, idle_memory: int | None = None) -> Termination | None:
     """
     marked = pod.status.reason in ("Evicted", "Preempting", "Terminated", "Shutdown", "NodeShutdown", "NodeLost")
     exited = pod.main.exit_code is not None
-    if not (marked or exited or pod.deleting or pod.gone or pod.phase in ("Succeeded", "Failed")):
+    if not (marked or exited or pod.deleting or pod.gone or pod.spot_notice or pod.phase in ("Succeeded", "Failed")):
         return None
     if disrupted := _disruption(pod):
         return disrupted
@@ -71,6 +71,11 @@ def _disruption(pod: Pod) -> Termination | None:
     reason, words = pod.disruption.reason if pod.disruption else "", _message(pod)
     if "node shutdown" in words or "shutting down" in words or pod.status.reason in ("Shutdown", "NodeShutdown"):
         return _node_lost(pod, "shut down", "A reclaimed spot node cannot be told apart from any other shutdown.")
+    if pod.spot_notice:
+        doubt = "Karpenter is terminating the node. One that somebody has deleted looks the same."
+        return _evicted(
+            f"from spot node {pod.node}, which the cloud is most likely taking back", Remedy.RUN_AGAIN, doubt
+        )
     if reason == "PreemptionByScheduler" or pod.status.reason == "Preempting":
         message = "Preempted: this kernel's pod gave way to one of higher priority."
         return Termination(Cause.PREEMPTED, message, Remedy.RUN_AGAIN)

@@ -7,6 +7,7 @@ from eg_proxies.manifests.spark import GROUP_VERSION
 _VERSIONS = {
     "networkpolicies": "networking.k8s.io/v1",
     "roles": "rbac.authorization.k8s.io/v1",
+    "nodeclaims": "karpenter.sh/v1",
     "rolebindings": "rbac.authorization.k8s.io/v1",
     "sparkapplications": GROUP_VERSION,
     "selfsubjectaccessreviews": "authorization.k8s.io/v1",

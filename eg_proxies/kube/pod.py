@@ -10,6 +10,8 @@ from eg_proxies.manifests.names import CLAIMED_ANNOTATION
 from eg_proxies.manifests.pod import GPU
 from eg_proxies.model.types import Json
 
+SPOT_NOTICE = 120  # seconds, under Karpenter on AWS
+
 
 @dataclass(frozen=True, slots=True)
 class Reason:
@@ -68,6 +70,7 @@ class Pod:
     needs: tuple[tuple[str, str], ...]  # (plural, name) of what its volumes cannot do without
     mounted_claims: tuple[tuple[str, str], ...]  # (name, path) in the kernel's container
     gone: bool = False
+    spot_notice: float = 0  # when its node had one that no drain will act on. The pod itself does not show that.
 
     @property
     def running(self) -> bool:
@@ -101,7 +104,7 @@ def read_pod(pod: Json) -> Pod:
     beside = [*spec["containers"], *(item for item in inits if item.get("restartPolicy") == "Always")]
     limits = main.get("resources", {}).get("limits", {})
     in_force = _memory(states.get(main["name"], {}), "limits") or _memory(main, "limits")
-    created = _time(meta.get("annotations", {}).get(CLAIMED_ANNOTATION) or meta["creationTimestamp"])
+    created = read_time(meta.get("annotations", {}).get(CLAIMED_ANNOTATION) or meta["creationTimestamp"])
     bindings = [
         item.get("lastTransitionTime") for item in status.get("conditions", ()) if item["type"] == "PodScheduled"
     ]
@@ -112,7 +115,7 @@ def read_pod(pod: Json) -> Pod:
         namespace=meta["namespace"],
         is_kernel=labels.get("component") == "kernel",
         created=created,
-        scheduled=max([created, *map(_time, bindings)]),
+        scheduled=max([created, *map(read_time, bindings)]),
         node=spec.get("nodeName", ""),
         ip=_address(status),
         node_ip=status.get("hostIP", ""),
@@ -121,7 +124,7 @@ def read_pod(pod: Json) -> Pod:
         deleting="deletionTimestamp" in meta,
         forced=meta.get("deletionGracePeriodSeconds") == 0,
         grace=meta.get("deletionGracePeriodSeconds") or 0,
-        deadline=_time(meta.get("deletionTimestamp")),
+        deadline=read_time(meta.get("deletionTimestamp")),
         has_pre_stop="preStop" in main.get("lifecycle", ()),
         has_finalizers=bool(meta.get("finalizers")),
         disruption=conditions.get(("DisruptionTarget", "True")),
@@ -166,8 +169,8 @@ def _container(spec: Json, states: dict[str, Json], *, with_restarts: bool = Fal
         name=spec["name"],
         image=spec.get("image", ""),
         running="running" in state,
-        started=_time(state.get("running", {}).get("startedAt")),
-        finished=_time(ended.get("finishedAt")),
+        started=read_time(state.get("running", {}).get("startedAt")),
+        finished=read_time(ended.get("finishedAt")),
         waiting=_reason(state["waiting"]) if "waiting" in state else None,
         exit_code=ended.get("exitCode"),
         exit_reason=ended.get("reason", ""),
@@ -185,7 +188,7 @@ def _address(status: Json) -> str:
     return str(next((address for address in addresses if ":" not in address), status.get("podIP", "")))
 
 
-def _time(stamp: str | None) -> float:
+def read_time(stamp: str | None) -> float:
     return datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S%z").timestamp() if stamp else 0
 
 

@@ -26,6 +26,7 @@ class PodCache:
         self._pods: dict[str, Pod] = {}
         self._versions_forgotten: set[str] = set()  # by UID
         self._changed = asyncio.Event()
+        self.spot_notice: Callable[[str], float] = lambda _: 0  # by a node's name. The reflector provides it.
 
     def get(self, uid: str) -> Pod | None:
         return self._pods.get(uid)
@@ -39,6 +40,7 @@ class PodCache:
     def observe(self, raw: Json, deleted: bool = False) -> Pod:
         pod = read_pod(raw)
         known = self._pods.get(pod.uid)
+        pod = replace(pod, spot_notice=(known and known.spot_notice) or self._notice_for(pod))
         forgotten = pod.uid in self._versions_forgotten
         self._versions_forgotten.discard(pod.uid)
         if known:
@@ -47,6 +49,11 @@ class PodCache:
                 return known
         # An object deleted at once carries no deletionTimestamp.
         return self._keep(replace(pod, gone=True, deleting=True) if deleted else pod)
+
+    def note_spot_notices(self) -> None:
+        for pod in self.present():
+            if not pod.spot_notice and (began := self._notice_for(pod)):
+                self._keep(replace(pod, spot_notice=began))
 
     def forget_versions(self) -> None:
         """Believe the next report of each pod, even if its version is lower. A pod that is gone stays gone."""
@@ -74,6 +81,10 @@ class PodCache:
         """Wait for a condition of the pods. It returns after `timeout` all the same."""
         with suppress(asyncio.TimeoutError):
             await within(timeout, self.first(condition))
+
+    def _notice_for(self, pod: Pod) -> float:
+        """A kernel that cannot be saved gains nothing by leaving early, and its cell may yet finish."""
+        return self.spot_notice(pod.node) if pod.has_pre_stop else 0
 
     def _keep(self, pod: Pod) -> Pod:
         self._pods.pop(pod.uid, None)

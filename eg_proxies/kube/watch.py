@@ -135,11 +135,15 @@ class Watch:
 
 
 class PodReflector:
-    """Keeps the watches, and passes each pod to the caches of its kernel."""
+    """Keeps the watches, and passes each pod to the caches of its kernel.
 
-    def __init__(self, api: Api, log: logging.Logger) -> None:
+    `spot_notice` says when a node had a spot notice, or gives 0.
+    """
+
+    def __init__(self, api: Api, log: logging.Logger, spot_notice: Callable[[str], float] = lambda _: 0) -> None:
         self._api = api
         self._log = log
+        self._spot_notice = spot_notice
         self._caches: dict[str, list[PodCache]] = {}
         self._watches: dict[str, Watch] = {}
         self._checks: dict[PodCache, asyncio.Future[None]] = {}
@@ -152,6 +156,7 @@ class PodReflector:
         return not any(watch.failing for watch in self._watches.values())
 
     def add(self, cache: PodCache) -> None:
+        cache.spot_notice = self._spot_notice
         self._caches.setdefault(cache.kernel_id, []).append(cache)
         self._watch(CLUSTER if self._cluster_wide else cache.namespace)
 
@@ -163,6 +168,10 @@ class PodReflector:
             check.cancel()
         if not self._cluster_wide and not self._within(cache.namespace) and cache.namespace in self._watches:
             self._watches.pop(cache.namespace).stop()
+
+    def note_spot_notices(self) -> None:
+        for cache in self._within(CLUSTER):
+            cache.note_spot_notices()
 
     def close(self) -> None:
         for watch in self._watches.values():

@@ -25,6 +25,7 @@ from eg_proxies.kube.api import Api
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
+from eg_proxies.kube.spot_notices import SpotNotices
 from eg_proxies.launch.admission import Admission, Priority, Ticket
 from eg_proxies.launch.attempts import PORT_CLASH, PORTS_UNOPENED, Attempts, ReplacePodError
 from eg_proxies.launch.breaker import Breaker
@@ -79,6 +80,7 @@ class Launcher:
     callbacks: Callbacks
     connect: Connect
     cluster_role: str  # what a namespace of ours binds for its kernel
+    spot_notices: SpotNotices
     user_locks: UserLocks = field(default_factory=UserLocks)
     pool: WarmPods = field(default_factory=NoWarmPods)
 
@@ -167,6 +169,7 @@ class Launch:
     async def _steps(self, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
         launcher, plan, kernel_id = self._launcher, self._plan, self._pods.kernel_id
         identity = await self._creation.call(launcher.gateway.identity)
+        plan = replace(plan, hears_spot_notices=await self._creation.call(launcher.spot_notices.are_heard))
         owner = identity.owner_metadata(self._installation, kernel_id, plan.user, plan.kernelspec.name)
         if plan.kind.is_spark and plan.total_memory:
             owner = replace(owner, annotations=owner.annotations | {TOTAL_MEMORY_ANNOTATION: str(plan.total_memory)})

@@ -125,6 +125,7 @@ class Plan:
     env: dict[str, str]  # those that the pod, or the launch script, gets
     volumes: Volumes  # those of the settings
     total_memory: int  # the limits of all its pods, which is known wherever a ceiling applies
+    hears_spot_notices: bool = True  # which only a launch finds out
 
     @property
     def kind(self) -> LaunchKind:
@@ -185,8 +186,15 @@ class Plan:
     def manifests(self, owner: OwnerMetadata) -> list[Json]:
         """What the gateway creates, in order: the pod or the application is last. Raises a Refusal."""
         if self.kind is LaunchKind.POD:
-            template, first_name = self.kernelspec.template, self.placement.first_name
-            return kernel_objects(template, self.env, first_name, self.settings.kernel, owner, self.volumes)
+            return kernel_objects(
+                self.kernelspec.template,
+                self.env,
+                self.placement.first_name,
+                self.settings.kernel,
+                owner,
+                self.volumes,
+                hears_spot_notices=self.hears_spot_notices,
+            )
         if self.kind is LaunchKind.SPARK_APPLICATION:
             return [spark.application(self.env, self.settings.kernel, self.policy, owner)]
         return []

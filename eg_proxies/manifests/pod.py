@@ -13,6 +13,7 @@ from eg_proxies.config.parsing.structures import parse_objects
 from eg_proxies.config.parsing.user_patterns import with_user
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import literal, read
+from eg_proxies.manifests.autoscalers import DO_NOT_DISRUPT, SAFE_TO_EVICT, for_cluster_autoscaler, for_karpenter
 from eg_proxies.manifests.names import CLAIMED_ANNOTATION, LAUNCH_ANNOTATION, POOL_LABEL, slug, user_slug
 from eg_proxies.manifests.strategic_merge import merged
 from eg_proxies.manifests.templates import check_pod, render
@@ -22,13 +23,10 @@ from eg_proxies.model.types import Json
 
 ID_FIELDS = {"KERNEL_UID": "runAsUser", "KERNEL_GID": "runAsGroup"}
 _USERS_GROUP = 100  # owns the home directory in Jupyter's images
-# Each autoscaler has its own way to be told that a pod must not be moved to pack the nodes.
-NOT_SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 GPU = "nvidia.com/gpu"
-DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 
 KERNEL_CONTAINER = "kernel"
-MAX_HOLD = 120  # seconds, if the pod's grace period is longer and no gateway acts
+MAX_HOLD = 120  # seconds for the save of a pod that is taken away, which is the longest notice that a spot node gets
 
 _SOURCE = (files("eg_proxies.in_kernel") / "pre_stop.py").read_text("utf-8")
 # The gateway's own stops are over within the first second, so they do not pay for starting Python.
@@ -56,13 +54,20 @@ def kernel_objects(
     settings: KernelSettings,
     owner: OwnerMetadata,
     volumes: Volumes,
+    *,
+    hears_spot_notices: bool,
 ) -> list[Json]:
     """What to create, in order: the pod is last."""
     objects = render(template, env, first_name) if template else [standard_pod(env, settings)]
     pod = next(item for item in objects if item["kind"] == "Pod")
     signed = OwnerMetadata(owner.labels, owner.annotations | {LAUNCH_ANNOTATION: env["KERNEL_POD_NAME"]})
     others = [item | {"metadata": signed.on(item["metadata"])} for item in objects if item is not pod]
-    return [*others, completed(with_settings(pod, env, settings, volumes), env, settings, owner)]
+    pod = completed(with_settings(pod, env, settings, volumes), env, settings, owner)
+    spec = pod["spec"]
+    protection = for_karpenter(spec, needs_drain=_saves(env, settings) and not hears_spot_notices)
+    protection |= {} if template else for_cluster_autoscaler(spec)
+    pod["metadata"]["annotations"] = protection | pod["metadata"]["annotations"]
+    return [*others, pod]
 
 
 def standard_pod(env: Mapping[str, str], settings: KernelSettings) -> Json:
@@ -81,7 +86,7 @@ def standard_pod(env: Mapping[str, str], settings: KernelSettings) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"annotations": NOT_SAFE_TO_EVICT},
+        "metadata": {},
         "spec": {
             "serviceAccountName": env["KERNEL_SERVICE_ACCOUNT_NAME"],
             "enableServiceLinks": False,
@@ -109,7 +114,6 @@ def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner
     """Our pod or a site's, with its name, labels, variables, limits and placement."""
     pod = copy.deepcopy(pod)
     metadata = OwnerMetadata(settings.labels or {}, settings.annotations or {}).on(pod.get("metadata") or {})
-    metadata["annotations"].setdefault(DO_NOT_DISRUPT, "true")
     metadata.pop("generateName", None)
     pod["metadata"] = owner.on(metadata) | {"name": env["KERNEL_POD_NAME"], "namespace": env["KERNEL_NAMESPACE"]}
 
@@ -121,12 +125,18 @@ def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner
     # The last log lines then show in the pod's status, and no right to read logs is needed.
     container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     container["env"] = env_entries(env) + [entry for entry in container.get("env") or [] if entry["name"] not in env]
-    if settings.save_variables and env.get("KERNEL_LANGUAGE", "").lower() == "python":
+    if _saves(env, settings):
+        if "preStop" not in (container.get("lifecycle") or {}):  # a site's own hook keeps the time that it had
+            spec.setdefault("terminationGracePeriodSeconds", MAX_HOLD)
         add_pre_stop(container)
     resources = container["resources"] = container.get("resources") or {}
     for section, suffix in (("requests", ""), ("limits", "_LIMIT")):
         resources[section] = (resources.get(section) or {}) | _amounts(env, suffix)
     return pod
+
+
+def _saves(env: Mapping[str, str], settings: KernelSettings) -> bool:
+    return settings.save_variables and env.get("KERNEL_LANGUAGE", "").lower() == "python"
 
 
 def placement(settings: KernelSettings, spec: Json) -> Json:
@@ -211,8 +221,8 @@ def as_waiting(pod: Json) -> Json:
 
     Autoscalers may evict it. It keeps a kernel's labels, so that a site's network and admission policies apply.
     """
-    metadata = OwnerMetadata({POOL_LABEL: "waiting"}, dict.fromkeys(NOT_SAFE_TO_EVICT, "true")).on(pod["metadata"])
-    del metadata["annotations"][DO_NOT_DISRUPT]
+    metadata = OwnerMetadata({POOL_LABEL: "waiting"}, {SAFE_TO_EVICT: "true"}).on(pod["metadata"])
+    metadata["annotations"].pop(DO_NOT_DISRUPT, None)
     return pod | {"metadata": metadata}
 
 

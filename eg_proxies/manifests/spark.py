@@ -13,8 +13,9 @@ from eg_proxies.config.parsing.user_patterns import with_user
 from eg_proxies.config.policy import Policy, memory_ceiling_name
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import read
+from eg_proxies.manifests.autoscalers import DO_NOT_DISRUPT, for_cluster_autoscaler
 from eg_proxies.manifests.names import USER_ANNOTATION, user_slug
-from eg_proxies.manifests.pod import DO_NOT_DISRUPT, NOT_SAFE_TO_EVICT, OwnerMetadata, env_entries, placement
+from eg_proxies.manifests.pod import OwnerMetadata, env_entries, placement
 from eg_proxies.manifests.templates import mentions
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
@@ -165,7 +166,7 @@ def application(env: Mapping[str, str], settings: KernelSettings, policy: Policy
             "driver": pod
             | {
                 "serviceAccount": env["KERNEL_SERVICE_ACCOUNT_NAME"],
-                "annotations": NOT_SAFE_TO_EVICT | {DO_NOT_DISRUPT: "true"} | pod["annotations"],
+                "annotations": for_cluster_autoscaler(pod) | {DO_NOT_DISRUPT: "true"} | pod["annotations"],
             },
             "executor": pod
             | {

@@ -11,6 +11,7 @@ from enum import Enum
 from string import Template
 
 from eg_proxies.launch.plan import LaunchKind, Plan, plan_launch
+from eg_proxies.manifests.autoscalers import DO_NOT_DISRUPT
 from eg_proxies.manifests.names import POOL_LABEL, USER_LABEL
 from eg_proxies.manifests.pod import ID_FIELDS, OwnerMetadata
 from eg_proxies.model.errors import ExpectedError, Refusal
@@ -157,7 +158,9 @@ def _parts(pod: Json) -> list[tuple[Miss, str, object]]:
     """All that a claim cannot change. Webhooks act on annotations only as a pod is created, so those count too."""
     spec, (kernel, *sidecars) = pod["spec"], pod["spec"]["containers"]
     ids = [(spec.get("securityContext") or {}).get(field) for field in ID_FIELDS.values()]
-    rest = pod["metadata"] | {"labels": None}, spec | {"containers": [kernel | {"env": None}, *sidecars]}
+    annotations = pod["metadata"]["annotations"] | {DO_NOT_DISRUPT: None}  # which no waiting pod has
+    metadata = pod["metadata"] | {"labels": None, "annotations": annotations}
+    rest = metadata, spec | {"containers": [kernel | {"env": None}, *sidecars]}
     return [
         (Miss.NAMESPACE, "the namespace", pod["metadata"]["namespace"]),
         (Miss.IMAGE, "the image", kernel["image"]),

@@ -63,7 +63,8 @@ class KernelRegistry:
         self._installation = installation_label(operator.gateway.installation, namespace)
         self._sweeper: Sweeper | None = None
         self._closing = False
-        self.reflector = PodReflector(api, log)
+        self.reflector = PodReflector(api, log, launcher.spot_notices.began)
+        launcher.spot_notices.on_notice = self.reflector.note_spot_notices
         self.pools = WarmPools(
             Cluster(log, api, launcher, self.reflector, namespace), planner and partial(self._plan_pool, planner)
         )
@@ -110,6 +111,7 @@ class KernelRegistry:
             on_finished=lambda: self._remove(kernel_id),
         )
         self.reflector.add(kernel.pods)
+        launcher.spot_notices.listen()
         return kernel
 
     def revive(self, options: KernelOptions, settings: Settings, stored: StoredSession, host: Host) -> Kernel:
@@ -140,6 +142,7 @@ class KernelRegistry:
         await asyncio.gather(self._history.flush(2), self.saves.flush(2))
         self._launcher.tasks.cancel()
         self.reflector.close()
+        self._launcher.spot_notices.close()
         self._api.close()
 
     def recorder(self, kernel_id: str, user: str, kernelspec: str) -> Recorder:

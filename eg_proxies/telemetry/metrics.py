@@ -8,7 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from eg_proxies.model.causes import Cause
 from eg_proxies.model.errors import Failure
 
-_SECONDS = (0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 30, 60, 120, 300)
+# A quantile is never above the last bound, and a wake may wait a long time for a new node.
+_SECONDS = (0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600, 900, 1200, 1800, 3600)
 
 
 class Metrics:

@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from eglab import kube, manual, node
+from eglab import karpenter, kube, manual, node
 from eglab.scenes import await_state, history, never_two_pods, row
 from eglab.second_node import NAME, SELECTOR, TOLERATION
 from eglab.waiting import until
@@ -146,6 +146,42 @@ def test_a_drain_moves_a_kernel_to_the_other_node(second_node, make_gateway):
     finally:
         subprocess.run(["kubectl", "uncordon", node.NAME], check=True, capture_output=True)
     assert (cell.text, cell.errors, "state_kept" in cell.notices, node_of(kernel)) == ("42", [], True, NAME)
+
+
+def test_a_spot_notice_under_karpenter_saves_and_a_drifted_node_waits(second_node, make_gateway, pool):
+    stock, watching = make_gateway(), make_gateway()
+    watching.account.grant_optional_role()
+
+    def opened(gateway, code):
+        notebook = gateway.notebook(kernel := gateway.start_kernel(pooled(gateway, pool)))
+        notebook.wait_for("stream", cell := notebook.execute(f"import time; x = 42; print(flush=True); {code}"))
+        return kernel, notebook, cell
+
+    second_node.join({POOL: pool} | karpenter.SPOT)
+    kernels = {gateway: opened(gateway, "data = bytes(10**8); time.sleep(600)") for gateway in (stock, watching)}
+    protected = [
+        "karpenter.sh/do-not-disrupt" in kube.pod(each[0])["metadata"]["annotations"] for each in kernels.values()
+    ]
+    assert protected == [False, True]
+    with node.labelled(POOL, pool):
+        with karpenter.terminating(second_node):
+            until(lambda: not second_node.pods(), 110, "the kernels to leave within the notice")
+        for gateway, (kernel, notebook, running) in kernels.items():
+            cell = notebook.run("x, len(data)")
+            assert (cell.text, "state_kept" in cell.notices, node_of(kernel)) == ("(42, 100000000)", True, node.NAME)
+            assert "interrupting" in notebook.result(running).notices
+            assert history(gateway, kernel) == [("end", "evicted")]
+
+    second_node.join({POOL: pool} | karpenter.SPOT)
+    kernel, notebook, _ = opened(watching, "pass")
+    audit = watching.audit()
+    with karpenter.terminating(second_node, "Drifted"):
+        until(
+            lambda: any("nodeclaims" in call["requestURI"] for call in audit.calls()), what="the NodeClaim to be read"
+        )
+        cell = notebook.run("time.sleep(2); x")
+        assert (cell.text, cell.notices, node_of(kernel)) == ("42", [], NAME)
+        assert watching.delete(kernel).status == 204
 
 
 def network():

@@ -21,7 +21,7 @@ def test_anyuid(gateway, namespace):
         assert "seccomp may not be set" in gateway.launch(KERNEL_NAMESPACE=namespace).json["message"]
         kernel = gateway.start_kernel(gateway.spec("anyuid", seccomp_profile=False), KERNEL_NAMESPACE=namespace)
     assert gateway.notebook(kernel).run(WHO).text == "1000 True jovyan True"
-    assert kube.pod(kernel)["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true"
+    assert "seccompProfile" not in kube.pod(kernel)["spec"]["securityContext"]
 
 
 def test_restricted_v2(make_gateway, namespace):

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 
 from eg_proxies.kube.api import ApiError
 from eg_proxies.kube.paths import path
+from eg_proxies.manifests.autoscalers import CAPACITY_TYPE, DO_NOT_DISRUPT
 from eg_proxies.manifests.names import POOL_LABEL
 from eg_proxies.messaging.connection import KERNEL_PORTS
 
@@ -44,7 +45,7 @@ class FakeCluster:
         self.objects = {}
         self.pods = {}  # by name
         self.live = {}  # lists of pods, by kernel id
-        self.events = []  # of pods: (version, type, object)
+        self.events = []  # of pods and nodes: (version, type, object)
         self.changed = asyncio.Event()
         self.callbacks = {}  # functions, by response address
         self.deletions = []  # of everything that a gateway deleted
@@ -55,7 +56,8 @@ class FakeCluster:
         self.rejections = 0  # how many of the next pods their kubelet rejects
         self.is_quick = False  # no slow pulls, and no port clashes
         self.quick_start = 1  # seconds, if `is_quick`
-        self.may_resize = self.may_patch = True
+        self.may_resize = self.may_patch = self.may_watch_nodes = True
+        self.node = "node"  # where new pods go
         self.most_pods = None  # a quota, which counts every kernel's pod and every waiting one
         self.most_live = 0
         self._version = 0
@@ -66,8 +68,8 @@ class FakeCluster:
         if self.forbids_configmaps and "/configmaps" in where:
             raise ApiError(403, "configmaps is forbidden")
         if where == path("selfsubjectaccessreviews"):
-            is_for_lock = body["spec"]["resourceAttributes"]["resource"] == "configmaps"
-            return {"status": {"allowed": not self.forbids_configmaps if is_for_lock else self.may_patch}}
+            rights = {"configmaps": not self.forbids_configmaps, "nodes": self.may_watch_nodes, "pods": self.may_patch}
+            return {"status": {"allowed": rights[body["spec"]["resourceAttributes"]["resource"]]}}
         if method == "POST":
             return self._create(where, body)
         if method == "PATCH" and where.endswith("/resize"):
@@ -102,7 +104,7 @@ class FakeCluster:
         return item
 
     def _announce(self, kind, item):
-        if item["kind"] == "Pod" and "kernel_id" in item["metadata"].get("labels", {}):
+        if item["kind"] == "Node" or (item["kind"] == "Pod" and "kernel_id" in item["metadata"].get("labels", {})):
             self.events.append((self._version, kind, item))
             self.changed.set()
             self.changed = asyncio.Event()
@@ -168,7 +170,7 @@ class FakeCluster:
             later(self.full_until - now(), self._schedule, pod, delay)
             return
         item = self.objects[pod.where]
-        self.put(pod.where, item | {"spec": item["spec"] | {"nodeName": "node"}})
+        self.put(pod.where, item | {"spec": item["spec"] | {"nodeName": self.node}})
         if self.rejections:
             self.rejections -= 1
             self._end(pod, reason="OutOfmemory", message="Pod was rejected: Node didn't have enough resource: memory")
@@ -232,7 +234,37 @@ class FakeCluster:
             pod.struck = True
             condition = {"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}
             self._set_status(pod, conditions=[condition])
-            self._delete(pod.where, 30)
+            self._delete(pod.where, self.objects[pod.where]["spec"].get("terminationGracePeriodSeconds", 30))
+
+    def terminate_node(self, capacity="spot", *, notice=120, age=3600, expire_after="720h0m0s", reason=None):
+        """Karpenter drains the node of all new pods, but for those that ask not to be disrupted.
+
+        The cloud takes the node after the `notice`, if there is one. Later pods get a node of another name.
+        """
+        name, self.node = self.node, f"node-{self._version}"
+        conditions = [{"type": "DisruptionReason", "status": "True", "reason": reason}] if reason else []
+        claim = {"kind": "NodeClaim", "metadata": {"creationTimestamp": _stamp(now() - age)}}
+        claim |= {"spec": {"expireAfter": expire_after}, "status": {"conditions": conditions}}
+        self.put(path("nodeclaims", name=f"of-{name}"), claim)
+        labels = {CAPACITY_TYPE: capacity, "node.kubernetes.io/exclude-from-external-load-balancers": "karpenter"}
+        owners = [{"kind": "NodeClaim", "name": f"of-{name}"}]
+        metadata = {"name": name, "labels": labels, "ownerReferences": owners, "deletionTimestamp": _stamp()}
+        self.put(path("nodes", name=name), {"kind": "Node", "metadata": metadata})
+        present = [(pod, self.objects[pod.where]) for pod in self.pods.values() if pod.where in self.objects]
+        on_node = [(pod, item) for pod, item in present if item["spec"].get("nodeName") == name]
+        for pod, item in on_node:
+            pod.struck |= bool(notice)
+            if item["metadata"]["annotations"].get(DO_NOT_DISRUPT) != "true":
+                self.evict(pod)
+
+        def take():
+            for pod, _ in on_node:
+                self.give_up(pod)
+            for where in {path("nodeclaims", name=f"of-{name}"), path("nodes", name=name)} & self.objects.keys():
+                self.remove(where)
+
+        if notice:
+            later(notice, take)
 
     def cut_off(self, pod, seconds):
         """Its node answers nobody for that long."""

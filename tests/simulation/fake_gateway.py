@@ -11,7 +11,8 @@ from functools import partial
 from eg_proxies.kernel.context import KernelOptions
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.gateways import ThisGateway
-from eg_proxies.kube.paths import path
+from eg_proxies.kube.paths import path, plural
+from eg_proxies.kube.spot_notices import SpotNotices
 from eg_proxies.launch.admission import Admission
 from eg_proxies.launch.breaker import Breaker
 from eg_proxies.launch.launcher import Launcher
@@ -23,6 +24,7 @@ from eg_proxies.saves.stores import SaveStores
 from eg_proxies.sessions.record import KernelRecord, StoreError, read_session, write_session
 from eg_proxies.telemetry.metrics import Metrics
 
+from ..unit.fake_api import is_selected
 from .fake_kernel import FakeTransport
 from .fake_saves import SaveStore
 from .virtual_time import later, now
@@ -99,7 +101,8 @@ class Network(Api):
                 raise ApiError(0, "the watch broke")
             for _, kind, item in events[position:]:
                 position += 1
-                yield {"type": kind, "object": item}
+                if where == path(plural(item["kind"])) and is_selected(item, query["labelSelector"]):
+                    yield {"type": kind, "object": item}
 
 
 def _settle(future, result):
@@ -229,8 +232,9 @@ class FakeGateway:
         self.network, self.store, self.tasks = Network(self), Store(self) if persists else None, MortalTasks(self.log)
         self.metrics, self.admission, breaker = Metrics(), Admission(), Breaker(now, lambda: None)
         identity = ThisGateway(self.network, lambda: slot, (NAMESPACE, slot), persists)
+        self.spot_notices = notices = SpotNotices(self.network, self.log, now, self.tasks)
         launcher = Launcher(
-            now, self.tasks, self.metrics, identity, self.admission, breaker, self, self._connect, "role"
+            now, self.tasks, self.metrics, identity, self.admission, breaker, self, self._connect, "role", notices
         )
         self.save_store = SaveStore(self)
         saves = SaveStores(self.log, self.tasks, "/saves", lambda _: self.save_store)
@@ -290,6 +294,7 @@ class FakeGateway:
         self.network.close()
         self.tasks.cancel()
         self.registry.reflector.close()
+        self.spot_notices.close()
         self.world.cluster.remove(path("pods", NAMESPACE, self.slot))
 
     @contextmanager

@@ -36,9 +36,9 @@ async def test_a_kernel_keeps_its_pod_while_the_store_fails_and_sleeps_afterward
 @scenario()
 async def test_a_drain_waits_for_a_slow_save_only_within_the_grace_period(world):
     kernel, notebook, pod = await opened(world, **SAVING)
-    pod.kernel.transfer_time = 100
+    pod.kernel.transfer_time = 200
     world.cluster.evict(pod)
-    await sleep(40)
+    await sleep(130)
     cell = notebook.run()
     await sleep(10)
     assert (cell.replies, pod.live, world.saves) == (["error"], False, {})

@@ -291,6 +291,7 @@ class World:
         count = len(self.gateways)  # each has a meter, and a sweep and a watch which wait on an event each
         pools = Counter(dict.fromkeys(["WarmPool._keep_full", "Event.wait"], tasks["WarmPool._keep_full"]))
         own = ["KernelRegistry._keep_metering", "Sweeper.run", "Watch._run", "Event.wait", "Event.wait"]
+        own += ["Watch._run", "Event.wait"]  # on the nodes
         own += ["poll_sessions"] if self._persists and self.has_replicas else []
         return left + list(tasks - Counter(own * count) - pools)
 
@@ -307,7 +308,8 @@ class World:
             oldest = kernel.settings.kernel.max_age
             self.expect(not oldest or now() - kernel.record.since < oldest + NOTICING, f"{pod.name} outlived max_age")
         elif state in (State.SUSPENDED, State.ENDED):
-            self.expect(not pod.live, f"{pod.name} is live, and its kernel shown as {state.value}")
+            is_its_own = not pod.is_waiting  # a claim that was called off leaves the pod to its pool, which deletes it
+            self.expect(not (pod.live and is_its_own), f"{pod.name} is live, and its kernel shown as {state.value}")
         else:
             self.expect(state in (State.FAILED, State.STOPPING), f"nothing is being done for a {state.value} kernel")
 

@@ -52,7 +52,6 @@ def test_each_of_the_stock_templates_variables_is_honoured(name, typed, path, va
 def test_the_stock_templates_constants_are_kept():
     pod = manifest()
     assert pod["metadata"]["labels"].items() >= {"app": "enterprise-gateway", "component": "kernel"}.items()
-    assert pod["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
     assert (pod["spec"]["restartPolicy"], pod["spec"]["securityContext"]["fsGroup"]) == ("Never", 100)
 
 
@@ -123,6 +122,7 @@ def test_a_sites_pod_keeps_what_is_its_own_and_takes_the_policy():
         "tolerations": [{"key": "a"}, {"key": "b"}],
         "priorityClassName": "high",
         "schedulerName": "packer",
+        "terminationGracePeriodSeconds": 120,
     }
     assert container["resources"]["limits"] == {"memory": "2Gi", "ephemeral-storage": "1Gi"}
     assert [entry["value"] for entry in container["env"] if entry["name"] == "KERNEL_ID"] == ["k1"]

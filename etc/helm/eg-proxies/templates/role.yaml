@@ -10,6 +10,13 @@ rules:
   - apiGroups: [""]
     resources: [pods/resize]
     verbs: [patch]
+  # To save a kernel when Karpenter gives up its spot node, and to tell that from a node's planned replacement.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [karpenter.sh]
+    resources: [nodeclaims]
+    verbs: [get]
   # To give a pod from the warm pool the labels of the kernel that claims it.
   - apiGroups: [""]
     resources: [pods]
