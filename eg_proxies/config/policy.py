@@ -32,6 +32,7 @@ class ResourceLimits:
     ceiling: int | None = None
     ceiling_is_per_user: bool = False  # max_memory_per_user is lower than any ceiling for one kernel
     is_fixed: bool = False  # client_may_choose leaves it out, or Spark's options decide it
+    at_start: tuple[int | None, int | None] | None = None  # the request and the limit, if they have changed since
 
 
 @dataclass(frozen=True)
@@ -107,12 +108,17 @@ def adjusted(policy: Policy, adjustments: Adjustments, settings: Settings, gatew
 
 
 def with_limit(memory: ResourceLimits, limit: int, settings: Settings) -> ResourceLimits:
-    """Under today's ceiling. A request that reserved the whole of the old limit reserves the whole of the new."""
+    """Under today's ceiling. All that it adds to the limit of the kernel's start is added to the request too.
+
+    A node weighs only requests, and would grant any limit. A request that reserved the whole of the limit still does.
+    """
     ceiling = _ceiling(_MEMORY, settings)
     limit = min(limit, ceiling.amount if ceiling else limit)
-    request = memory.request and (limit if memory.request == memory.limit else min(memory.request, limit))
+    at_start = request, usual = memory.at_start or (memory.request, memory.limit)
+    if request:
+        request = limit if request == usual else min(request + max(0, limit - (usual or limit)), limit)
     per_user = ceiling is not None and ceiling.name == "max_memory_per_user"
-    return ResourceLimits(request, limit, ceiling.amount if ceiling else None, per_user, memory.is_fixed)
+    return ResourceLimits(request, limit, ceiling.amount if ceiling else None, per_user, memory.is_fixed, at_start)
 
 
 def idle_ceiling(settings: KernelSettings, gateway_timeout: float) -> float:

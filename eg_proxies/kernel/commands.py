@@ -113,12 +113,15 @@ class Commands:
             return words.limit_at_wake(limit)
         if limit == memory.limit:
             self.resizer.keep_for_later_pods(limit)
-            return words.limit_in_place(limit)
+            return words.limit_in_place(limit, self.current.memory_request)
         try:
             await self.resizer.set_limit(limit)
         except NotInPlace as why:
+            if memory.limit and limit < memory.limit:  # which is not worth the sockets and threads that a move ends
+                self.resizer.keep_for_later_pods(limit)
+                return words.lower_limit_waits(limit, str(why), saves=self.saver.is_on)
             return await self._move(limit, str(why))
-        return words.limit_in_place(limit)
+        return words.limit_in_place(limit, self.current.memory_request)
 
     async def _check_fits(self, limit: int) -> None:
         if self.record.state is not State.RUNNING:
@@ -150,7 +153,7 @@ class Commands:
             is_saved = bool(self.record.save) and not context.events.holds(Restart)
             return words.move_failed(limit, str(error), is_saved=is_saved)
         context.router.tell_command_news(Outlook.RESTARTED, is_shown=True)
-        return words.limit_by_move(limit, self.record.variables, self.record.kept_home)
+        return words.limit_by_move(limit, self.current.memory_request, self.record.variables, self.record.kept_home)
 
     # The other commands
 

@@ -64,6 +64,10 @@ class CurrentPod:
         return replace(memory, limit=pod.memory_limit) if pod and pod.memory_limit else memory
 
     @property
+    def memory_request(self) -> int | None:
+        return pod.memory_request if (pod := self.pod) else None
+
+    @property
     def has_died(self) -> bool:
         pod = self.pod
         return pod is not None and (pod.gone or pod.main.exit_code is not None)

@@ -87,7 +87,7 @@ class Resizer:
         try:
             check_memory(limit, memory, context.settings.checked())
             await self.set_limit(limit)
-            answer = command_notices.limit_for_running_cell(limit)
+            answer = command_notices.limit_for_running_cell(limit, self.current.memory_request)
         except NotInPlace as why:
             self.keep_for_later_pods(limit)
             answer = command_notices.limit_after_running_cell(limit, str(why))

@@ -63,7 +63,7 @@ class Pod:
     memory_limit: int | None  # the one in force, which follows a resize only once the kubelet has applied that
     memory_claimed: int  # the higher of that and the one in its spec
     memory_request: int | None
-    resize_lacks_room: bool
+    resize_refusal: Reason | None  # why its node has not applied the limit in its spec
     cpu_request: int
     cpu_limit: int | None
     gpus: int
@@ -136,10 +136,7 @@ def read_pod(pod: Json) -> Pod:
         memory_limit=in_force or None,
         memory_claimed=max(in_force, _memory(main, "limits")),
         memory_request=_memory(main, "requests") or None,
-        resize_lacks_room=any(
-            item["type"] == "PodResizePending" and item.get("observedGeneration") in (None, meta.get("generation"))
-            for item in status.get("conditions", ())
-        ),
+        resize_refusal=_resize_refusal(status, meta.get("generation")),
         cpu_request=int(parse_quantity(main.get("resources", {}).get("requests", {}).get("cpu", "0")) * 1000),
         cpu_limit=int(parse_quantity(limits.get("cpu", "0")) * 1000) or None,
         gpus=int(parse_quantity(limits.get(GPU, "0"))),
@@ -151,6 +148,15 @@ def read_pod(pod: Json) -> Pod:
             if "persistentVolumeClaim" in volume and mount["name"] == volume["name"]
         ),
     )
+
+
+def _resize_refusal(status: Json, generation: int | None) -> Reason | None:
+    """A resize that the node has accepted can still fail, as when the file cache keeps the usage above a new limit."""
+    for item in status.get("conditions", ()):
+        has_failed = item["type"] == "PodResizeInProgress" and item.get("reason") == "Error"
+        if (has_failed or item["type"] == "PodResizePending") and item.get("observedGeneration") in (None, generation):
+            return _reason(item)
+    return None
 
 
 def _kernel_container(containers: list[Json]) -> Json:

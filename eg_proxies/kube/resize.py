@@ -45,12 +45,14 @@ async def applied(pods: PodCache, before: Pod, limit: int) -> None:
 
     def is_decided() -> bool:
         pod = now()
-        return pod.memory_limit == limit or pod.resize_lacks_room or pod.stopped or pod.deleting
+        return pod.memory_limit == limit or bool(pod.resize_refusal) or pod.stopped or pod.deleting
 
     try:
         await pods.until(is_decided, KUBELET_WAIT)
         if now().memory_limit != limit:
-            raise NotInPlace("its node has no room" if now().resize_lacks_room else "its node did not resize the pod")
+            why = now().resize_refusal
+            words = why and " ".join((why.message or why.reason).split())[:300].rstrip(".")
+            raise NotInPlace(f"its node refused it ({words})" if words else "its node did not resize the pod")
     except NotInPlace:
         if before.memory_limit:
             with suppress(NotInPlace, Refusal):

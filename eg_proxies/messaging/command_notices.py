@@ -65,12 +65,27 @@ def restored(results: list[Variables]) -> Notice:
 # %kernel memory
 
 
-def limit_in_place(limit: int) -> Notice:
-    return Notice(Code.LIMIT_SET, f"The memory limit is now {memory_text(limit)}. Nothing was lost.")
+def _granted(limit: int, request: int | None) -> str:
+    """A node sets aside only the request. The rest of the limit can be had while other pods leave it free."""
+    is_partial = request and request < limit
+    return memory_text(limit) + (f", of which its node has reserved {memory_text(request or 0)}" if is_partial else "")
 
 
-def limit_for_running_cell(limit: int) -> Notice:
-    return Notice(Code.LIMIT_SET, f"The running cell now has a memory limit of {memory_text(limit)}.")
+def limit_in_place(limit: int, request: int | None) -> Notice:
+    return Notice(Code.LIMIT_SET, f"This kernel's memory limit is now {_granted(limit, request)}. Nothing was lost.")
+
+
+def limit_for_running_cell(limit: int, request: int | None) -> Notice:
+    return Notice(Code.LIMIT_SET, f"The running cell now has a memory limit of {_granted(limit, request)}.")
+
+
+def lower_limit_waits(limit: int, why_not_in_place: str, *, saves: bool) -> Notice:
+    sooner = "run `%kernel sleep`" if saves else "restart the kernel, which empties it"
+    return Notice(
+        Code.LIMIT_WAITS,
+        f"The lower limit of {memory_text(limit)} waits for this kernel's next pod, because {why_not_in_place}. "
+        f"Nothing was lost. To give the memory back now, {sooner}.",
+    )
 
 
 def limit_after_running_cell(limit: int, why_not_in_place: str) -> Notice:
@@ -90,8 +105,8 @@ def moving(limit: int) -> Termination:
     return Termination(Cause.RESIZED, f"This kernel gave up its pod for `%kernel memory {memory_text(limit)}`.")
 
 
-def limit_by_move(limit: int, variables: Variables | None, home: str) -> Notice:
-    what = f"This kernel was moved to a new pod, with a memory limit of {memory_text(limit)}."
+def limit_by_move(limit: int, request: int | None, variables: Variables | None, home: str) -> Notice:
+    what = f"This kernel was moved to a new pod, with a memory limit of {_granted(limit, request)}."
     if variables is None or variables.failure:
         return Notice(Code.STATE_LOST, f"{what} {fate(variables, home)}", REFUSED, needs_operator(variables))
     return Notice(Code.LIMIT_SET, f"{what} {fate(variables, home)}")

@@ -95,6 +95,9 @@ def test_with_the_optional_role_the_limit_changes_in_place_even_under_a_running_
     assert (cell.notices[-2:], cell.text.split()[-1]) == (["limit_set", "idle_timeout_set"], str(700 * MIB))
     assert notebook.run("big = b'x' * 400 * 2**20; next(rows)").text == "7"
     assert (name_of(kube.pod(kernel)), limit_of(kernel), row(resizing, kernel)["limit"]) == (pod, 700, 700 * MIB)
+    assert (
+        kube.pod(kernel)["spec"]["containers"][0]["resources"]["requests"]["memory"] == "656Mi" and "656Mi" in cell.text
+    )
     assert "300Mi" in refusal(notebook, "%kernel memory 300Mi")
     notebook.run("del big")
     assert ("200Mi" in answer(notebook, "%kernel memory 200Mi", "limit_set"), limit_of(kernel)) == (True, 200)
@@ -127,9 +130,8 @@ def test_if_they_cannot_be_saved_the_limit_waits_for_the_next_restart(gateway):
 
 
 def test_where_no_node_has_room_the_kernel_keeps_its_variables_and_its_earlier_limit(resizing):
-    """Its request follows its limit, since the two are equal."""
     user = {"KERNEL_USERNAME": uuid.uuid4().hex}  # or the pending pod would use up another test's max_memory_per_user
-    kernel, notebook = opened(resizing, env=user, memory_request="300Mi", max_memory_limit="1Pi", wake_timeout=8)
+    kernel, notebook = opened(resizing, env=user, max_memory_limit="1Pi", wake_timeout=8)
     assert "Insufficient memory" in refusal(notebook, "%kernel memory 100Ti", "start_failed")
     assert (notebook.run("x").text, limit_of(kernel)) == ("1", 300)
 

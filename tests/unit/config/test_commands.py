@@ -150,12 +150,21 @@ def test_a_refused_timeout_names_the_setting_that_the_operator_wrote(settings, n
 
 @pytest.mark.parametrize(
     ("request_", "asked", "amounts"),
-    [("256Mi", 3 * GIB, (256 * MIB, 3 * GIB)), ("2Gi", 3 * GIB, (3 * GIB,) * 2), ("1Gi", 512 * MIB, (512 * MIB,) * 2)],
+    [
+        ("256Mi", 3 * GIB, (1280 * MIB, 3 * GIB)),
+        ("256Mi", GIB, (256 * MIB, GIB)),
+        ("2Gi", GIB, (GIB, GIB)),
+        ("2Gi", 3 * GIB, (3 * GIB,) * 2),
+        ("1Gi", 512 * MIB, (512 * MIB,) * 2),
+    ],
 )
-def test_the_request_follows_a_limit_that_it_equalled_or_would_exceed(request_, asked, amounts):
+def test_what_is_added_to_a_limit_is_reserved_whatever_limits_came_between(request_, asked, amounts):
     spec = {"memory_request": request_, "memory_limit": "2Gi"}
-    memory = adjusted(policy(spec), Adjustments(asked), resolve(spec, {}, {}), 0).memory
-    assert (memory.request, memory.limit) == amounts
+    now = policy(spec)
+    for between in (None, 8 * GIB, 128 * MIB):
+        for limit in (between, asked):
+            now = adjusted(now, Adjustments(limit), resolve(spec, {}, {}), 0)
+        assert (now.memory.request, now.memory.limit) == amounts
 
 
 def test_ceilings_that_were_lowered_since_cut_a_users_choices_down():

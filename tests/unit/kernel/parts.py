@@ -64,6 +64,7 @@ class Cluster(FakeApi):
     """Its kubelet does at once what is asked, and its watch reports that at once."""
 
     resizes = True
+    resize_condition = None  # with which its kubelet refuses
 
     def change(self, name, state=None, metadata=(), **status):
         pod = self.objects[where := path("pods", "team", name)]
@@ -75,6 +76,10 @@ class Cluster(FakeApi):
         if not self.resizes:
             raise ApiError(403, "forbidden")
         pod = self.objects[where := where.removesuffix("/resize")]
+        if self.resize_condition:
+            status = pod["status"]["containerStatuses"][0]
+            status.setdefault("resources", pod["spec"]["containers"][0]["resources"])
+            pod["status"]["conditions"] = [self.resize_condition | {"status": "True"}]
         pod["spec"]["containers"][0]["resources"] = changes["spec"]["containers"][0]["resources"]
         return self.put(where, pod)
 

@@ -68,6 +68,13 @@ async def test_a_limit_that_would_end_the_kernel_is_refused():
     ]
 
 
+async def test_a_lower_limit_that_cannot_be_set_in_place_waits_and_moves_nothing():
+    parts = await running()
+    parts.cluster.resizes, parts.sockets.used = False, 100 * MIB
+    assert await run(parts, "memory 512Mi") == ("ok", [Code.LIMIT_WAITS])
+    assert (len(parts.launches), parts.record.adjustments.memory_limit) == (1, 512 * MIB)
+
+
 @pytest.mark.parametrize(
     ("variables", "outcome", "limit"),
     [(WHOLE, ("ok", [Code.LIMIT_SET]), 2 * GIB), (NO_ROOM, ("error", [Code.LIMIT_WAITS]), GIB)],

@@ -1,6 +1,6 @@
 import pytest
 
-from eg_proxies.kube.resize import NotInPlace
+from eg_proxies.kube.resize import KUBELET_WAIT, NotInPlace
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.notice import Code
 
@@ -64,3 +64,21 @@ async def test_only_a_higher_limit_overtakes_a_running_cell(words, resizes, afte
     cell = page.send(code=f"%kernel {words}")
     await parts.resizer.raise_for_running_cell(parts.router.take_early_command())
     assert (limits(parts), await page.codes(cell), await page.outcomes(cell)) == (after, codes, [None])
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason", "is_final"),
+    [
+        ("PodResizePending", "Deferred", True),
+        ("PodResizePending", "Infeasible", True),
+        ("PodResizeInProgress", "Error", True),
+        ("PodResizeInProgress", "", False),
+    ],
+)
+async def test_a_nodes_refusal_is_quoted_at_once_and_the_request_is_withdrawn(kind, reason, is_final):
+    parts = await running()
+    parts.cluster.resize_condition, began = {"type": kind, "reason": reason, "message": "swap is on"}, parts.clock()
+    with pytest.raises(NotInPlace) as refusal:
+        await parts.resizer.set_limit(2 * GIB)
+    assert ("swap is on" in str(refusal.value), parts.clock() - began < KUBELET_WAIT) == (is_final, is_final)
+    assert (limits(parts), parts.current.pod.memory_claimed) == ((GIB, None), GIB)
