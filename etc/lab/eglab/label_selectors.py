@@ -1,10 +1,16 @@
-"""Reads a network policy's selectors, since the lab's network stores such policies and does not enforce them."""
+"""Kubernetes' label selectors, for objects in plain JSON."""
 
 from .kube import Json
 
 
 def selects(selector: Json, item: Json) -> bool:
-    """It knows `matchLabels` and the operator `DoesNotExist`, which are all that the shipped policies use."""
-    labels = item["metadata"]["labels"]
-    absent = [each["key"] for each in selector.get("matchExpressions", []) if each["operator"] == "DoesNotExist"]
-    return bool(selector["matchLabels"].items() <= labels.items() and labels.keys().isdisjoint(absent))
+    labels = item["metadata"].get("labels", {})
+
+    def holds(term: Json) -> bool:
+        is_there, is_listed = term["key"] in labels, labels.get(term["key"]) in term.get("values", [])
+        return {"Exists": is_there, "DoesNotExist": not is_there, "In": is_listed, "NotIn": not is_listed}[
+            term["operator"]
+        ]
+
+    has_labels = selector.get("matchLabels", {}).items() <= labels.items()
+    return has_labels and all(map(holds, selector.get("matchExpressions", [])))
