@@ -8,6 +8,7 @@ import time
 import pytest
 from eglab import kube, node
 from eglab.kernelspecs import MANAGED
+from eglab.reach import CONFINED, tries_its_token
 from eglab.scenes import row
 from eglab.waiting import until
 
@@ -27,7 +28,9 @@ def driver_and_executors(kernel):
 
 
 @pytest.mark.timeout(3 * SLOW)
-def test_a_restart_waits_for_every_pod_and_the_ceiling_covers_them(gateway, tmp_path):
+def test_a_restart_waits_for_every_pod_and_the_ceiling_covers_them(make_gateway, namespace, tmp_path):
+    gateway = make_gateway()
+    gateway.account.grant_optional_role()  # so that the executor must pass a network policy
     spec = gateway.spark_spec("spark", MANAGED, memory_limit="1Gi", max_memory_limit="2Gi")
     file, pids = gateway.kernels_dir / spec / "kernel.json", tmp_path / "pids"
     pids.touch()
@@ -44,6 +47,8 @@ def test_a_restart_waits_for_every_pod_and_the_ceiling_covers_them(gateway, tmp_
     ran_on = notebook.run(WHERE_TASKS_RUN, SLOW).text
     driver, executor = driver_and_executors(kernel)
     assert ran_on.endswith("-exec-1")
+    assert kube.items("networkpolicies", driver["metadata"]["namespace"])
+    assert tries_its_token(notebook, namespace) == CONFINED
     assert driver["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true"
     seen = notebook.run("import os; print(sc.getConf().get('spark.team'), os.environ['KERNEL_TAG'])")
     assert seen.text == "stats $(HOME) a: b"
