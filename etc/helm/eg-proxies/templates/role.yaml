@@ -6,6 +6,10 @@ kind: ClusterRole
 metadata:
   name: eg-proxies-optional-in-{{ .Release.Namespace }}
 rules:
+  # To turn Pod Security on in a user's namespace, when Spark first runs there.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [patch]
   # To change a running kernel's memory limit in place, for `%kernel memory` and `memory_growth`.
   - apiGroups: [""]
     resources: [pods/resize]
