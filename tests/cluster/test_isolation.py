@@ -38,7 +38,8 @@ def test_plain_kernels_have_no_token_and_only_the_gateway_connects_to_them(make_
 
     def reached(kernel, caller):
         pod = kube.pod(kernel)
-        assert len(ports := listening_ports(pod)) >= 6
+        ports = listening_ports(pod)
+        assert len(ports) >= 6
         return open_ports(gateway.notebook(caller), pod, ports)
 
     until(lambda: not any(map(reached, (r_kernel, r_kernel, stock), (script, neighbour, script))), what="the policies")
@@ -47,7 +48,8 @@ def test_plain_kernels_have_no_token_and_only_the_gateway_connects_to_them(make_
     assert gateway.interrupt(r_kernel).status == 204
 
     # The stock kernel was named after another's namespace, and neither uses nor deletes that.
-    assert (own := namespace_of(stock)) == f"{namespace}-{stock}"
+    own = namespace_of(stock)
+    assert own == f"{namespace}-{stock}"
     assert gateway.restart(stock).status == 200
     until(lambda: [pod["metadata"]["namespace"] for pod in kube.pods(stock)] == [own])
     assert gateway.delete(stock).status == 204

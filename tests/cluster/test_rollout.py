@@ -133,7 +133,8 @@ def test_running_sleeping_and_dead_kernels_and_the_history_come_through(released
         kernels = side_by_side(partial(holding_x, gateway, KERNEL_MEMORY_LIMIT="300Mi"), fall_asleep, die)
         running, asleep, dead = kernels
         written, pod = records(gateway), kube.pod(running)
-        assert kube.items("rolebindings", own := place_of(pod)[1])
+        own = place_of(pod)[1]
+        assert kube.items("rolebindings", own)
         gateway.account.grant_optional_role()
         upgrade(gateway)
         until(lambda: not kube.items("rolebindings", own), what="the kept pod's token to lose its rights")
