@@ -1,4 +1,4 @@
-"""`eg-proxies adopt`: switch a kernelspec to our class, and change nothing else."""
+"""`eg-proxies adopt`: switch a kernelspec to our class, and change nothing else in it."""
 
 import difflib
 import json
@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from eg_proxies.cli import kernel_json
+from eg_proxies.cli.start_up import load_at_start_up
 from eg_proxies.cli.terminal import ConfigFile, say
 from eg_proxies.config.precedence import KUBERNETES, SPARK_OPERATOR
 from eg_proxies.config.variables import LAUNCH_SCRIPTS
@@ -41,6 +42,7 @@ def adopt(
     """Switch a Kubernetes kernelspec to the managed class.
 
     It prints the difference, and writes nothing that the gateway would refuse.
+    It also has the gateway load eg-proxies at start-up, so that every request is guarded.
     """
     folder = kernel_json.folder_of(folder)
     file, document = folder / kernel_json.NAME, kernel_json.read(folder)
@@ -61,13 +63,19 @@ def adopt(
     before = file.read_bytes().decode()
     if json.loads(before) == document:
         say(f"{file} is already managed.")
-        return
-    after = _edited(before, old_class, document)
+    else:
+        _switch(folder, before, _edited(before, old_class, document), found.launch, dry_run)
+    if not gateway.names_our_manager:
+        load_at_start_up(folder.absolute().parent, config, dry_run=dry_run)
+
+
+def _switch(folder: Path, before: str, after: str, launch: str, dry_run: bool) -> None:
+    file = folder / kernel_json.NAME
     for line in difflib.unified_diff(before.splitlines(), after.splitlines(), str(file), str(file), lineterm=""):
         say(line.expandtabs(4))
     if not dry_run:
         kernel_json.write(folder, after)
-    say(f"{'Dry run: it would be' if dry_run else 'Done: it is'} launched {found.launch}.")
+    say(f"{'Dry run: it would be' if dry_run else 'Done: it is'} launched {launch}.")
 
 
 def _drop_script(folder: Path, document: Json) -> None:

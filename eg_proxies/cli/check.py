@@ -10,10 +10,12 @@ from jupyter_client.kernelspec import KernelSpecManager
 from eg_proxies.cli import kernel_json, surprises
 from eg_proxies.cli.terminal import AsJson, ConfigFile, print_json, print_table, say
 from eg_proxies.cli.warm_pools import pool_of, reservation
+from eg_proxies.config.access import believes_names
 from eg_proxies.config.kinds import KEY
 from eg_proxies.config.parsing.scalars import is_blank
 from eg_proxies.config.precedence import FLAVOURS, Origin, variable
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS
+from eg_proxies.launch.usernames import check_proven
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 from eg_proxies.specs.dry_run import DryRun, dry_run_of, proxy_stanza
@@ -87,6 +89,8 @@ def judge(name: str, folder: Path | None, gateway: GatewayConfig) -> tuple[Verdi
         verdict.display_name = spec.document.get("display_name")
         verdict.warnings += surprises.in_file(spec.folder, spec.document)
         if found := dry_run_of(spec.folder, spec.document, gateway, name):
+            if not believes_names(gateway.access):
+                check_proven(found.plan.settings.kernel, found.plan.kernelspec.env, found.plan.kernelspec.template)
             verdict.proxy, verdict.launch, verdict.image = found.proxy, found.launch, found.plan.image
             verdict.settings = _effective(found, flavoured)
             verdict.warnings += surprises.in_policy(spec.document, found, flavoured)

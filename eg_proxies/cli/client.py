@@ -13,7 +13,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import typer
 
 from eg_proxies.cli.terminal import say
-from eg_proxies.config.signatures import ADMIN_HEADER, ADMIN_TOKEN
+from eg_proxies.config.tokens import ADMIN_HEADER, ADMIN_TOKEN
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 from eg_proxies.runtime.selection import INCOMPLETE_HEADER
@@ -25,14 +25,14 @@ Url = Annotated[
     str | None,
     typer.Option("--url", metavar="URL", help="The gateway. By default it is on this host, at EG_PORT or 8888."),
 ]
-Token = Annotated[str, typer.Option("--token", metavar="TOKEN", envvar="EG_AUTH_TOKEN", help="The gateway's token.")]
+Token = Annotated[str, typer.Option("--token", metavar="TOKEN", envvar="EG_AUTH_TOKEN", help="A client's token.")]
 
 AdminToken = Annotated[
     str, typer.Option("--admin-token", metavar="TOKEN", envvar=ADMIN_TOKEN, help="The gateway's admin_token.")
 ]
 
 _REMEDIES = {
-    401: "refused the token. Give its EG_AUTH_TOKEN with --token, or its admin_token with --admin-token.",
+    401: "refused the token. Give its admin_token with --admin-token, or a client's token with --token.",
     404: "lacks this eg-proxies route. The routes appear at the first launch of a managed kernel, or at start-up with "
     "ManagedMappingKernelManager. If it has a base URL, add that to --url.",
 }

@@ -14,6 +14,7 @@ import typer
 from packaging.requirements import Requirement
 
 import eg_proxies
+from eg_proxies.cli import kernel_json
 from eg_proxies.cli.check import Verdict, installed, judge
 from eg_proxies.cli.open_doors import open_doors
 from eg_proxies.cli.permissions import examine_cluster
@@ -23,7 +24,7 @@ from eg_proxies.cli.trials import Trials
 from eg_proxies.config.parsing.names import check_name
 from eg_proxies.config.precedence import KUBERNETES
 from eg_proxies.kube.access import Access
-from eg_proxies.specs.dry_run import DryRun
+from eg_proxies.specs.dry_run import LOCAL_CLASSES, DryRun, proxy_stanza
 from eg_proxies.specs.gateway_config import GatewayConfig, read_gateway_config
 from eg_proxies.telemetry.history import history_file
 
@@ -48,8 +49,8 @@ def doctor(
     names = sorted({*folders, *gateway.flavours.names})
     judged = {name: judge(name, folders.get(name), gateway) for name in names}
     verdicts = {name: verdict for name, (verdict, _) in judged.items()}
-    planned = {name: found for name, (_, found) in judged.items() if found and _can_start(name, gateway)}
-    unmanaged = [name for name, verdict in verdicts.items() if not (verdict.proxy or verdict.error)]
+    planned = {name: found for name, (_, found) in judged.items() if found and gateway.allows(name)}
+    unmanaged = [name for name, verdict in verdicts.items() if _is_open_stock(name, verdict, gateway)]
     plans = {name: found.plan for name, found in planned.items()}
     cluster = asyncio.run(examine_cluster(gateway, named, list(plans.values())))
     findings = [*_versions(), *_settings(gateway), *_kernelspecs(verdicts, gateway), *cluster]
@@ -108,8 +109,11 @@ def _history(file: Path) -> Finding:
     return Finding("warning", "history", f"{file} cannot be written, so no history is kept. Set history_path.")
 
 
-def _can_start(name: str, gateway: GatewayConfig) -> bool:
-    return gateway.allows(name) or not gateway.settings_for(KUBERNETES, {}).access.managed_only
+def _is_open_stock(name: str, verdict: Verdict, gateway: GatewayConfig) -> bool:
+    """Whether clients can start it, though it names another proxy."""
+    if verdict.proxy or verdict.error or not gateway.allows(name) or gateway.access.access.managed_only:
+        return False
+    return proxy_stanza(kernel_json.read(Path(verdict.path))).get("class_name", "") not in LOCAL_CLASSES
 
 
 def _kernelspecs(verdicts: dict[str, Verdict], gateway: GatewayConfig) -> Iterator[Finding]:
@@ -118,9 +122,7 @@ def _kernelspecs(verdicts: dict[str, Verdict], gateway: GatewayConfig) -> Iterat
     shown: dict[str | None, str] = {}
     for name, verdict in verdicts.items():
         has_entry = name in gateway.flavours.names
-        if not (has_entry or _can_start(name, gateway)):
-            continue
-        if verdict.error:
+        if verdict.error and (has_entry or gateway.allows(name)):
             yield Finding("problem", name, f"{verdict.path}: {verdict.error}")
         elif verdict.proxy and not gateway.allows(name):
             yield Finding("warning", name, "The gateway does not list it. Add it to kernel.allowedKernels in helm.")

@@ -10,6 +10,7 @@ import typer
 from jupyter_core.paths import SYSTEM_JUPYTER_PATH, jupyter_data_dir
 
 from eg_proxies.cli import kernel_json
+from eg_proxies.cli.start_up import load_at_start_up
 from eg_proxies.cli.terminal import say
 from eg_proxies.config.parsing.names import check_image
 from eg_proxies.config.policy import decide
@@ -58,6 +59,7 @@ def install(
     """Write a packaged kernelspec, with your image and policy.
 
     An empty value removes a packaged setting. With no location, it goes to the system's Jupyter directory.
+    It also has the gateway load eg-proxies at start-up, so that every request is guarded.
     """
     kernels = _location(prefix, user, sys_prefix) / "kernels"
     packaged = _packaged()
@@ -76,6 +78,7 @@ def install(
         verb = "Replaced" if (kernels / folder / kernel_json.NAME).exists() else "Wrote"
         kernel_json.write(kernels / folder, kernel_json.as_text(document))
         say(f"{verb} {kernels / folder}: {document['display_name']}")
+    load_at_start_up(kernels)
 
 
 def _location(prefix: Path | None, user: bool, sys_prefix: bool) -> Path:

@@ -65,10 +65,10 @@ def as_text(document: Json) -> str:
     return json.dumps(document, indent=2, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
 
 
-def write(folder: Path, text: str) -> None:
+def write(folder: Path, text: str, name: str = NAME) -> None:
     """A running gateway may read the file at any moment. The folder's other files stay."""
-    file = Path(os.path.realpath(folder / NAME))
-    draft = file.with_name(f".{NAME}.{os.getpid()}")
+    file = Path(os.path.realpath(folder / name))
+    draft = file.with_name(f".{name}.{os.getpid()}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         try:

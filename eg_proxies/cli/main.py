@@ -14,6 +14,7 @@ from eg_proxies.cli.history import history
 from eg_proxies.cli.install import install
 from eg_proxies.cli.kernels import kernels
 from eg_proxies.cli.terminal import say
+from eg_proxies.cli.token import token
 from eg_proxies.cli.usage import usage
 from eg_proxies.model.errors import Refusal
 
@@ -22,6 +23,7 @@ _EXAMPLES: dict[Callable[..., None], str] = {
     check: "/usr/local/share/jupyter/kernels/*_managed",
     adopt: "--dry-run /usr/local/share/jupyter/kernels/python_kubernetes",
     doctor: "--namespace kernels",
+    token: "ada --expires 30d",
     history: "--since 2d --user ada --cause oom_killed",
     kernels: "--state running --idle-for 30m",
     usage: "--since 30d --by kernelspec",

@@ -20,6 +20,8 @@ CHOICES = {
     "pod_name": ("KERNEL_POD_NAME",),
     "spark_options": ("KERNEL_EXTRA_SPARK_OPTS",),
 }
+# These are bounded by ceilings, or give nothing away. Each of the others can reach another user's pod or the node.
+HARMLESS = ("memory", "cpu", "gpu", "idle_timeout", "pod_name")
 
 
 def parse_choices(value: object) -> list[str]:
@@ -36,19 +38,13 @@ def parse_choices(value: object) -> list[str]:
     return [choice for choice in CHOICES if choice in words]
 
 
-def may_choose(allowed: Collection[str] | None, choice: str) -> bool:
-    return allowed is None or choice in allowed
-
-
-def allowed_part(
-    sent: Mapping[str, str], allowed: Collection[str] | None, inherited: Mapping[str, str]
-) -> dict[str, str]:
+def allowed_part(sent: Mapping[str, str], allowed: Collection[str], inherited: Mapping[str, str]) -> dict[str, str]:
     """Refuses a choice that is not allowed. A blank one is only left out, so that it cannot erase the kernelspec's.
 
     The gateway adds its `inherited` variables to the client's. A pod template gets all of them in lower case, so to it
     `KERNEL_image` is `KERNEL_IMAGE`.
     """
-    closed = {name for choice, names in CHOICES.items() if not may_choose(allowed, choice) for name in names}
+    closed = {name for choice, names in CHOICES.items() if choice not in allowed for name in names}
     chosen = {name: str(value or "").strip() for name, value in sent.items() if name.upper() in closed}
     if refused := [name for name, value in chosen.items() if value != inherited.get(name, "").strip()]:
         choices = ", ".join(allowed or ["no choice"])

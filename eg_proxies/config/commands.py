@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from eg_proxies.config.choices import may_choose
 from eg_proxies.config.parsing.durations import parse_duration
 from eg_proxies.config.parsing.quantities import memory_text, parse_memory
 from eg_proxies.config.policy import ResourceLimits, check_idle_timeout, memory_ceiling_name, with_limit
@@ -129,7 +128,7 @@ def parse_command(words: str) -> Command:
 
 def check_memory(limit: int, memory: ResourceLimits, settings: Settings) -> None:
     remedy = "Change to a kernel of another size. If the list has none, ask an operator."
-    if not may_choose(settings.kernel.client_may_choose, "memory"):
+    if "memory" not in settings.kernel.client_may_choose:
         why = "The memory limit cannot be changed here, since client_may_choose leaves it out."
     elif memory.is_fixed:
         why = "This kernel's memory is fixed by its kernelspec, as that of Spark is."
@@ -143,7 +142,7 @@ def check_memory(limit: int, memory: ResourceLimits, settings: Settings) -> None
 
 
 def check_idle(timeout: float, settings: Settings, gateway_timeout: float) -> None:
-    if not may_choose(settings.kernel.client_may_choose, "idle_timeout"):
+    if "idle_timeout" not in settings.kernel.client_may_choose:
         why = "The idle timeout cannot be changed here, since client_may_choose leaves it out."
         raise Refusal(f"{why} Ask an operator.", to_operator=True)
     check_idle_timeout("An idle timeout", timeout, settings.kernel, gateway_timeout)

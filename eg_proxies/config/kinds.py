@@ -18,7 +18,7 @@ from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text, pars
 from eg_proxies.config.parsing.scalars import is_off, parse_count, parse_share, parse_switch, parse_text, tidy
 from eg_proxies.config.parsing.structures import parse_objects, parse_words
 from eg_proxies.config.parsing.user_patterns import check_spelling, parse_namespace, parse_with_user
-from eg_proxies.config.signatures import parse_key
+from eg_proxies.config.tokens import parse_key
 from eg_proxies.model.errors import quoted
 from eg_proxies.model.types import Json
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from eg_proxies.config.choices import may_choose
 from eg_proxies.config.kinds import ON_STATE_LOSS
 from eg_proxies.config.parsing.durations import duration_label, parse_duration
 from eg_proxies.config.parsing.quantities import (
@@ -192,7 +191,7 @@ def _limits(
     def capped(given: _Given | None) -> int | None:
         return min(given.amount, (ceiling or given).amount) if given else None
 
-    is_fixed = not may_choose(settings.kernel.client_may_choose, resource.name)
+    is_fixed = resource.name not in settings.kernel.client_may_choose
     if ceiling and not limit and ceiling_is_default:
         # Kubernetes takes a missing request to equal the limit, which would reserve the whole ceiling.
         return ResourceLimits(capped(request) or resource.least, ceiling.amount, ceiling.amount, per_user, is_fixed)

@@ -168,13 +168,10 @@ def unknown_variables(environ: Mapping[str, str]) -> list[str]:
     return [f"{name} is not a setting.{_suggestion(name, known)}" for name in sorted(strays)]
 
 
-def needing_our_manager(operator: Settings, environ: Mapping[str, str]) -> str:
-    """What is lost if the gateway loads us only at the first managed start, or "" if nothing is."""
-    late = [name for name in ("managed_only", "user_signing_key") if operator.value(name)]
-    losses = [f"Starts before the first managed one escape {' and '.join(late)}."] if late else []
-    if operator.origin("admin_token") is Origin.ENVIRONMENT:
-        losses.append("Until the first managed start, a stock kernel can inherit admin_token.")
-    return " ".join(losses + ([] if is_blank(environ.get(FLAVOURS)) else [f"{FLAVOURS} is not applied."]))
+def needing_our_manager(environ: Mapping[str, str]) -> str:
+    """What is lost if the gateway loads us only at the first managed start."""
+    flavours = "" if is_blank(environ.get(FLAVOURS)) else f" {FLAVOURS} is not applied."
+    return f"Until the first managed start, no request is guarded, and a local kernel can read the secrets.{flavours}"
 
 
 def _as_ceiling(name: str, value: float) -> float:

@@ -3,10 +3,12 @@
 Memory and sizes are in bytes, CPU is in cores, and time is in seconds.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from eg_proxies.config import kinds
+from eg_proxies.config.choices import HARMLESS
 from eg_proxies.config.kinds import COUNT, CPU, DURATION, MEMORY, SIZE, SWITCH, TEXT, Kind, one_of
 from eg_proxies.config.parsing.quantities import MIB
 from eg_proxies.model.types import Json
@@ -24,10 +26,13 @@ class AccessSettings:
     """Who may do what on the gateway, whatever the kernelspec. Only the operator sets these."""
 
     managed_only: bool = _setting(
-        SWITCH, False, "Whether to list and start only kernelspecs that are ours and on the gateway's allowed list."
+        SWITCH, False, "Whether to list and start only kernelspecs that name a class of ours."
     )
     user_signing_key: str | None = _setting(
-        kinds.KEY, None, "With it, every start must carry KERNEL_USER_SIGNATURE, made from its username and this key."
+        kinds.KEY,
+        None,
+        """With it, every request must carry a token that was signed with this key.
+        The token names its user, who reaches their own kernels only.""",
     )
     trust_clients: bool = _setting(
         SWITCH,
@@ -38,8 +43,7 @@ class AccessSettings:
     admin_token: str | None = _setting(
         kinds.KEY,
         None,
-        """What `eg-proxies suspend` and `stop` need. Unset, they are refused.
-        With it, `kernels`, `history` and `usage` work while `list_kernels` is off.""",
+        "The operators' token, which reaches every kernel. Unset, `eg-proxies suspend` and `stop` are refused.",
     )
 
 
@@ -273,8 +277,8 @@ class KernelSettings:
         kinds.POD_OVERRIDES, None, "Any other part of the pod's `metadata` and `spec`, as a strategic merge patch."
     )
 
-    client_may_choose: list[str] | None = _setting(
-        kinds.CHOICES, None, "What a start may choose by its variables. Unset, it may choose everything."
+    client_may_choose: Sequence[str] = _setting(
+        kinds.CHOICES, HARMLESS, "What a start may choose by its variables. `all` allows every choice."
     )
     max_gpus: int | None = _setting(COUNT, None, "The most GPUs that one kernel may have. 0 allows none.")
     max_memory_per_user: int | None = _setting(

@@ -89,10 +89,11 @@ def _check_total_size(env: Mapping[str, str]) -> None:
 
 def without_case_variants(env: Mapping[str, str]) -> dict[str, str]:
     """A pod template gets the variables in lower case, so there `KERNEL_uid` could replace a checked `KERNEL_UID`."""
+    taken = {*env, *LAUNCH_VARIABLES, "KERNEL_ID", "KERNEL_USERNAME"}
     return {
         name: value
         for name, value in env.items()
-        if name.isupper() or not name.startswith("KERNEL_") or name.upper() not in env
+        if name.isupper() or not name.startswith("KERNEL_") or name.upper() not in taken
     }
 
 

@@ -1,8 +1,8 @@
 """Stands before every start on the gateway, whatever its process proxy.
 
-It applies `user_signing_key` and `managed_only`, and keeps a start from running with another request's variables.
-EG passes a request's `env` by binding it onto the shared kernel manager for as long as the start lasts, and for good
-if starts overlap. A request with no `env` then inherits it, and runs as that other user.
+A start runs under its caller's name, and gets only the variables that its client may choose and those that the gateway
+passes on. A kernelspec is neither listed nor started if it is off the allowed list, or if its kernel would run under
+the gateway's own account, beside its secrets and everyone's saves. `gate.py` has said who the caller is.
 
 With `class_name` alone we are loaded inside a start. It, and any that began before it, meet `check_if_missed`.
 """
@@ -12,39 +12,41 @@ import gc
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
+from enum import Enum, auto
 from functools import partial
 from logging import Logger
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-from enterprise_gateway.services.kernels.handlers import MainKernelHandler
 from enterprise_gateway.services.kernels.remotemanager import RemoteKernelManager, import_item
 from jupyter_client.kernelspec import NATIVE_KERNEL_NAME, NoSuchKernel
 
-from eg_proxies.config.precedence import KUBERNETES, resolve_access, traitlets_values
-from eg_proxies.config.signatures import CREDENTIALS, check_signature
+from eg_proxies.config.access import Action, Caller, Role, believes_names, decide
+from eg_proxies.config.choices import allowed_part
+from eg_proxies.config.precedence import KUBERNETES, resolve, traitlets_values
+from eg_proxies.config.tokens import CREDENTIALS
+from eg_proxies.config.variables import checked, without_case_variants
 from eg_proxies.gateway.errors import Refused
+from eg_proxies.gateway.gate import CALLER, Gate
 from eg_proxies.gateway.kernelspecs import is_allowed
+from eg_proxies.launch.plan import check_evaluated
+from eg_proxies.launch.usernames import check_proven
+from eg_proxies.manifests.templates import find_template
 from eg_proxies.model.errors import Failure, Refusal, quoted
 from eg_proxies.model.types import Json
-from eg_proxies.specs.dry_run import OUR_CLASSES, is_stock, proxy_stanza
+from eg_proxies.specs.dry_run import LOCAL_CLASSES, OUR_CLASSES, proxy_stanza
 from eg_proxies.telemetry.metrics import Metrics
 
 _CHECKED = ContextVar("eg_proxies_start_checked", default=False)
+_PICK = "Pick one from the list of kernels."
 
 
-class _RequestsOwn:
-    """The shared kernel manager as one request sees it. What EG binds on this stays with that request."""
-
-    def __init__(self, shared: Any) -> None:
-        self._shared = shared
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._shared, name)
-
-
-def _kernel_manager(handler: Any) -> Any:
-    return vars(handler).setdefault("_eg_proxies_manager", _RequestsOwn(handler.settings["kernel_manager"]))
+class _Proxy(Enum):
+    OURS = auto()
+    REMOTE = auto()  # another, whose kernels run away from the gateway
+    LOCAL = auto()
+    BROKEN = auto()  # it cannot be imported, so its start will fail and say why
 
 
 class _MissingKernelspec(Refused, NoSuchKernel):
@@ -52,56 +54,59 @@ class _MissingKernelspec(Refused, NoSuchKernel):
 
 
 class AccessGuard:
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Any, gate: Gate) -> None:
         self._app = app
-        self._settings = resolve_access(traitlets_values(app.config), os.environ)
+        self._gate = gate
+        self._settings = gate.access.settings
+        self._proxies = dict.fromkeys(OUR_CLASSES, _Proxy.OURS) | dict.fromkeys(LOCAL_CLASSES, _Proxy.LOCAL)
         self._missed: WeakSet[Any] = WeakSet()  # the kernel managers of the starts that began before we were loaded
+        self._missed_caller: Caller | None = None
+        self.believes_names = believes_names(self._settings)
 
     def install(self, log: Logger, metrics: Metrics, on_refused: Callable[[str, object, Refusal], None]) -> None:
         """`on_refused` gets the kernelspec's name and the start's variables."""
         shared, cache = self._app.kernel_manager, self._app.kernel_spec_cache
-        MainKernelHandler.kernel_manager = property(_kernel_manager)
         if isinstance(shared.start_kernel, partial):
             shared.start_kernel = shared.start_kernel.func
             # EG keeps no list of the managers that are starting.
             self._missed.update(each for each in gc.get_objects() if issubclass(type(each), RemoteKernelManager))
+        if shared.pending_requests.get_counts("")[0]:
+            self._missed_caller = self._gate.caller_of_starts_under_way()
         stock_start, stock_get, stock_list = shared.start_kernel, cache.get_kernel_spec, cache.get_all_specs
 
         async def start_kernel(*arguments: Any, **options: Any) -> Any:
             name = options.get("kernel_name")
             name = shared.default_kernel_name if name is None else str(name)
+            # With no `env`, jupyter_client would hand on the gateway's whole environment.
+            env = dict(options["env"]) if "env" in options else self._inherited()
             try:
-                self._check_user(options.get("env"))
-                if self._settings.access.managed_only and not await self._may_start(name):
-                    raise _not_offered(name)
+                self._name_user(env, CALLER.get(None))
+                env = await self._checked(name, env)
             except Refusal as refusal:
                 metrics.launch_failures.labels(refusal.reason.value).inc()
                 log.warning("eg-proxies refused a start: %r", str(refusal))
-                on_refused(name, options.get("env"), refusal)
+                on_refused(name, env, refusal)
                 raise Refused(refusal) from None
             _CHECKED.set(True)
             try:
-                return await stock_start(*arguments, **options)
-            except NoSuchKernel:
-                raise _MissingKernelspec(_not_installed(name, name == shared.default_kernel_name)) from None
+                return await stock_start(*arguments, **options | {"env": env})
             finally:
                 _CHECKED.set(False)
 
         async def get_kernel_spec(name: str) -> Any:
             spec = await stock_get(name)
-            if not await self._is_offered(name, spec.to_dict()):
+            if await self._why_not_offered(name, spec.to_dict()):
                 raise NoSuchKernel(name)
             return spec
 
         async def get_all_specs() -> dict[str, Json]:
             listed = await stock_list()
-            return {name: item for name, item in listed.items() if await self._is_offered(name, item["spec"])}
+            return {name: item for name, item in listed.items() if not await self._why_not_offered(name, item["spec"])}
 
         shared.start_kernel = start_kernel
-        if self._settings.access.managed_only:
-            cache.get_kernel_spec, cache.get_all_specs = get_kernel_spec, get_all_specs
+        cache.get_kernel_spec, cache.get_all_specs = get_kernel_spec, get_all_specs
 
-    def check_if_missed(self, manager: Any, env: object) -> None:
+    def check_if_missed(self, manager: Any, env: dict[str, str] | None) -> None:
         """Check a start that was past `start_kernel` when we were loaded. Raises a Refusal."""
         if _CHECKED.get():
             return
@@ -111,55 +116,93 @@ class AccessGuard:
                 "The start has no env, and overlapped another user's start, whose variables it would have got. "
                 'Send it again, with "env" in its body.'
             )
-        self._check_user(env)
-        if self._settings.access.managed_only and not is_allowed(self._app, manager.kernel_name):
-            raise _not_offered(manager.kernel_name)
+        self._name_user(env if env is not None else {}, self._missed_caller if env is not None else None)
+        if not is_allowed(self._app, manager.kernel_name):
+            raise Refusal(_not_allowed(manager.kernel_name), 403, Failure.REFUSED)
 
-    def _check_user(self, env: object) -> None:
-        """The credentials are taken out of `env` itself, which Enterprise Gateway goes on to log, store and pass on."""
-        env = env if isinstance(env, dict) else {}
+    def _inherited(self) -> dict[str, str]:
+        return {name: os.environ[name] for name in self._app.inherited_envs if name in os.environ}
+
+    def _name_user(self, env: dict[str, str], caller: Caller | None) -> None:
+        """Change `env` itself, which Enterprise Gateway goes on to log, store and pass on."""
+        for name in CREDENTIALS:
+            env.pop(name, None)
+        self._settings.checked()
+        if caller is None and self._settings.access.user_signing_key:
+            raise Refusal("eg-proxies was loaded during this start, too late to tell whose it is. Send it again.", 503)
+        if caller and (refusal := decide(caller, Action.ENTER)):
+            raise refusal
+        if caller and caller.role is Role.USER:
+            env["KERNEL_USERNAME"] = caller.name
+
+    async def _checked(self, name: str, env: dict[str, str]) -> dict[str, str]:
+        """The variables that the start goes on with. Raises a Refusal."""
         try:
-            if key := self._settings.checked().access.user_signing_key:
-                check_signature(env, key)
-        finally:
-            for name in CREDENTIALS:
-                env.pop(name, None)
+            spec = self._app.kernel_spec_manager.get_kernel_spec(NATIVE_KERNEL_NAME if name == "python" else name)
+        except NoSuchKernel:
+            raise _MissingKernelspec(
+                _not_installed(name, name == self._app.kernel_manager.default_kernel_name)
+            ) from None
+        document = spec.to_dict()
+        if why := await self._why_not_offered(name, document):
+            raise Refusal(why, 403, Failure.REFUSED)
+        if await self._proxy_of(document) is _Proxy.OURS:  # whose planner makes the checks below, at each launch
+            return env
 
-    async def _may_start(self, name: str) -> bool:
-        name = NATIVE_KERNEL_NAME if name == "python" else name  # as jupyter_client reads it
-        try:
-            document = self._app.kernel_spec_manager.get_kernel_spec(name).to_dict()
-        except Exception:  # it is not installed, or reading its kernel.json has raised, which may be anything
-            return False
-        return await self._is_offered(name, document)
+        config = proxy_stanza(document).get("config", {})
+        settings = resolve(config, traitlets_values(self._app.config), os.environ).kernel
+        env = checked(allowed_part(env, settings.client_may_choose, self._inherited()))
+        check_evaluated(env, spec.env, spec.language)
+        if not self.believes_names:
+            check_proven(None, spec.env, find_template(Path(spec.resource_dir)))
+        if (wanted := env.get("KERNEL_ID")) and await self._gate.find_owner(wanted) is not None:
+            raise Refusal("KERNEL_ID is that of a kernel that exists. Start without it.", 409, Failure.REFUSED)
+        return without_case_variants(env)
 
-    async def _is_offered(self, name: str, document: Json) -> bool:
+    async def _why_not_offered(self, name: str, document: Json) -> str:
+        proxy = await self._proxy_of(document)
+        if proxy is _Proxy.LOCAL:
+            why = "would run under the gateway's own account, beside its secrets and other users' data"
+            return f"Kernelspec {quoted(name)} is not offered here, because it {why}. {_PICK}"
+        if not is_allowed(self._app, name):
+            return _not_allowed(name)
+        if self._settings.access.managed_only and proxy is not _Proxy.OURS:
+            return f"Kernelspec {quoted(name)} is not offered here (managed_only). {_PICK}"
+        return ""
+
+    async def _proxy_of(self, document: Json) -> _Proxy:
         try:
             class_name = proxy_stanza(document).get("class_name", "")
-        except Refusal:
-            return False
-        if not is_allowed(self._app, name) or is_stock(class_name):
-            return False
-        return class_name in OUR_CLASSES or await asyncio.to_thread(_extends_ours, class_name)
+        except Refusal:  # EG passes over what it cannot read, and runs the kernel itself
+            stanza = document["metadata"]["process_proxy"]
+            class_name = stanza.get("class_name", "") if isinstance(stanza, dict) else ""
+            class_name = class_name if isinstance(class_name, str) else ""
+        if class_name not in self._proxies:
+            proxy = await asyncio.to_thread(_imported, class_name)
+            if proxy is _Proxy.BROKEN:
+                return proxy
+            self._proxies[class_name] = proxy
+        return self._proxies[class_name]
 
 
-def _extends_ours(class_name: str) -> bool:
+def _imported(class_name: str) -> _Proxy:
     try:
-        bases = import_item(class_name).__mro__
+        bases = {f"{base.__module__}.{base.__name__}" for base in import_item(class_name).__mro__}
     except Refused:  # it names a path of ours that does not exist, as its start will say
-        return True
+        return _Proxy.OURS
     except Exception:  # a site's module may raise anything as it loads
-        return False
-    return any(base.__name__ == KUBERNETES and base.__module__.startswith("eg_proxies.") for base in bases)
+        return _Proxy.BROKEN
+    if any(base.startswith("eg_proxies.") and base.endswith(f".{KUBERNETES}") for base in bases):
+        return _Proxy.OURS
+    return _Proxy.LOCAL if bases & set(LOCAL_CLASSES) else _Proxy.REMOTE
 
 
 def _not_installed(name: str, is_default: bool) -> Refusal:
-    message = f"Kernelspec {quoted(name)} is not installed. Pick one from the list of kernels."
+    message = f"Kernelspec {quoted(name)} is not installed. {_PICK}"
     if is_default:
         message += " It is the default for a start that names none, which an operator sets in EG_DEFAULT_KERNEL_NAME."
     return Refusal(message, 404, Failure.REFUSED)
 
 
-def _not_offered(name: str) -> Refusal:
-    message = f"Kernelspec {quoted(name)} is not offered here (managed_only). Pick one from the list of kernels."
-    return Refusal(message, 403, Failure.REFUSED)
+def _not_allowed(name: str) -> str:
+    return f"Kernelspec {quoted(name)} is not offered here, since it is not on the gateway's allowed list. {_PICK}"

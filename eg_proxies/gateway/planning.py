@@ -15,6 +15,7 @@ from enterprise_gateway.services.processproxies import container, k8s, processpr
 from enterprise_gateway.services.processproxies.crd import CustomResourceProcessProxy
 from jupyter_client.localinterfaces import public_ips
 
+from eg_proxies.config.precedence import Origin
 from eg_proxies.config.variables import without_gateway
 from eg_proxies.gateway.errors import as_refusal
 from eg_proxies.launch.placement import Placement
@@ -31,6 +32,9 @@ def plan_for(proxy: Any, command: list[str], env: dict[str, str], placement: Pla
     spec, sent = manager.kernel_spec, manager._launch_args.get("env")
     if sent is None:
         env = without_gateway(env, os.environ, [*manager.inherited_envs, *spec.env])
+    settings, guard = proxy.apply_overrides(env), proxy.guard
+    if not guard and settings.origin("client_may_choose") is Origin.DEFAULT:  # a program with the cluster's own rights
+        settings = settings.overridden({"client_may_choose": "all"}, "the library")
     kernelspec = Kernelspec(
         name=manager.kernel_name,
         language=spec.language,
@@ -38,7 +42,7 @@ def plan_for(proxy: Any, command: list[str], env: dict[str, str], placement: Pla
         command=command,
         template=find_template(Path(spec.resource_dir)),
         uses_operator=isinstance(proxy, CustomResourceProcessProxy),
-        settings=proxy.apply_overrides(env),
+        settings=settings,
     )
     rules = GatewayRules(
         apply=partial(_apply_stock_rules, proxy),
@@ -56,6 +60,7 @@ def plan_for(proxy: Any, command: list[str], env: dict[str, str], placement: Pla
         },
         gateway_namespace=k8s.enterprise_gateway_namespace,
         gateway_user=_own_name() if manager.kernel_session_manager else "",
+        believes_names=not guard or guard.believes_names,
         inherited=inherited_variables(manager),
         addresses=public_ips(),
     )
@@ -106,7 +111,7 @@ def _apply_stock_rules(proxy: Any, env: dict[str, str]) -> dict[str, str]:
     }
 
 
-def before_capturing_overrides(manager: Any, check: Callable[[object], None]) -> None:
+def before_capturing_overrides(manager: Any, check: Callable[[Any], None]) -> None:
     """`check` gets the request's `env` itself. EG would read the timeout with a bare float(), and fail unexplained."""
 
     def capture(**arguments: Any) -> None:

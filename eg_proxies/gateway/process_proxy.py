@@ -14,6 +14,7 @@ from enterprise_gateway.services.processproxies.spark_operator import SparkOpera
 from eg_proxies.config.policy import Policy, ResourceLimits, decide
 from eg_proxies.config.precedence import Settings, resolve, traitlets_values, variable
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS
+from eg_proxies.gateway.access_guard import AccessGuard
 from eg_proxies.gateway.errors import as_refusal, as_reply
 from eg_proxies.gateway.manager_adapter import KernelManagerAdapter, adapter_of
 from eg_proxies.gateway.planning import before_capturing_overrides, plan_for, unlink
@@ -161,6 +162,11 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
     # What the adapter calls
 
     @property
+    def guard(self) -> AccessGuard | None:
+        """None in a program that is no gateway."""
+        return self._runtime.guard
+
+    @property
     def is_extended(self) -> bool:
         return type(self).launch_process is not ManagedKubernetesProcessProxy.launch_process
 
@@ -237,10 +243,10 @@ class ManagedKubernetesProcessProxy(KubernetesProcessProxy):
         if problem := self.settings.problem:
             warn(f"{kernels} get no new pods until it is mended and the gateway is restarted. {problem}")
 
-    def _check_env(self, env: object) -> None:
-        if self._runtime.guard and adapter_of(self.kernel_manager) is None:
+    def _check_env(self, env: dict[str, str] | None) -> None:
+        if self.guard and adapter_of(self.kernel_manager) is None:
             try:
-                self._runtime.guard.check_if_missed(self.kernel_manager, env)
+                self.guard.check_if_missed(self.kernel_manager, env)
             except Refusal as refusal:
                 self.start_refusal = refusal
 

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from jupyter_server.utils import url_path_join
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from eg_proxies.config.access import Action, decide
 from eg_proxies.config.kinds import one_of
 from eg_proxies.config.parsing.durations import parse_duration
 from eg_proxies.config.parsing.scalars import parse_count, parse_switch
@@ -26,30 +27,35 @@ from eg_proxies.telemetry.usage import GroupBy, UsageQuery, read_window, sleep_k
 
 
 class _Metrics(Route):
+    action = Action.READ_METRICS
+
     def get(self) -> None:
         self.set_header("Content-Type", CONTENT_TYPE_LATEST)
         self.finish(generate_latest(self.runtime.metrics.registry))
 
 
 class _Kernels(Route):
+    action = Action.LIST
+
     @replies_with_json
     async def get(self) -> list[Json]:
-        if self.argument("admin", parse_switch):  # so that a command learns of a bad token before it asks to go on
-            self.check_admin()
-        self.check_listing()
+        # A command that will act learns of a bad token before it asks to go on.
+        if self.argument("admin", parse_switch) and (refusal := decide(self.caller, Action.OPERATE)):
+            raise refusal
         wanted = _filter(self)
         rows, trouble = await _listing(self.runtime).rows()
         if trouble:
             self.set_header(INCOMPLETE_HEADER, quote(trouble, safe=" ()"))
-        return list(filter(wanted.matches, rows))
+        return [row for row in rows if self.may_see(row["user"]) and wanted.matches(row)]
 
 
 class _Action(Route):
     """Its status is 409 for a kernel that is left as it is, and 410 for one that is not there."""
 
+    action = Action.OPERATE
+
     @replies_with_json
     async def post(self, kernel_id: str, action: str) -> Json:
-        self.check_admin()
         message, force = read_message(self.text("message") or ""), bool(self.argument("force", parse_switch))
         wanted, kernel = _filter(self), await self._load(kernel_id)
         await kernel.until_known()
@@ -74,9 +80,10 @@ class _Action(Route):
 
 
 class _History(Route):
+    action = Action.LIST
+
     @replies_with_json
     async def get(self) -> list[Json]:
-        self.check_listing()
         age = self.argument("since", parse_duration)
         most = self.argument("limit", parse_count) or USUAL_RECORDS
         cause = self.get_argument("cause", "").lower() or None
@@ -84,17 +91,17 @@ class _History(Route):
             raise Refusal(f"limit={most} is above the most that one reply holds, {MAX_RECORDS}.")
         if cause and cause not in RECORDED_CAUSES:
             raise Refusal(f"cause={quoted(cause)} is none of {', '.join(RECORDED_CAUSES)}.")
-        records = await self.runtime.history.read(
-            time.time() - age if age else 0, self.text("user") or None, cause, most
-        )
-        return [asdict(record) for record in records]
+        records = await self.runtime.history.read(time.time() - age if age else 0, self.user_asked_for(), cause, most)
+        return [asdict(record) for record in records if self.may_see(record.user)]
 
 
 class _HistoryExtent(Route):
+    action = Action.LIST
+
     @replies_with_json
     async def get(self) -> Json:
-        self.check_listing()
-        oldest, user = await self.runtime.history.oldest_by_user(), self.text("user")
+        everyone, user = await self.runtime.history.oldest_by_user(), self.text("user")
+        oldest = {name: when for name, when in everyone.items() if self.may_see(name)}
         return {
             "oldest": min(oldest.values(), default=None),
             "gateway_started": self.runtime.started,
@@ -103,9 +110,10 @@ class _HistoryExtent(Route):
 
 
 class _Usage(Route):
+    action = Action.SEE_ALL
+
     @replies_with_json
     async def get(self) -> Json:
-        self.check_listing()
         runtime, by = self.runtime, self.argument("by", one_of(*GroupBy).parse) or GroupBy.USER
         window = partial(read_window, self.text("since"), self.text("until"))
         window(runtime.clock())  # so that a bad one costs nothing
@@ -121,7 +129,7 @@ class _Usage(Route):
         return await runtime.history.usage(UsageQuery(*window(now), GroupBy(by), now, going_on))
 
 
-def add_routes(app: Any, runtime: Runtime, admin_token: str | None) -> None:
+def add_routes(app: Any, runtime: Runtime) -> None:
     routes = {
         "metrics": _Metrics,
         "api/eg-proxies/kernels": _Kernels,
@@ -130,7 +138,7 @@ def add_routes(app: Any, runtime: Runtime, admin_token: str | None) -> None:
         "api/eg-proxies/history/extent": _HistoryExtent,
         "api/eg-proxies/usage": _Usage,
     }
-    shared = {"runtime": runtime, "admin_token": admin_token}
+    shared = {"runtime": runtime}
     handlers = [(url_path_join("/", app.base_url, path), route, shared) for path, route in routes.items()]
     if app.authorized_origin:
         for handler in handlers:

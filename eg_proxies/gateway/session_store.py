@@ -81,6 +81,11 @@ class GatewaySessionStore:
         if counts and kernel_id not in kernels:
             kernels.append(kernel_id)
 
+    async def launch_arguments(self, kernel_id: str) -> Json | None:
+        """What a stored kernel was started with, whatever its process proxy."""
+        session = await self._run(self._read_whole, kernel_id)
+        return dict(session.get("launch_args", {})) if session else None
+
     def leave_out(self, kernel_id: str, why: str) -> None:
         if self.left_out.get(kernel_id) != why:
             what = f"kernel {kernel_id} ({self._file(kernel_id) or 'in the session store'})"

@@ -7,9 +7,15 @@ from typing import Any
 
 from jupyter_client.localinterfaces import local_ips
 
-from eg_proxies.config.precedence import needing_our_manager, resolve, traitlets_values, unknown_variables
-from eg_proxies.config.signatures import ADMIN_TOKEN
+from eg_proxies.config.precedence import (
+    needing_our_manager,
+    resolve,
+    resolve_access,
+    traitlets_values,
+    unknown_variables,
+)
 from eg_proxies.gateway.access_guard import AccessGuard
+from eg_proxies.gateway.gate import Gate
 from eg_proxies.gateway.hooks import (
     before_exit,
     hook_kernel_manager,
@@ -35,7 +41,8 @@ def runtime_for(manager: Any) -> Runtime:
 @cache
 def join_gateway(app: Any) -> Runtime:
     store = GatewaySessionStore(app) if app.kernel_session_manager.enable_persistence else None
-    access = AccessGuard(app)
+    gate = Gate(app, resolve_access(traitlets_values(app.config), os.environ), store)
+    access = AccessGuard(app, gate)
     operator = resolve({}, traitlets_values(app.config), os.environ)
     runtime = Runtime(app.log, operator, lambda: f"{app.ip}:{app.port}", store, access, partial(plan_waiting_pod, app))
     for warning in filter(None, [*unknown_variables(os.environ), operator.problem]):
@@ -45,10 +52,9 @@ def join_gateway(app: Any) -> Runtime:
     if getattr(app.kernel_manager, "joins_at_start_up", False):
         OfferedKernelspecs(app, runtime.warn_once).install()
         runtime.tasks.spawn(_fill_pools(app, runtime))
-    elif early := needing_our_manager(operator, os.environ):
-        runtime.warn_once(f"{early} Set kernel_manager_class to eg_proxies.ManagedMappingKernelManager.")
-    # EG hands its whole environment to a stock kernel whose start sends no variables.
-    os.environ.pop(ADMIN_TOKEN, None)
+    else:
+        remedy = "Set kernel_manager_class to eg_proxies.ManagedMappingKernelManager."
+        runtime.warn_once(f"{needing_our_manager(os.environ)} {remedy}")
     access.install(app.log, runtime.metrics, partial(runtime.start_refused, ""))
     runtime.limits = KernelLimits(app, runtime.registry.kernels, operator.gateway)
     hook_kernel_manager(app.kernel_manager, store)
@@ -59,7 +65,8 @@ def join_gateway(app: Any) -> Runtime:
     take_over_channels()
     before_exit(app, runtime.registry.close)
     # In standalone mode, EG revives its sessions before it builds its web application and sets its signal handler.
-    asyncio.get_event_loop().call_soon(add_routes, app, runtime, operator.access.admin_token)
+    asyncio.get_event_loop().call_soon(gate.install)
+    asyncio.get_event_loop().call_soon(add_routes, app, runtime)
     asyncio.get_event_loop().call_soon(handle_sigterm_on_loop, app)
     local_ips()  # jupyter_client runs a program to find them, and would do so on the event loop at the first launch
     return runtime

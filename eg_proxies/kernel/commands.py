@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from eg_proxies.config import commands
-from eg_proxies.config.choices import may_choose
 from eg_proxies.config.commands import USAGE, Command, check_idle, check_memory, parse_commands
 from eg_proxies.config.parsing.quantities import MIB, memory_text
 from eg_proxies.config.policy import idle_ceiling
@@ -214,7 +213,7 @@ class Commands:
 
     def _sleep_line(self) -> str:
         context, rule, settings = self.context, self.culler.rule, self.context.settings.kernel
-        may_ask = may_choose(settings.client_may_choose, "idle_timeout")
+        may_ask = "idle_timeout" in settings.client_may_choose
         line = words.sleep_line(
             rule.timeout,
             idle_ceiling(settings, context.options.gateway_culler.timeout) if may_ask else 0,

@@ -8,7 +8,6 @@ from eg_proxies.config.parsing.user_patterns import names_user, with_user
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.manifests.homes import DEFAULT_NAMESPACE, Home, lasting_namespace
 from eg_proxies.manifests.names import user_slug
-from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 
 
@@ -49,20 +48,6 @@ def home_in(placement: Placement, user: str, settings: KernelSettings) -> Home |
     A kernel from before homes were turned on gets none, since its namespace would take the home with it.
     """
     return None if placement.owns_namespace else Home.of(user, settings)
-
-
-def check_username(username: str, settings: KernelSettings, gateway_user: str) -> None:
-    """Refuse a start with no username, if the kernelspec keeps users' files apart.
-
-    Enterprise Gateway gives its own account's name to every start that has none, before a proxy can see that.
-    """
-    per_user = [settings.namespace, settings.volumes, settings.volume_mounts, settings.env_from, settings.pod_overrides]
-    if (settings.home_size or names_user(per_user)) and (not username.strip() or username == gateway_user):
-        own = f", or is the gateway's own name, {username}" if username.strip() else ""
-        raise Refusal(
-            f"KERNEL_USERNAME is missing{own}. This kernelspec keeps each user's files apart, so it needs to know "
-            "whose kernel this is. Set KERNEL_USERNAME where your Jupyter server runs."
-        )
 
 
 def _pattern(settings: KernelSettings, shared_namespace: str) -> str:

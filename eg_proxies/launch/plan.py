@@ -15,7 +15,7 @@ from eg_proxies.config.parsing.names import check_name
 from eg_proxies.config.policy import Adjustments, Policy, adjusted, decide, policy_variables
 from eg_proxies.config.precedence import Origin, Settings
 from eg_proxies.config.settings import WAKE_TIMEOUT
-from eg_proxies.config.signatures import CREDENTIALS
+from eg_proxies.config.tokens import CREDENTIALS
 from eg_proxies.config.variables import (
     LAUNCH_SCRIPTS,
     VOLUME_LISTS,
@@ -24,14 +24,8 @@ from eg_proxies.config.variables import (
     literal,
     without_case_variants,
 )
-from eg_proxies.launch.placement import (
-    Placement,
-    check_username,
-    first_placement,
-    home_in,
-    is_private,
-    namespace_to_keep,
-)
+from eg_proxies.launch.placement import Placement, first_placement, home_in, is_private, namespace_to_keep
+from eg_proxies.launch.usernames import check_proven, check_username
 from eg_proxies.manifests import spark
 from eg_proxies.manifests.homes import Home
 from eg_proxies.manifests.isolation import check_spark, gets_token, hiding_token
@@ -108,6 +102,7 @@ class GatewayRules:
     script_env: Mapping[str, str]  # how a script finds the API server
     gateway_namespace: str = "default"
     gateway_user: str = ""  # the name that EG gives a start that has none
+    believes_names: bool = True  # a username is proven by a token, or the operator trusts the clients
     inherited: Mapping[str, str] = field(default_factory=dict)  # its own variables, which EG adds to the client's
     addresses: Sequence[str] = ()  # of its host, from which it connects to kernels
 
@@ -210,6 +205,8 @@ def plan_launch(spec: Kernelspec, start: StartRequest, rules: GatewayRules, plac
     settings, kind = spec.settings.checked(), spec.kind
     sent = allowed_part(start.sent, settings.kernel.client_may_choose, rules.inherited)
     request = checked({name: value for name, value in sent.items() if name not in CREDENTIALS})
+    if not (placement or rules.believes_names):  # a kernel that exists is kept apart by its id
+        check_proven(settings.kernel, spec.env, spec.template)
     env = _variables(spec, start, request, rules)
     user = env["KERNEL_USERNAME"]
 

@@ -21,6 +21,12 @@ from eg_proxies.model.types import Json
 from eg_proxies.specs.gateway_config import GatewayConfig
 
 OUR_CLASSES = {f"eg_proxies.{proxy}": proxy for proxy in (KUBERNETES, SPARK_OPERATOR)}
+# These run a kernel under the gateway's own account: on its host, as a kernelspec with no class does, or over ssh.
+LOCAL_CLASSES = (
+    "",
+    "enterprise_gateway.services.processproxies.processproxy.LocalProcessProxy",
+    "enterprise_gateway.services.processproxies.distributed.DistributedProcessProxy",
+)
 LANGUAGES = ("python", "r", "scala")  # those that Enterprise Gateway's images start
 _REQUEST = {"KERNEL_USERNAME": "user"}
 _KERNEL_ID = "00000000-0000-4000-8000-000000000000"

@@ -18,6 +18,7 @@ from eg_proxies.config.precedence import (
     SPARK_OPERATOR,
     Settings,
     resolve,
+    resolve_access,
     traitlets_values,
     unknown_variables,
 )
@@ -40,20 +41,22 @@ class GatewayConfig:
         return resolve(kernelspec, traitlets_values(self.config, [proxy]), self.environ)
 
     @cached_property
+    def access(self) -> Settings:
+        return resolve_access(traitlets_values(self.config), self.environ)
+
+    @cached_property
     def flavours(self) -> Flavours:
         return read_flavours(self.environ.get(FLAVOURS, ""))
 
     @property
-    def names_our_manager(self) -> bool:
-        """An option on the gateway's command line cannot be seen from another process."""
-        named = self.config["EnterpriseGatewayApp"].get("kernel_manager_class")
-        return any("ManagedMappingKernelManager" in str(each) for each in getattr(named, "__mro__", [named]))
+    def manager(self) -> object:
+        """The class that the config names, or None. The gateway's command line cannot be seen from another process."""
+        return self.config["EnterpriseGatewayApp"].get("kernel_manager_class")
 
     @property
-    def lists_kernels(self) -> bool | None:
-        """None if nothing here says. It is then off, unless the stock image's start script turns it on."""
-        given = self.config["EnterpriseGatewayApp"].get("list_kernels", self.environ.get("EG_LIST_KERNELS") or None)
-        return None if given is None else str(given).lower() == "true"
+    def names_our_manager(self) -> bool:
+        named = self.manager
+        return any("ManagedMappingKernelManager" in str(each) for each in getattr(named, "__mro__", [named]))
 
     @property
     def has_token(self) -> bool:

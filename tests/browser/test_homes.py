@@ -3,15 +3,15 @@
 from eglab import kube
 from eglab.gateway import MANAGER
 from eglab.scenes import EAT_MEMORY
-from eglab.signing import KEY, signed
+from eglab.signing import KEY, token_of
 from eglab.waiting import until
 
 
 def test_files_are_said_to_be_kept_and_a_refusal_says_what_to_stop(make_gateway, make_jupyterlab, storage):
-    env = {"EG_LIST_KERNELS": "False", "EG_PROXIES_USER_SIGNING_KEY": KEY, "EG_PROXIES_MANAGED_ONLY": "true"}
+    env = {"EG_PROXIES_USER_SIGNING_KEY": KEY, "EG_PROXIES_MANAGED_ONLY": "true"}
     gateway = make_gateway(env, [MANAGER])
     gateway.spec("python_managed", memory_limit="300Mi", max_memory_per_user="500Mi", **storage.settings)
-    jupyterlab = make_jupyterlab(gateway, signed(storage.name))
+    jupyterlab = make_jupyterlab(gateway.holding(token_of(storage.name)))
     tab = jupyterlab.open()
     assert tab.run("open('thesis.txt', 'w').write('four')") == "4"
     told = tab.wait_for_output(tab.execute(EAT_MEMORY), "Out of memory")

@@ -1,19 +1,16 @@
 """The limits that a user cannot step round, and who may start what."""
 
-import json
 import uuid
 from functools import partial
 from pathlib import Path
 
 import pytest
-from eglab import kube, manual
+from eglab import kube
 from eglab.gateway import MANAGER
-from eglab.jupyterhub import jupyterhub
 from eglab.kernelspecs import MANAGED, PYTHON_IMAGE
 from eglab.ledger import Ledger
 from eglab.scenes import await_state
 from eglab.session_stores import FileStore
-from eglab.signing import KEY, signed
 from eglab.together import side_by_side
 from eglab.waiting import until
 
@@ -21,7 +18,6 @@ from eg_proxies.config.choices import CHOICES
 from eg_proxies.manifests.names import user_slug
 
 OPERATOR = "eg_proxies.ManagedSparkOperatorProcessProxy"
-ENVIRONMENT = "import os; print(dict(os.environ))"
 
 
 @pytest.fixture
@@ -148,10 +144,11 @@ def test_managed_only_lists_and_starts_only_what_is_ours_and_allowed(make_gatewa
     gateway.spec("hidden")
     gateway.stock_spec("site", "site_proxy.SiteProxy")
     assert set(gateway.get("/api/kernelspecs").json["kernelspecs"]) == {"python_managed", "site"}
-    for name in ("stock_python", "STOCK_python", "hidden", "python", "python3", "missing", "", None):
+    for name in ("stock_python", "STOCK_python", "hidden", None):
         reply = gateway.launch(name)
         assert (reply.status, "is not offered here" in reply.json["message"]) == (403, True), name
         assert gateway.get(f"/api/kernelspecs/{name or 'stock_python'}").status == 404
+    assert [gateway.launch(name).status for name in ("missing", "")] == [404, 404]
     assert gateway.request("POST", "/api/kernels").status == 403
     session = {"path": "a.ipynb", "type": "notebook", "kernel": {"name": "stock_python"}}
     assert gateway.request("POST", "/api/sessions", session).status >= 400
@@ -159,67 +156,6 @@ def test_managed_only_lists_and_starts_only_what_is_ours_and_allowed(make_gatewa
     side_by_side(gateway.start_kernel, partial(gateway.start_kernel, "site"))
 
 
-def test_a_start_needs_its_users_signature_which_goes_no_further(make_gateway, tmp_path):
-    env = FileStore(tmp_path).env | {"EG_PROXIES_USER_SIGNING_KEY": f"{KEY}\n"}
-    env["EG_INHERITED_ENVS"] = "PATH,EG_PROXIES_USER_SIGNING_KEY"
-    gateway = make_gateway(env, [MANAGER, "--log-level=DEBUG"])
-    good = signed("zoe")
-    signature = good["KERNEL_USER_SIGNATURE"]
-    bad = [{}, signed("zoe", "another key"), good | {"KERNEL_USERNAME": "Zoe"}, good | {"KERNEL_USER_SIGNATURE": "é"}]
-    specs = ["python_managed", "stock_python", gateway.stock_spec("script", MANAGED)]
-    for spec in specs:
-        for variables in bad:
-            reply = gateway.launch(spec, **variables)
-            assert (reply.status, reply.json["message"].split()[0]) == (403, "KERNEL_USER_SIGNATURE")
-        assert gateway.request("POST", "/api/kernels", {"name": spec}).status == 403
-
-    kernels = side_by_side(*(partial(gateway.start_kernel, spec, **good) for spec in specs))
-    assert gateway.restart(kernels[0]).status == 200
-    gateway.start_kernel(**signed("李明"))
-    seen = [json.dumps(kube.pod(kernel)) + gateway.notebook(kernel).run(ENVIRONMENT).text for kernel in kernels]
-    seen += [file.read_text() for file in tmp_path.glob("kernel_sessions/*.json")]
-    assert len(seen) == 7
-    folder = gateway.kernels_dir / "python_managed"
-    for arguments in (["check", folder], ["check", "--json", folder], ["doctor"]):
-        done = gateway.cli(*arguments)
-        seen.append(done.stdout + done.stderr)
-        assert "user_signing_key" in done.stdout
-    assert [text for text in (*seen, gateway.log) if KEY in text or signature in text] == []
-
-
-@pytest.mark.parametrize("is_signed", [True, False])
-def test_with_class_name_alone_the_very_first_start_is_checked_too(make_gateway, is_signed):
-    gateway = make_gateway({"EG_PROXIES_USER_SIGNING_KEY": KEY})
-    reply = gateway.launch(**signed("ada", KEY if is_signed else "another key"))
-    assert reply.status == (201 if is_signed else 403)
-    assert gateway.launch("stock_python").status == 403
-    assert "Starts before the first managed one escape user_signing_key" in gateway.log
-
-
 def test_an_access_setting_that_cannot_be_read_refuses_every_start(make_gateway):
     gateway = make_gateway({"EG_PROXIES_MANAGED_ONLY": "ture"}, [MANAGER])
     assert "managed_only='ture' is not a switch" in gateway.launch("stock_python").json["message"]
-
-
-def test_jupyterhub_signs_for_each_user_as_the_manual_says(make_gateway, storage):
-    env = {"EG_PROXIES_USER_SIGNING_KEY": KEY, "EG_AUTH_TOKEN": "shared", "EG_LIST_KERNELS": "False"}
-    gateway = make_gateway(env, [MANAGER])
-    gateway.spec("python_managed", **storage.settings)
-    [config] = manual.blocks("docs/security.md", "Sign usernames in JupyterHub", "python")
-    with jupyterhub(gateway, config, {"USER_SIGNING_KEY": KEY, "GATEWAY_TOKEN": "shared"}) as hub:
-        servers = dict(
-            zip(("ada", "bo"), side_by_side(partial(hub.log_in, "ada"), partial(hub.log_in, "bo")), strict=True)
-        )
-        for name, server in servers.items():
-            with server.open_notebook("python_managed") as notebook:
-                code = "import glob, os; open(os.environ['KERNEL_USERNAME'] + '.txt', 'w'); print(*glob.glob('*.txt'))"
-                assert notebook.run(code).text == f"{name}.txt"
-
-        # All that a user can read in their own server's environment
-        variables = hub.environment_of("bo")
-        assert KEY not in "".join(variables.values())
-        assert (
-            gateway.launch(KERNEL_USERNAME="ada", KERNEL_USER_SIGNATURE=variables["KERNEL_USER_SIGNATURE"]).status
-            == 403
-        )
-    assert sorted(claim["metadata"]["annotations"]["eg-proxies/user"] for claim in storage.claims()) == ["ada", "bo"]

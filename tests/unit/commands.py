@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 
 from eglab.paths import REPO
 from typer.testing import CliRunner
@@ -13,11 +14,10 @@ PACKAGED = REPO / "kernelspecs"
 
 def cli(*arguments, typed=None, **env):
     cleared = dict.fromkeys(name for name in os.environ if name.startswith(("EG_", "JUPYTER", "KUBERNETES_")))
-    apart = {"JUPYTER_CONFIG_DIR": str(REPO / "tests/no-config")}
     given = {name: str(value) for name, value in env.items()}
-    return CliRunner().invoke(
-        app, list(map(str, arguments)), typed, env=cleared | apart | given, catch_exceptions=False
-    )
+    with tempfile.TemporaryDirectory() as config:  # where `install` and `adopt` may write
+        env = cleared | {"JUPYTER_CONFIG_DIR": config} | given
+        return CliRunner().invoke(app, list(map(str, arguments)), typed, env=env, catch_exceptions=False)
 
 
 def kernel_json(folder):

@@ -27,7 +27,7 @@ def test_every_package_that_is_imported_is_declared():
             )
     lines = (REPO / "pyproject.toml").read_text().split("dependencies = [")[1].split("]")[0].split()
     declared = {canonicalize_name(Requirement(line.strip('",')).name) for line in lines}
-    providers = {"yaml": "pyyaml", "zmq": "pyzmq", "enterprise_gateway": "jupyter-enterprise-gateway"}
+    providers = {"jwt": "pyjwt", "yaml": "pyyaml", "zmq": "pyzmq", "enterprise_gateway": "jupyter-enterprise-gateway"}
     needed = {canonicalize_name(providers.get(name, name)) for name in imported - sys.stdlib_module_names}
     assert needed - {"eg-proxies", "obstore"} == declared
     assert all(map(metadata.version, declared))

@@ -1,5 +1,6 @@
 """A real Enterprise Gateway process on the node, with the stock chart's rights and environment."""
 
+import copy
 import re
 import shutil
 import subprocess
@@ -191,6 +192,12 @@ class Gateway:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def holding(self, token: str) -> "Gateway":
+        """The same gateway, as a client that sends this token sees it."""
+        client = copy.copy(self)
+        client.env = self.env | {"EG_AUTH_TOKEN": token}
+        return client
 
     @property
     def _headers(self) -> dict[str, str]:

@@ -28,7 +28,7 @@ from .waiting import until
 
 PATIENCE = 60  # seconds
 
-_SETTINGS = {
+SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/apputils-extension:kernel-status": {"showStatusBarItem": True},
     # JupyterLab 4.7 sends widget messages to ipykernel 7's subshells only if asked. That is the harder case.
@@ -51,13 +51,28 @@ def chromium() -> Iterator[Browser]:
         yield browser
 
 
-def open_link(browser: Browser, link: str) -> "Tab":
-    """Open the link to a notebook in a new window."""
+def new_window(browser: Browser) -> Page:
     page = browser.new_page(viewport={"width": 1100, "height": 640})
     page.set_default_timeout(PATIENCE * 1000)
     page.on("dialog", lambda leave_this_page: leave_this_page.accept())
+    return page
+
+
+def open_link(browser: Browser, link: str) -> "Tab":
+    """Open the link to a notebook in a new window."""
+    page = new_window(browser)
     page.goto(link)
     return Tab(page)
+
+
+def notebook_of(spec: str, *sources: str) -> Json:
+    empty: Json = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+    return {
+        "nbformat": 4,
+        "nbformat_minor": 5,
+        "metadata": {"kernelspec": {"name": spec, "display_name": spec}},
+        "cells": [empty | {"id": uuid.uuid4().hex, "source": source} for source in sources],
+    }
 
 
 class JupyterLab:
@@ -71,7 +86,7 @@ class JupyterLab:
             self.home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jupyterlab-", dir=STATE)))
             self.folder = self.home / "notebooks"
             self.folder.mkdir()
-            (self.home / "overrides.json").write_text(json.dumps(_SETTINGS))
+            (self.home / "overrides.json").write_text(json.dumps(SETTINGS))
             (self.home / "page_config.json").write_text(json.dumps({"buildCheck": False}))
             # jsonschema does without this optional package, whose import is two fifths of the server's start.
             (self.home / "rfc3987_syntax.py").write_text("raise ImportError")
@@ -112,14 +127,7 @@ class JupyterLab:
 
     def write_notebook(self, name: str, spec: str, *sources: str) -> str:
         """Save a notebook of code cells, and return the link that opens it."""
-        empty: Json = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
-        notebook = {
-            "nbformat": 4,
-            "nbformat_minor": 5,
-            "metadata": {"kernelspec": {"name": spec, "display_name": spec}},
-            "cells": [empty | {"id": uuid.uuid4().hex, "source": source} for source in sources],
-        }
-        (self.folder / f"{name}.ipynb").write_text(json.dumps(notebook))
+        (self.folder / f"{name}.ipynb").write_text(json.dumps(notebook_of(spec, *sources)))
         return f"{self.url}/lab/workspaces/{name}/tree/{name}.ipynb?token={self.token}"
 
     @cached_property

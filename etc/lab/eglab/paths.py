@@ -10,6 +10,7 @@ STATE = Path(os.environ.get("LAB_DIR", "/var/tmp/eglab"))
 UPSTREAM = TOOLS / "enterprise-gateway"
 JUPYTERLAB = TOOLS / "jupyterlab"
 JUPYTERHUB = TOOLS / "jupyterhub"
+CLIENTS = TOOLS / "clients"
 OLDER_GATEWAY = TOOLS / "enterprise-gateway-3.2"  # for PYTHONPATH
 LAST_RELEASE = TOOLS / "last-release"  # an environment, for `Gateway(venv=...)`
 PYTHON_310 = TOOLS / "python-3.10"

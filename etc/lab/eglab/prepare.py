@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from . import fetch, images, kernel_images, r_image, science_image, spark_image, widget_images
 from .last_release import last_release
-from .paths import JUPYTERHUB, JUPYTERLAB, OLDER_GATEWAY, PYTHON_310, SEAWEEDFS, SPARK, TOOLS, UPSTREAM
+from .paths import CLIENTS, JUPYTERHUB, JUPYTERLAB, OLDER_GATEWAY, PYTHON_310, SEAWEEDFS, SPARK, TOOLS, UPSTREAM
 from .shipping import shipping
 
 
@@ -36,7 +36,16 @@ def jupyterlab() -> None:
 
 
 def jupyterhub() -> None:
-    fetch.environment(JUPYTERHUB, ["python=3.11", "pip", "configurable-http-proxy"], ["jupyterhub", "jupyter_server"])
+    fetch.environment(
+        JUPYTERHUB, ["python=3.11", "pip", "configurable-http-proxy"], ["jupyterhub", "jupyterlab", "pyjwt"]
+    )
+
+
+def clients() -> None:
+    """Programs that run code on a gateway with no Jupyter server between."""
+    fetch.environment(
+        CLIENTS, ["python=3.11", "pip"], ["autogen-ext[docker-jupyter-executor]", "jupyter-kernel-client"]
+    )
 
 
 def widgets() -> None:
@@ -99,6 +108,7 @@ STEPS: list[Callable[[], None]] = [
     cluster,
     jupyterlab,
     jupyterhub,
+    clients,
     widgets,
     science,
     s3,

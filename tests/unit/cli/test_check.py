@@ -277,7 +277,9 @@ def test_what_a_template_leaves_out_is_named(tmp_path):
 
 def test_what_a_scripts_pod_does_not_get_is_named(tmp_path):
     config = {"env_from": [{"secretRef": {"name": "db"}}], "shm_size": "1Gi", "home_size": "1Gi"}
-    not_applied, home = verdict(kernelspec(tmp_path, config=config, argv=["launch"]))["warnings"]
+    folder = kernelspec(tmp_path, config=config, argv=["launch"])
+    assert "finds things by KERNEL_USERNAME, in home_size" in verdict(folder)["error"]
+    not_applied, home = verdict(folder, EG_PROXIES_TRUST_CLIENTS="true")["warnings"]
     assert "does not get env_from." in not_applied
     assert "ReadWriteMany" in home
 

@@ -65,37 +65,39 @@ def test_a_version_that_the_gateway_does_not_support(doctor, tmp_path, monkeypat
 
 
 SHUT = {
-    "user_signing_key": {"EG_PROXIES_USER_SIGNING_KEY": "0123456789abcdef"},
-    "list_kernels": {"EG_LIST_KERNELS": "False"},
-    "auth_token": {"EG_AUTH_TOKEN": "secret"},
-    "managed_only": {"EG_PROXIES_MANAGED_ONLY": "true"},
-    "client_may_choose": {"EG_PROXIES_CLIENT_MAY_CHOOSE": "memory, cpu, gpu, idle_timeout"},
-    "max_cpu_limit": {"EG_PROXIES_MAX_CPU_LIMIT": "2"},
-    "max_gpus": {"EG_PROXIES_MAX_GPUS": "0"},
-    "max_memory_per_user": {"EG_PROXIES_MAX_MEMORY_PER_USER": "4Gi"},
+    "JUPYTER_CONFIG_DIR": REPO / "etc/images",
+    "EG_PROXIES_USER_SIGNING_KEY": "0123456789abcdef0123456789abcdef",
+    "EG_PROXIES_ADMIN_TOKEN": "long-enough-for-an-operator",
 }
 
 
-def test_each_open_door_is_named_until_its_own_setting_shuts_it(doctor, tmp_path):
-    kernelspec(tmp_path / "kernels/ours", config={"home_size": "1Gi"})
+@pytest.mark.parametrize(
+    ("change", "doors"),
+    [
+        ({}, set()),
+        ({"JUPYTER_CONFIG_DIR": "/nowhere"}, {"kernel manager"}),
+        ({"EG_PROXIES_USER_SIGNING_KEY": ""}, {"user_signing_key", "auth_token"}),
+        (
+            {"EG_PROXIES_USER_SIGNING_KEY": "", "EG_PROXIES_TRUST_CLIENTS": "on", "EG_AUTH_TOKEN": "a"},
+            {"trust_clients"},
+        ),
+        ({"EG_PROXIES_TRUST_CLIENTS": "on"}, {"trust_clients"}),
+        ({"EG_PROXIES_USER_SIGNING_KEY": "short"}, {"user_signing_key"}),
+        ({"EG_PROXIES_ADMIN_TOKEN": ""}, {"admin_token"}),
+        ({"EG_PROXIES_ADMIN_TOKEN": "short"}, {"admin_token"}),
+        ({"EG_AUTH_TOKEN": SHUT["EG_PROXIES_ADMIN_TOKEN"]}, {"admin_token"}),
+        ({"EG_PROXIES_SERVICE_ACCOUNT_TOKEN": "true"}, {"service_account_token"}),
+        ({"EG_CLIENT_ENVS": "*"}, {"client_envs"}),
+        ({"EG_PROXIES_CLIENT_MAY_CHOOSE": "memory, volumes"}, {"client_may_choose"}),
+        ({"EG_ALLOWED_KERNELS": ""}, {"managed_only"}),
+        ({"EG_ALLOWED_KERNELS": "", "EG_PROXIES_MANAGED_ONLY": "true"}, set()),
+    ],
+)
+def test_each_open_door_is_named(doctor, tmp_path, change, doors):
+    kernelspec(tmp_path / "kernels/ours")
     kernelspec(tmp_path / "kernels/stock", "enterprise_gateway.Stock", argv=["launch"])
-    found, env = doctor(security=True), {"JUPYTER_CONFIG_DIR": REPO / "etc/images"}
-    assert "any user's home" in found["user_signing_key"]
-    assert "Clients can start stock" in found["managed_only"]
-    for number, (door, remedy) in enumerate(SHUT.items()):
-        assert doctor(security=True, **env).keys() == set(list(SHUT)[number:])
-        assert found[door].startswith("warning")
-        env |= remedy
-    assert doctor(security=True, **env) == {}
-    assert doctor(security=True, **env, EG_CLIENT_ENVS="*").keys() == {"client_envs"}
-    assert doctor(security=True, **env | {"EG_PROXIES_USER_SIGNING_KEY": "short"}).keys() == {"user_signing_key"}
-    assert doctor(security=True, **env, EG_PROXIES_ADMIN_TOKEN="short").keys() == {"admin_token"}
-    env["EG_PROXIES_ADMIN_TOKEN"] = "long-enough-for-an-operator"
-    assert doctor(security=True, **env) == {}
-    assert doctor(security=True, **env | {"EG_AUTH_TOKEN": env["EG_PROXIES_ADMIN_TOKEN"]}).keys() == {"admin_token"}
-    del env["JUPYTER_CONFIG_DIR"]
-    assert "a stock kernel can inherit admin_token" in doctor(security=True, **env)["kernel manager"]
-    assert "escape managed_only and user_signing_key" in doctor(security=True, **env)["kernel manager"]
+    kernelspec(tmp_path / "kernels/local", argv=["python"], metadata={})
+    assert doctor(security=True, **SHUT | {"EG_ALLOWED_KERNELS": "ours,local"} | change).keys() == doors
 
 
 def test_flavours(doctor, tmp_path):

@@ -27,6 +27,7 @@ def check(tmp_path, monkeypatch):
     kernelspec(tmp_path / "kernels/stock", STOCK, argv=["launch"])
 
     def run(name, flavours, **env):
+        env["EG_PROXIES_TRUST_CLIENTS"] = "true"
         [verdict] = json.loads(cli("check", "--json", name, EG_PROXIES_KERNELSPECS=flavours, **env).stdout)
         return verdict | {"values": {name: each["value"] for name, each in verdict["settings"].items()}}
 
