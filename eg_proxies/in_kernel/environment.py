@@ -84,14 +84,23 @@ def _write_generators(shell: Any, states: tuple[Any, Any]) -> None:
 
 
 def _read_cells(shell: Any) -> tuple[list[str], list[str], dict[str, Any]]:
-    """For `In`, and for the source lines that tracebacks and `inspect` show. A cell's lines have no time of change."""
+    """For `In`, and for the source lines that tracebacks and `inspect` show.
+
+    A cell's lines have no time of change, except in IPython 7, which lists them in a cache of its own.
+    """
     lines = {name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None}
+    lines.update((name, (size, None, text, name)) for name, (size, _, text, _) in _ipython_7_lines().items())
     return shell.history_manager.input_hist_parsed, shell.history_manager.input_hist_raw, lines
 
 
 def _write_cells(shell: Any, cells: tuple[list[str], list[str], dict[str, Any]]) -> None:
     shell.history_manager.input_hist_parsed[:], shell.history_manager.input_hist_raw[:], lines = cells
     linecache.cache.update(lines)
+    _ipython_7_lines().update(lines)
+
+
+def _ipython_7_lines() -> dict[str, Any]:
+    return getattr(linecache, "_ipython_cache", {})
 
 
 def held_objects(shell: Any) -> dict[str, dict[int, Any]]:

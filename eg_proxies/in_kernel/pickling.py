@@ -6,21 +6,23 @@ import functools
 import gc
 import marshal
 import sys
-from contextlib import suppress
+import typing
 from enum import Enum
 from importlib.util import MAGIC_NUMBER
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, ForwardRef, NamedTuple
 
 from eg_proxies.in_kernel import rebuild
 from eg_proxies.in_kernel.arrays import reduce_array, reduce_frame
-from eg_proxies.in_kernel.cloudpickle import Pickler
+from eg_proxies.in_kernel.cloudpickle import Pickler, _should_pickle_by_reference
 from eg_proxies.in_kernel.reasons import LeftOut, unsaveable
 
 PROTOCOL = 5  # which writes an array's memory as it is
 
 _FUNCTION_PARTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _DICT_VIEWS: dict[type, Any] = {type(view({})): view for view in (dict.keys, dict.values, dict.items)}
+_TYPE_ALIAS = getattr(typing, "TypeAliasType", None)  # from Python 3.12
+_STARS = {getattr(typing, "TypeVarTuple", None): "*", getattr(typing, "ParamSpec", None): "**"}
 _CACHED_FUNCTION = type(functools.lru_cache()(id))
 
 _unsaveable: Callable[[type], str] = functools.lru_cache(maxsize=None)(unsaveable)
@@ -53,27 +55,74 @@ class ValuePickler(Pickler):  # type: ignore[misc]
 
     def _reduce_function(self, function: FunctionType) -> Any:
         """cloudpickle would give it a copy of its globals, and closure cells that no other function shares."""
-        by_copy, scope = super().reducer_override(function), function.__globals__
+        scope = function.__globals__
         module = scope.get("__name__", "")
         is_live = scope is self._namespace or getattr(sys.modules.get(module), "__dict__", None) is scope
-        if by_copy is NotImplemented or not is_live:
-            return by_copy
-        made = function.__code__, scope if scope is self._namespace else module, function.__closure__
-        parts = {name: getattr(function, name) for name in _FUNCTION_PARTS}
-        with suppress(NameError):  # from Python 3.14 they are evaluated only now
-            parts["__annotations__"] = function.__annotations__
+        if not is_live or _should_pickle_by_reference(function):
+            return super().reducer_override(function)
+        made = function.__code__, scope if scope is self._namespace else module, _closure(function)
+        parts = {name: getattr(function, name) for name in (*_FUNCTION_PARTS, *_typing_parts(function))}
         return rebuild.function, made, parts, None, None, rebuild.set_attributes
 
     def _reduce_class(self, kind: type) -> Any:
         """cloudpickle sets `__slots__` once the class is made, when it has no effect."""
         if (reduced := super().reducer_override(kind)) is NotImplemented:
             return reduced
+        module = sys.modules.get(kind.__module__)
+        if kind.__name__ == "TypedDict" and getattr(module, "_TypedDict", None) is kind:  # which annotations refer to
+            return getattr, (module, "_TypedDict")
+        if "__annotate_func__" in vars(kind):  # cloudpickle drops it, and with it the annotations of Python 3.14
+            reduced[2][0]["__annotate_func__"] = vars(kind)["__annotate_func__"]
         if issubclass(kind, Enum):
             return _with_whole_members(kind, reduced)
         if "__slots__" in vars(kind) and NamedTuple not in vars(kind).get("__orig_bases__", ()):  # which sets its own
             for body in (argument for argument in reduced[1] if isinstance(argument, dict)):
                 body["__slots__"] = vars(kind)["__slots__"]
         return reduced
+
+
+def _typing_parts(function: Any) -> list[str]:
+    """From Python 3.14, annotations are evaluated when they are first read. That may fail, so a save must not do it."""
+    others = (function.__globals__, getattr(function, "__builtins__", None), function.__kwdefaults__, vars(function))
+    dicts = (each for each in gc.get_referents(function) if type(each) is dict)
+    is_unread = getattr(function, "__annotate__", None) and all(any(each is x for x in others) for each in dicts)
+    generic = ["__type_params__"] if getattr(function, "__type_params__", ()) else []
+    return ["__annotate__" if is_unread else "__annotations__", *generic]
+
+
+def _closure(function: FunctionType) -> tuple[CellType, ...] | None:
+    """Code for annotations in a class holds that class's very dict, parts of which no pickle could hold."""
+    code, cells = function.__code__, function.__closure__
+    if not cells or "__classdict__" not in code.co_freevars:
+        return cells
+    at = code.co_freevars.index("__classdict__")
+    used = {name: value for name, value in cells[at].cell_contents.items() if name in code.co_names + code.co_freevars}
+    return (*cells[:at], CellType(used), *cells[at + 1 :])
+
+
+def _reduce_alias(alias: Any) -> Any:
+    """Pickle saves only the name of a `type` statement's alias. Its value is evaluated late, and may hold the alias."""
+    evaluate = next((each for each in gc.get_referents(alias) if type(each) is FunctionType), None)
+    if evaluate is None:
+        return rebuild.made_alias, (alias.__name__, alias.__value__, alias.__type_params__)
+    given: list[Any] = evaluate.__globals__.get("__given__", [evaluate])[:1]  # which one that was restored has
+
+    def source(value: Any) -> str:
+        given.append(value)
+        return f"__given__[{len(given) - 1}]"
+
+    def declared(parameter: Any) -> str:
+        text = f"{_STARS.get(type(parameter), '')}{parameter.__name__}"
+        if getattr(parameter, "__constraints__", ()):
+            text += f": ({', '.join(map(source, parameter.__constraints__))})"
+        elif type(parameter) is typing.TypeVar and parameter.__bound__ is not None:
+            text += f": {source(parameter.__bound__)}"
+        has_default = hasattr(parameter, "has_default") and parameter.has_default()
+        return f"{text} = {source(parameter.__default__)}" if has_default else text
+
+    parameters = ", ".join(map(declared, alias.__type_params__))
+    declaration = alias.__name__ + (parameters and f"[{parameters}]")
+    return rebuild.alias, (declaration,), given, None, None, rebuild.finish_alias
 
 
 def _with_whole_members(kind: type[Enum], reduced: Any) -> Any:
@@ -93,6 +142,14 @@ def _reduce_other(value: Any, kind: type) -> Any:
     if kind is CellType:
         contents = dict(zip(["cell_contents"], gc.get_referents(value)))  # none, if it is empty
         return rebuild.cell, (), contents, None, None, rebuild.set_attributes
+    if kind is _TYPE_ALIAS and value.__module__ == "__main__":
+        return _reduce_alias(value)
+    if kind is ForwardRef and isinstance(cells := getattr(value, "__cell__", None), dict):
+        reduced = value.__reduce_ex__(PROTOCOL)  # it finds the names of its class through `__owner__` too
+        reduced[2][1]["__cell__"] = {name: cell for name, cell in cells.items() if name != "__classdict__"}
+        return reduced
+    if kind in _STARS and getattr(sys.modules.get(value.__module__), value.__name__, None) is not value:
+        return kind, (value.__name__,)
     if kind in _DICT_VIEWS:
         return _DICT_VIEWS[kind], tuple(gc.get_referents(value))
     if kind is MappingProxyType:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import marshal
+import typing
 import weakref
 from importlib.util import MAGIC_NUMBER
 from types import CellType, CodeType, FunctionType
@@ -47,6 +49,28 @@ def finish_enum(kind: Any, state: tuple[Callable[[Any, Any], object], Any, dict[
     finish_class(kind, class_state)
     for name, attributes in members.items():
         update_dict(kind[name], attributes)
+
+
+def alias(declaration: str) -> Any:
+    """Only a `type` statement makes an alias whose value is evaluated late. `finish_alias` gives it that value."""
+    made: dict[str, Any] = {}
+    exec(f"type {declaration} = __given__[0]()", {"__name__": "__main__"}, made)
+    return made.popitem()[1]
+
+
+def finish_alias(target: Any, given: list[Any]) -> None:
+    """`given` has the function for its value, and then the bounds and defaults of its parameters."""
+    next(each for each in gc.get_referents(target) if type(each) is FunctionType).__globals__["__given__"] = given
+    cells = dict(zip(given[0].__code__.co_freevars, given[0].__closure__ or ()))
+    for parameter in target.__type_params__:
+        if parameter.__name__ in cells:
+            cells[parameter.__name__].cell_contents = parameter
+
+
+def made_alias(name: str, value: Any, parameters: tuple[Any, ...]) -> Any:
+    """An alias takes its module from the code that makes it."""
+    scope = {"__name__": "__main__", "typing": typing, "name": name, "value": value, "parameters": parameters}
+    return eval("typing.TypeAliasType(name, value, type_params=parameters)", scope)
 
 
 def cell() -> CellType:

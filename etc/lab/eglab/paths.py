@@ -14,6 +14,8 @@ CLIENTS = TOOLS / "clients"
 OLDER_GATEWAY = TOOLS / "enterprise-gateway-3.2"  # for PYTHONPATH
 LAST_RELEASE = TOOLS / "last-release"  # an environment, for `Gateway(venv=...)`
 PYTHON_310 = TOOLS / "python-3.10"
+OLDEST_IPYTHON = TOOLS / "ipython-oldest"
+NEWEST_IPYTHON = TOOLS / "ipython-newest"
 SEAWEEDFS = TOOLS / "seaweedfs"
 SPARK = TOOLS / "spark"
 SPARK_HOME = "lib/python3.9/site-packages/pyspark"  # within SPARK

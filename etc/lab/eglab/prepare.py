@@ -14,7 +14,19 @@ from collections.abc import Callable
 
 from . import fetch, images, kernel_images, r_image, science_image, spark_image, widget_images
 from .last_release import last_release
-from .paths import CLIENTS, JUPYTERHUB, JUPYTERLAB, OLDER_GATEWAY, PYTHON_310, SEAWEEDFS, SPARK, TOOLS, UPSTREAM
+from .paths import (
+    CLIENTS,
+    JUPYTERHUB,
+    JUPYTERLAB,
+    NEWEST_IPYTHON,
+    OLDER_GATEWAY,
+    OLDEST_IPYTHON,
+    PYTHON_310,
+    SEAWEEDFS,
+    SPARK,
+    TOOLS,
+    UPSTREAM,
+)
 from .shipping import shipping
 
 
@@ -66,6 +78,12 @@ def python_310() -> None:
     fetch.environment(PYTHON_310, ["python=3.10", "pip"])
 
 
+def other_ipythons() -> None:
+    """The oldest and the newest that a kernel may have, for the unit tests of saves."""
+    fetch.environment(OLDEST_IPYTHON, ["python=3.8", "pip"], ["ipython<8"])
+    fetch.environment(NEWEST_IPYTHON, ["python=3.14", "pip"], ["ipython"])
+
+
 def older_gateway() -> None:
     """A version of Enterprise Gateway that we cannot run on."""
     wanted = "jupyter-enterprise-gateway==3.2.3"
@@ -115,6 +133,7 @@ STEPS: list[Callable[[], None]] = [
     last_release,
     older_gateway,
     python_310,
+    other_ipythons,
     shipping,
     browser,
     r,
