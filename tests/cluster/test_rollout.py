@@ -183,3 +183,6 @@ def test_saves_and_homes_come_through_even_under_kernelspecs_that_must_be_mended
     gateway.start()
     assert [event for event, _ in history(gateway, kernels[1])] == ["suspend"]
     side_by_side(*(partial(check_x, gateway, kernel) for kernel in kernels))
+    kube.evict(kube.pod(kernels[0]))  # which the release has started, and whose session had no secret for a rescue
+    until(lambda: ("end", "evicted") in history(gateway, kernels[0]))
+    check_x(gateway, kernels[0])

@@ -10,7 +10,7 @@ from eglab import kube, node
 from eglab.gateway import MANAGER
 from eglab.gateway_pods import gateway_pod
 from eglab.s3 import s3_server
-from eglab.scenes import await_state, name_of, saves, sleep
+from eglab.scenes import await_state, name_of, row, saves, sleep
 from eglab.session_stores import FileStore
 from eglab.together import side_by_side
 from eglab.waiting import until
@@ -69,23 +69,36 @@ def small_disk(folder, size):
 def test_s3_holds_a_save_that_another_replica_restores_and_a_frozen_one_costs_nothing(s3, make_gateway, tmp_path):
     sessions = FileStore(tmp_path)
     env = s3.env | sessions.env | {"EG_PROXIES_SAVE_TIMEOUT": "10"}
-    first, second = make_gateway(env), make_gateway(env)
+    first, second = (make_gateway(env, ["--debug"]) for _ in range(2))
     assert "s3://saves/gateway can be listed" in first.cli("doctor").stdout
     kernel, notebook = opened(first, DATA)
+    pod, session = kube.pod(kernel), lambda: sessions.session(kernel)["process_info"]["eg_proxies"]
+    secret = until(lambda: session()["rescue_secret"])
     assert "2 variables" in sleep(first, kernel, notebook)
+    key = session()["save"]["key"]
+    shown = [
+        pod,
+        row(first, kernel),
+        first.get(f"/api/kernels/{kernel}").json,
+        first.get("/api/eg-proxies/history").json,
+    ]
     [name] = s3.names()
     assert name.startswith("gateway/") and not list(tmp_path.rglob("*.save"))
-    until(lambda: not sessions.session(kernel)["process_info"]["eg_proxies"]["lock"], what="the end of its turn")
+    stored = bytes(s3.bucket.get(name).bytes())
+    assert kernel.encode() not in stored and DATA.encode() not in stored
+    until(lambda: not session()["lock"], what="the end of its turn")
     first.kill()
 
     notebook = second.notebook(kernel)
     cell = notebook.run(IS_WHOLE)
     assert (cell.text, "31.5 MB" in cell.stderr) == ("True", True)
     until(lambda: not s3.names(), what="the restored save to be deleted")
+    seen = f"{shown} {kube.pod(kernel)} {first.log} {second.log}"
+    assert "[D " in second.log and secret not in seen and key not in seen
 
     sleep(second, kernel, notebook)
     [name] = s3.names()
-    s3.bucket.put(name, bytes(s3.bucket.get(name).bytes())[: 20 * 2**20])
+    s3.bucket.put(name, stored)  # the older save of this kernel
     loss(notebook)
 
     notebook.run(DATA)

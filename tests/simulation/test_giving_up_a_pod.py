@@ -8,7 +8,9 @@ from eg_proxies.model.errors import Refusal
 from eg_proxies.model.notice import Code
 from eg_proxies.model.variables import Shortfall
 from eg_proxies.runtime.listing import UNSAVED, Listing
-from eg_proxies.sessions.record import State
+from eg_proxies.saves.file_format import DAMAGED
+from eg_proxies.saves.stores import rescue_name
+from eg_proxies.sessions.record import State, our_part
 
 from .fake_saves import Value
 from .scenarios import HOUR, SLEEPY, opened, rows, scenario
@@ -253,6 +255,55 @@ async def test_a_drain_is_saved_while_the_session_store_is_down(world, is_replac
     cell = await ran(notebook)
     assert (cell.replies, cell.codes) == (["ok"], [Code.STATE_KEPT])
     assert pod_of(world, kernel).kernel.variables[:-1] == pod.kernel.variables
+
+
+@pytest.mark.parametrize("is_rescued", [False, True])
+@scenario(persists=True)
+async def test_a_file_that_is_planted_as_a_pods_rescue_is_refused_and_told_as_a_loss(world, is_rescued):
+    [gateway], (kernel, notebook, pod) = world.gateways, await opened(world)
+    other, others_notebook, _ = await opened(world)
+    await ran(others_notebook, "%kernel sleep")
+    await sleep(5)
+    name = rescue_name(other.record.save.name.partition("/")[0], kernel.record.rescue_secret)
+    gateway.store.failing_until = gateway.calm_since = now() + 100
+    world.excuse(kernel)
+    (world.cluster.evict if is_rescued else world.cluster.run_out_of_memory)(pod)
+    await sleep(40)
+    assert (name in world.saves) == is_rescued
+    world.saves[name] = world.saves[other.record.save.name]
+    notebook = world.open(world.replace(gateway), kernel.options.kernel_id)
+    await sleep(100)
+    cell = await ran(notebook)
+    assert (cell.replies, cell.codes, DAMAGED in cell.notices[0]) == (["error"], [Code.STATE_LOST], True)
+    await ran(notebook)
+    assert len(pod_of(world, kernel).kernel.variables) == 1
+
+
+@scenario(persists=True)
+async def test_each_pod_and_each_save_has_a_secret_of_its_own_which_ends_with_it(world):
+    (kernel, notebook, _), secrets = await opened(world), set()
+    for _ in range(2):
+        secrets.add(kernel.record.rescue_secret)
+        await ran(notebook, "%kernel sleep")
+        secrets.add(kernel.record.save.key)
+        await ran(notebook)
+    assert len(secrets - {""}) == 4
+    stored = str(our_part(world.sessions[kernel.options.kernel_id]))
+    assert kernel.record.rescue_secret in stored and not [each for each in secrets if each in stored]
+
+
+@scenario(persists=True, replicas=2)
+async def test_a_users_share_of_the_store_counts_their_saves_on_another_replica(world):
+    _, notebook, pod = await opened(world)
+    world.save_capacity, pod.kernel.save_size = 10**6, 45 * 10**4
+    await ran(notebook, "%kernel sleep")
+    other = world.gateways[1]
+    kernel_id = await world.start(other)
+    ledger = next(iter(other.registry.saves.ledgers.values()))
+    await ledger.refresh()
+    await sleep(1)
+    assert set(other.registry.kernels) == {kernel_id}
+    assert (ledger.room("ada") // 10**4, ledger.room("bob") // 10**4) == (34, 43)
 
 
 @scenario(persists=True)

@@ -57,6 +57,14 @@ def test_a_save_location_that_cannot_be_written_matters_only_if_a_kernelspec_sav
     assert f"{location} cannot be written" in doctor(EG_PROXIES_SAVE_LOCATION=location)["saved variables"]
 
 
+def test_the_sessions_must_not_lie_inside_the_store_of_saves(doctor, tmp_path):
+    kernelspec(tmp_path / "kernels/one")
+    root = {"EG_PERSISTENCE_ROOT": tmp_path / "data"}
+    assert "saved variables" not in doctor(**root)
+    found = doctor(**root, EG_PROXIES_SAVE_LOCATION=tmp_path)["saved variables"]
+    assert found.startswith("problem") and "keys" in found
+
+
 def test_a_version_that_the_gateway_does_not_support(doctor, tmp_path, monkeypatch):
     (tmp_path / "jupyter_client-8.6.0.dist-info").mkdir()
     (tmp_path / "jupyter_client-8.6.0.dist-info/METADATA").write_text("Name: jupyter_client\nVersion: 8.6.0\n")
