@@ -28,7 +28,10 @@ class Shortage:
     namespace: str = ""  # whose quota is full, or empty if the nodes are
 
     def eased_without(self, pods: list[Json]) -> list[Json]:
-        """The fewest of these to delete, taken from the front."""
+        """The fewest of these to delete, taken from the front.
+
+        Where room is made on a node, the pods that have no node go too, or they could take it.
+        """
         if self.namespace:
             chosen, suffices = self._covering([pod for pod in pods if pod["metadata"]["namespace"] == self.namespace])
             return chosen if suffices else []
@@ -36,8 +39,11 @@ class Shortage:
         nodes = Counter(
             pod["spec"]["nodeName"] for pod in pods if "nodeName" in pod["spec"] and self._covering([pod])[0]
         )
-        fullest = max(nodes, key=nodes.__getitem__, default="")
-        return self._covering([pod for pod in pods if pod["spec"].get("nodeName") == fullest])[0]
+        if not nodes:
+            return []
+        fullest = max(nodes, key=nodes.__getitem__)
+        unplaced = [pod for pod in pods if "nodeName" not in pod["spec"]]
+        return unplaced + self._covering([pod for pod in pods if pod["spec"].get("nodeName") == fullest])[0]
 
     def _covering(self, pods: list[Json]) -> tuple[list[Json], bool]:
         lacking, chosen = dict(self.amounts), []

@@ -4,8 +4,9 @@ A pod is in one place at a time: starting or waiting, held for a launch, or leav
 so two launches never get the same one. A pod that a claim has touched never waits again, since its kernel may have a
 user's variables. The pool plans afresh every few seconds, and replaces the pods that no longer match the kernelspec.
 
-The pool must never cost a user a pod. Its launches have the lowest priority, wait for neither a node nor a quota, and
-back off after any loss, so that the room which was freed for a user's pod is not taken again.
+The pool must never cost a user a pod. Its launches have the lowest priority, wait for no quota, and back off after any
+loss, so that the room which was freed for a user's pod is not taken again. They do wait for a node, and all at once,
+since an autoscaler adds nodes for just the pods that it sees waiting.
 
 `pool_plan.py` says whether a pod can serve a launch, and `waiting_pod.py` starts, claims and deletes one.
 """
@@ -218,7 +219,8 @@ class WarmPool:
         """How many pods to start now. After a failure, one has to come up before the others are tried."""
         if not self.plan or self._clock() < self._timer.due_at:
             return 0
-        room = (1 if self._timer.backoff and not self.ready else MAX_STARTING) - self.starting
+        under_way = self.starting - sum(pod.lacks_node for pod in self._pods)
+        room = (1 if self._timer.backoff and not self.ready else MAX_STARTING) - under_way
         return max(0, min(room, self.plan.size - len(self._pods) - len(self._held)))
 
     async def _refill(self) -> None:
@@ -230,7 +232,7 @@ class WarmPool:
             self._retire()
             self._timer.put_off(self._replan_at)
         for _ in range(self._lacking()):
-            self._add(WaitingPod(self._cluster, plan, self.discard))
+            self._add(WaitingPod(self._cluster, plan, self.discard, self._changed.set))
 
     def _add(self, pod: WaitingPod) -> None:
         async def attend() -> None:

@@ -11,7 +11,7 @@ from typing import NoReturn
 from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.deletion import PodDeletion, relabel
 from eg_proxies.kube.diagnosis import diagnose
-from eg_proxies.kube.pod import Pod, Reason
+from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.retries import persistently
 from eg_proxies.kube.watch import PodReflector
@@ -31,7 +31,6 @@ from eg_proxies.model.types import Json
 from eg_proxies.pool.pool_plan import PoolPlan, pod_named
 
 ID_PREFIX = "warm-"  # no client can choose such a KERNEL_ID, which must be a UUID
-UNSCHEDULED_WAIT = 3.0  # for a pod that the scheduler is making room for, or has yet to look at again
 IMPORT_WAIT = 300.0
 CHECK_KERNEL_EVERY, CHECK_KERNEL_WAIT = 30.0, 15.0
 CLAIM_WAIT = 2.0  # for an idle kernel's answer
@@ -57,11 +56,17 @@ class WaitingPod:
     While it waits it has an id of its own, so that it is launched, watched and deleted as a kernel's pod is.
     """
 
-    def __init__(self, cluster: Cluster, made_for: PoolPlan, give_way: Callable[["WaitingPod"], None]) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        made_for: PoolPlan,
+        give_way: Callable[["WaitingPod"], None],
+        on_change: Callable[[], None],
+    ) -> None:
         self._cluster = cluster
         self._give_way = partial(give_way, self)
         self._plan = plan = made_for.for_pod(f"{ID_PREFIX}{uuid.uuid4()}")
-        self._pods = PodCache(cluster.api, made_for.namespace, plan.start.kernel_id, lambda: None)
+        self._pods = PodCache(cluster.api, made_for.namespace, plan.start.kernel_id, on_change)
         self._launch: Launch | None = None
         self.made_for = made_for
         self.name = plan.name
@@ -69,6 +74,10 @@ class WaitingPod:
         self.launched: Launched | None = None
         self.ready_since: float | None = None
         cluster.reflector.add(self._pods)
+
+    @property
+    def lacks_node(self) -> bool:
+        return bool(self._launch and (pod := self._launch.pod) and pod.unschedulable)
 
     async def start(self) -> list[str]:
         """Launch it, and import the modules.
@@ -160,17 +169,10 @@ class WaitingPod:
             self._check_pod()
             await self._pods.first(lambda: diagnose(self._pod))
 
-    async def _watch_scheduling(self, launch: Launch) -> NoReturn:
-        """Raise a Refusal if no node has room.
-
-        A refill does not wait for a node, or it would take the room that is freed for a user's pod.
-        """
-
-        def unscheduled() -> Reason | None:
-            return launch.pod.unschedulable if launch.pod else None
-
-        while True:
-            await self._pods.first(unscheduled)
-            await asyncio.sleep(UNSCHEDULED_WAIT)
-            if why := unscheduled():
-                raise Refusal(f"No node has room: {scheduler_words(why)}")
+    async def _watch_scheduling(self, launch: Launch) -> None:
+        """Give up its place among the pending pods if it has to wait for a node, which may take minutes."""
+        why = await self._pods.first(lambda: launch.pod.unschedulable if launch.pod else None)
+        launch.footprint.leave_admission()
+        self._cluster.log.info(
+            "eg-proxies: pod %s of a warm pool waits for a node: %s", self.name, scheduler_words(why)
+        )

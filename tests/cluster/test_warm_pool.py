@@ -259,16 +259,17 @@ def test_the_pool_gives_way_in_a_quota_to_a_start_and_a_resize_that_can_then_fit
 
 
 @pytest.mark.alone
-def test_the_pool_gives_way_on_a_full_node_and_does_not_wait_for_one(pooled, namespace):
+def test_the_pool_gives_way_on_a_full_node_and_its_refill_waits_for_room(pooled, namespace):
     [first] = (each for each in kube.items("nodes") if name_of(each) == node.NAME)
     most = int(first["status"]["allocatable"]["memory"].removesuffix("Ki")) * 6 // 10
     large = {"memory_request": f"{most}Ki", "memory_limit": None, "max_memory_limit": None}
     gateway = pooled(**large)
     kernel = gateway.start_kernel(gateway.spec("large", namespace=namespace, **large))
-    until(lambda: "No node has room" in gateway.log, what="a refill to give up")
-    until(lambda: not waiting_pods(namespace))
+    until(lambda: "waits for a node" in gateway.log, what="a refill to find no room")
+    [refill] = waiting_pods(namespace)
     gateway.delete(kernel)
     await_pool(gateway, 1)
+    assert list(map(name_of, waiting_pods(namespace))) == [name_of(refill)]
 
 
 def test_the_pool_goes_with_its_gateway_even_one_that_keeps_its_kernels_or_is_killed(pooled, namespace, tmp_path):

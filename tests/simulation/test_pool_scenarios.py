@@ -97,6 +97,27 @@ async def test_a_pool_whose_pods_are_refused_tries_one_at_a_time_and_ever_more_r
     assert len(waiting(world)) == 4
 
 
+@scenario(pool=30)
+async def test_an_autoscaler_sees_the_whole_pool_wait_and_no_pod_is_dropped_before_its_node_comes(world):
+    [gateway], world.cluster.full_until = world.gateways, now() + 240
+    await sleep(1)
+    asked = waiting(world)
+    assert (len(asked), gateway.admission.pending) == (30, [])
+    await sleep(225)
+    assert await start(world)  # whose own wait for that node frees nothing, and so deletes nothing
+    await sleep(10)
+    assert (waiting(world), all(pod.kernel for pod in asked)) == (asked, True)
+
+
+@scenario(pool=3)
+async def test_a_pool_for_which_no_node_ever_comes_asks_again_only_rarely(world):
+    world.cluster.full_until = now() + HOUR
+    await sleep(HOUR)
+    assert len(world.cluster.pods) <= 3 * 12
+    await sleep(70)
+    assert [pod.kernel is not None for pod in waiting(world)] == [True] * 3
+
+
 @scenario(pool=2)
 async def test_a_stream_of_claims_does_not_put_the_refill_off(world):
     world.pool["warm_pool"] = 30

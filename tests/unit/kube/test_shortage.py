@@ -35,13 +35,13 @@ def test_a_quota_takes_as_few_pods_as_make_room_and_none_if_all_would_not(amount
 @pytest.mark.parametrize(
     ("words", "names"),
     [
-        ("1 Insufficient cpu, 2 Insufficient memory. preemption: no victims", "x"),
-        ("3 Too many pods.", "x"),
+        ("1 Insufficient cpu, 2 Insufficient memory. preemption: no victims", "px"),
+        ("3 Too many pods.", "px"),
         ("3 Insufficient nvidia.com/gpu.", ""),
         ("3 node(s) didn't match Pod's node affinity/selector.", ""),
     ],
 )
-def test_full_nodes_take_pods_from_the_node_with_most_of_them(words, names):
+def test_full_nodes_take_pods_from_the_node_with_most_of_them_and_those_that_could_take_the_room(words, names):
     assert deleted(on_nodes(pod("mine"), f"0/3 nodes are available: {words}")) == names
 
 
