@@ -29,6 +29,7 @@ NODE_SHUTDOWN_GRACE = 15  # what a spot node on GKE gives. The pod does not lear
 GRACE_MARGIN = 2  # for the news to arrive
 MIN_GRACE = 3  # a kernel that is still alive is worth a try, since the API server's clock may be behind ours
 CAUSE_WAIT = 3.0
+HARD_EVICTION = 3.0  # from the preStop hook until the kubelet has ended the kernel
 USAGE_WAIT = 3.0
 
 
@@ -127,10 +128,21 @@ class CurrentPod:
         return Termination(Cause.OVER_CEILING, excess) if excess else None
 
     async def await_cause(self) -> None:
-        """A node that stops a pod tells the API server why only once the kernel has ended, so end it and wait."""
-        if self._awaits_cause:
+        """A node that stops a pod tells the API server why only once the kernel has ended, so end it and wait.
+
+        A hard eviction is first left to end it. EG's images exit with 0 when we do, and the kubelet then reports a pod
+        that has succeeded, with no word of the eviction.
+        """
+        if self._awaits_cause and self.control and (since := self.control.stopping_since):
+            changes = self._context.changes
+            await changes.until(lambda: self.has_died, max(0, since + HARD_EVICTION - self._context.clock()))
             self.kill()
-            await self._context.changes.until(lambda: self.has_died, CAUSE_WAIT)
+            await changes.until(lambda: self.has_died, CAUSE_WAIT)
+
+    def release(self) -> None:
+        """Kill a kernel that has been rescued, since its node is waiting, unless that is left to `await_cause`."""
+        if not self._awaits_cause:
+            self.kill()
 
     def strays(self) -> list[Pod]:
         """A running kernel's other kernel pods, such as that of a create which the gateway had given up on."""

@@ -257,7 +257,7 @@ class Saver:
                 while True:
                     try:
                         save, variables = await self._saves.rescue(self._subject(ends - context.clock()), secret)
-                        current.kill()  # the kernel runs nothing more, and its node is waiting
+                        current.release()  # the kernel runs nothing more
                         return Saved(replace(variables, cell_was_interrupted=was_interrupted), save)
                     except SaveError as error:
                         if not error.is_stores_fault or context.clock() + 2 * STORE_RETRY > ends:

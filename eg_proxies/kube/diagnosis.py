@@ -19,9 +19,9 @@ VANISHED = Termination(
 )
 STOPPED_BY_NODE = Termination(
     Cause.NODE_LOST,
-    "Node lost: this kernel's node stopped its pod, most likely because the node is shutting down.",
+    "This kernel's node stopped its pod, for a shutdown or an eviction.",
     Remedy.RUN_AGAIN,
-    "Only the pod's preStop hook reported this. An eviction by the kubelet would look the same.",
+    "Only the pod's preStop hook reported this, and it cannot tell the two apart.",
 )
 
 # The kubelet's words for a pod that has passed a cap on its own files, each with the place that the cap is for.

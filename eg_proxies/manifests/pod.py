@@ -29,8 +29,9 @@ KERNEL_CONTAINER = "kernel"
 MAX_HOLD = 120  # seconds for the save of a pod that is taken away, which is the longest notice that a spot node gets
 
 _SOURCE = (files("eg_proxies.in_kernel") / "pre_stop.py").read_text("utf-8")
-# The gateway's own stops are over within the first second, so they do not pay for starting Python.
-_COMMAND = ["sh", "-c", f'sleep 1; cd /; python -c "$0"; exec sleep {MAX_HOLD}', _SOURCE]
+# The gateway's own stops kill the kernel within the pause, so they do not pay for starting Python. It is short, since
+# a kubelet's hard eviction gives the hook one second in all.
+_COMMAND = ["sh", "-c", f'sleep 0.1; cd /; python -c "$0"; exec sleep {MAX_HOLD}', _SOURCE]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from eglab import kube
-from eglab.scenes import name_of
+from eglab.scenes import history, name_of
 
 from eg_proxies.manifests.names import user_slug
 from eg_proxies.manifests.strategic_merge import merged
@@ -57,9 +57,11 @@ print(shutil.disk_usage('/dev/shm').total // 2**20)"""
 def test_a_kernel_that_writes_past_its_storage_limit_is_told(gateway):
     kernel = gateway.start_kernel(gateway.spec("small_disk", ephemeral_storage_limit="20Mi"))
     fill = "import time; open('/tmp/big', 'wb').write(b'x' * 40 * 2**20); time.sleep(280)"
-    [error] = gateway.notebook(kernel).run(fill, 280).errors
-    assert error["ename"] == "KernelEvicted"
-    assert "20Mi" in error["evalue"]
+    notebook = gateway.notebook(kernel)
+    cells = notebook.run(fill, 280), notebook.run("pass")
+    # Whether the save fits in the eviction's one second depends on the machine, and decides which cell is told.
+    told = "".join(cell.stderr + "".join(error["evalue"] for error in cell.errors) for cell in cells)
+    assert ("20Mi" in told, history(gateway, kernel)) == (True, [("end", "evicted")])
 
 
 def test_a_misspelled_field_is_refused_and_not_dropped(make_gateway):

@@ -1,7 +1,7 @@
 import asyncio
 import signal
 from dataclasses import replace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -31,6 +31,21 @@ async def test_a_node_that_shuts_down_is_known_from_the_hook_alone():
     parts.current.control.stopping_since = parts.clock()
     await asyncio.sleep(5)
     assert (parts.current.grace_left, parts.current.is_usable) == (NODE_SHUTDOWN_GRACE - GRACE_MARGIN - 5, False)
+
+
+@pytest.mark.parametrize("is_hard_eviction", [True, False])
+async def test_a_kernel_that_only_its_hook_has_reported_is_first_left_for_the_kubelet_to_end(is_hard_eviction):
+    parts = await running()
+    parts.current.control.stopping_since, parts.current.control.kill = parts.clock(), (kill := Mock())
+    parts.current.release()
+    waiting = asyncio.ensure_future(parts.current.await_cause())
+    await asyncio.sleep(1.5)
+    assert not kill.called
+    if is_hard_eviction:
+        parts.cluster.change(parts.record.pod_name, terminated(143), phase="Failed", reason="Evicted")
+    await waiting
+    cause = Cause.EVICTED if is_hard_eviction else Cause.NODE_LOST
+    assert (parts.current.termination().cause, kill.called) == (cause, not is_hard_eviction)
 
 
 async def test_a_kernel_that_is_known_to_have_died_is_not_called_unreachable():
