@@ -1,5 +1,7 @@
 """`eg-proxies check`: whether the gateway would accept a kernelspec, and the policy that it would apply."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +17,7 @@ from eg_proxies.config.kinds import KEY
 from eg_proxies.config.parsing.scalars import is_blank
 from eg_proxies.config.precedence import FLAVOURS, Origin, variable
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS
+from eg_proxies.launch.plan import Plan
 from eg_proxies.launch.usernames import check_proven
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
@@ -60,7 +63,8 @@ def check(
     gateway = read_gateway_config(config)
     for warning in filter(None, [*gateway.warnings(), gateway.flavours.unreadable]):
         say(f"Warning: {warning}", err=True)
-    verdicts = [judge(*_source(folder, gateway), gateway)[0] for folder in folders]
+    sources = [_source(folder, gateway) for folder in folders]
+    verdicts = [judge(*source, gateway, beside=sources)[0] for source in sources]
     if as_json:
         print_json([asdict(verdict) for verdict in verdicts])
     else:
@@ -78,8 +82,10 @@ def _source(argument: Path, gateway: GatewayConfig) -> tuple[str, Path | None]:
     return name, folder
 
 
-def judge(name: str, folder: Path | None, gateway: GatewayConfig) -> tuple[Verdict, DryRun | None]:
-    """`folder` is None for a name that only a flavour has."""
+def judge(
+    name: str, folder: Path | None, gateway: GatewayConfig, beside: Iterable[tuple[str, Path | None]] = ()
+) -> tuple[Verdict, DryRun | None]:
+    """`folder` is None for a name that only a flavour has. `beside` are kernelspecs that may not be installed yet."""
     verdict, found, flavour = Verdict(str(folder or name)), None, gateway.flavours.entries.get(name)
     flavoured = flavour.config if flavour else {}
     try:
@@ -94,6 +100,7 @@ def judge(name: str, folder: Path | None, gateway: GatewayConfig) -> tuple[Verdi
             verdict.proxy, verdict.launch, verdict.image = found.proxy, found.launch, found.plan.image
             verdict.settings = _effective(found, flavoured)
             verdict.warnings += surprises.in_policy(spec.document, found, flavoured)
+            verdict.warnings += surprises.in_shared_home(found.plan, _other_plans(name, beside, gateway))
             pool, missing = pool_of(found.plan)
             verdict.warm_pool = reservation(pool) if pool else None
             verdict.warnings += missing
@@ -102,6 +109,15 @@ def judge(name: str, folder: Path | None, gateway: GatewayConfig) -> tuple[Verdi
     except Refusal as refusal:
         verdict.error = str(refusal)
     return verdict, found
+
+
+def _other_plans(own: str, beside: Iterable[tuple[str, Path | None]], gateway: GatewayConfig) -> Iterator[Plan]:
+    folders = dict.fromkeys(gateway.flavours.names) | installed() | dict(beside)
+    for name in sorted(folders.keys() - {own}):
+        with suppress(Refusal):  # which that kernelspec's own verdict gives
+            spec = _offered(name, folders[name], gateway)
+            if found := dry_run_of(spec.folder, spec.document, gateway, name):
+                yield found.plan
 
 
 def _print(verdict: Verdict) -> None:

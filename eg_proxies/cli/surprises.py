@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from eg_proxies.cli import kernel_json
@@ -11,7 +11,7 @@ from eg_proxies.config.precedence import FLAVOURS, GATEWAY_KEYS
 from eg_proxies.config.settings import KERNELSPEC_SETTINGS, SETTINGS
 from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.manifests.autoscalers import DO_NOT_DISRUPT
-from eg_proxies.manifests.pod import OwnerMetadata, standard_pod
+from eg_proxies.manifests.pod import GPU, OwnerMetadata, standard_pod
 from eg_proxies.model.errors import quoted
 from eg_proxies.model.types import Json
 from eg_proxies.specs.dry_run import LANGUAGES, DryRun, proxy_stanza
@@ -79,6 +79,29 @@ def _left_out_by_template(plan: Plan) -> list[str]:
 
     theirs = fields(plan.manifests(OwnerMetadata({}, {}))[-1])
     return [name for name in fields(standard_pod(plan.env, plan.settings.kernel)) if theirs.get(name) is None]
+
+
+def in_shared_home(plan: Plan, others: Iterable[Plan]) -> Iterator[str]:
+    """`others` is read only if the kernelspec has a home that attaches to one node at a time."""
+
+    def shares_home(each: Plan) -> bool:
+        has_home = each.home and each.home.access_mode == "ReadWriteOnce" and each.kind is LaunchKind.POD
+        return bool(has_home) and each.placement.namespace == plan.placement.namespace
+
+    def nodes(each: Plan) -> list[object]:
+        spec = each.manifests(OwnerMetadata({}, {}))[-1]["spec"]
+        has_gpu = GPU in spec["containers"][0]["resources"]["limits"]
+        affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
+        required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution")
+        return [spec.get("nodeSelector"), spec.get("tolerations"), required, has_gpu]
+
+    if not shares_home(plan):
+        return
+    if names := [each.kernelspec.name for each in others if shares_home(each) and nodes(each) != nodes(plan)]:
+        yield (
+            f"It shares a ReadWriteOnce home with {', '.join(names)}, but asks for other nodes. While a user's kernel "
+            "of one kind runs, the other may find no node. Use a ReadWriteMany class, or another namespace for one."
+        )
 
 
 def in_file(folder: Path, document: Json) -> Iterator[str]:

@@ -8,7 +8,8 @@ from eg_proxies.kube.api import Api, ApiError
 from eg_proxies.kube.objects import check_user, create_once
 from eg_proxies.kube.paths import path
 from eg_proxies.manifests.homes import HOME_LABEL, STORAGE_ANNOTATION, Home, storage_asked
-from eg_proxies.manifests.names import USER_ANNOTATION
+from eg_proxies.manifests.names import USER_ANNOTATION, USER_LABEL, user_slug
+from eg_proxies.manifests.ownership import read_user_and_kernelspec
 from eg_proxies.model.types import Json
 
 _CLAIMS = "persistentvolumeclaims"
@@ -21,6 +22,13 @@ _HANDED_OVER = ("volume.kubernetes.io/storage-provisioner", "volume.beta.kuberne
 class HomeClaim:
     uid: str
     attaches_to_one_node: bool  # as the claim is, whatever the settings say by now
+
+
+@dataclass(frozen=True)
+class HomeHolder:
+    kernel_id: str
+    kernelspec: str
+    node: str
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,16 @@ async def ensure_home(api: Api, namespace: str, home: Home) -> HomeClaim:
         await api.delete(where, found["metadata"]["uid"], version=found["metadata"]["resourceVersion"])
         raise ApiError(503, f"Volume claim {home.claim_name} never got a volume, and is being asked for again")
     return HomeClaim(claim["metadata"]["uid"], attaches_to_one_node="ReadWriteMany" not in claim["spec"]["accessModes"])
+
+
+async def home_holders(api: Api, namespace: str, home: Home) -> list[HomeHolder]:
+    """The kernels that keep a home on their node, if it attaches to one at a time."""
+    pods = await api.items(path("pods", namespace), f"{HOME_LABEL},{USER_LABEL}={user_slug(home.user)}")
+    return [
+        HomeHolder(pod["metadata"]["labels"].get("kernel_id", ""), read_user_and_kernelspec(pod["metadata"])[1], node)
+        for pod in pods
+        if (node := pod["spec"].get("nodeName")) and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+    ]
 
 
 def lacks_provisioner(claim: Json) -> bool:

@@ -8,6 +8,7 @@ from eg_proxies.config.parsing.quantities import cpu_quantity, memory_text
 from eg_proxies.config.policy import Policy, memory_ceiling_name
 from eg_proxies.config.variables import quotable
 from eg_proxies.kube.diagnosis import KILLED, diagnose, kubelet_words
+from eg_proxies.kube.homes import HomeHolder
 from eg_proxies.kube.pod import Container, Pod, Reason
 from eg_proxies.kube.shortage import NoRoom
 from eg_proxies.model.causes import Cause, Remedy, Termination
@@ -192,6 +193,16 @@ def no_storage(claim: str, storage_class: str | None) -> Refusal:
         why = "The cluster has no default storage class"
     remedy = "An operator must set home_storage_class to one that provisions volumes."
     return Refusal(f"{why}, so your home ({claim}) cannot be made. {remedy}", 400, Failure.MISSING_OBJECT)
+
+
+def home_is_held(holders: Sequence[HomeHolder]) -> str:
+    """Why a pod has no node, if its user's other kernels keep their home on one that cannot take it."""
+    named = ", ".join(f"{each.kernelspec} ({each.kernel_id[:8]})" for each in holders)
+    whose, which = ("kernel", "that kernel") if len(holders) == 1 else ("kernels", "each of those")
+    return (
+        f"Your home folder is in use by your {whose} {named} on node {holders[0].node}, and can be on only one node "
+        f"at a time. That node cannot take this kernel. Run `%kernel sleep` in {which}, or shut it down"
+    )
 
 
 def rejected(words: str, status: int) -> Refusal:

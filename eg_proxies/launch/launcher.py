@@ -143,7 +143,7 @@ class Launch:
         if self._ticket in admission.waiting:
             return notices.queued(admission.ahead_of(self._ticket))
         trouble = self._creation.api_trouble or self._monitor.api_trouble
-        return f"Waiting for the Kubernetes API server: {trouble}" if trouble else ""
+        return f"Waiting for the Kubernetes API server: {trouble}" if trouble else self._monitor.held_home
 
     async def run(self, on_admitted: Callable[[], Awaitable[None]]) -> Launched:
         """Get a pod whose kernel answers.
@@ -275,7 +275,7 @@ class Launch:
         elif pod is None:
             words = self._creation.waiting_for
         elif not pod.running:
-            words = waiting_for(pod)[1]
+            words = ". ".join(filter(None, [self._monitor.held_home, waiting_for(pod)[1]]))
         else:
             now = self._launcher.clock()
             ran = now - (self._running_since or now)

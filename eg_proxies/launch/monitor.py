@@ -6,14 +6,14 @@ from typing import NoReturn
 
 from eg_proxies.config.variables import quotable
 from eg_proxies.kube.api import METADATA_ONLY, ApiError
-from eg_proxies.kube.homes import lacks_provisioner
+from eg_proxies.kube.homes import home_holders, lacks_provisioner
 from eg_proxies.kube.paths import path
 from eg_proxies.kube.pod import Pod
 from eg_proxies.kube.pod_cache import PodCache
 from eg_proxies.kube.shortage import Shortage
 from eg_proxies.launch.admission import Ticket
 from eg_proxies.launch.attempts import ReplacePodError
-from eg_proxies.launch.failures import fatal, no_storage, over_ceiling, setback, waiting_for
+from eg_proxies.launch.failures import fatal, home_is_held, no_storage, over_ceiling, setback, waiting_for
 from eg_proxies.launch.footprint import Footprint
 from eg_proxies.launch.plan import LaunchKind, Plan
 from eg_proxies.model.errors import Failure, Refusal
@@ -34,7 +34,13 @@ class StartupMonitor:
         self._misses: Counter[tuple[str, str]] = Counter()
         self._found: set[tuple[str, str]] = set()
         self._unprovisioned = 0  # rounds in a row
+        self._held_home = ""
         self.api_trouble = ""
+
+    @property
+    def held_home(self) -> str:
+        """Words for a pod that the user's other kernels keep from getting a node, or ""."""
+        return self._held_home if (pod := self.pod) and pod.unschedulable else ""
 
     @property
     def pod(self) -> Pod | None:
@@ -73,6 +79,7 @@ class StartupMonitor:
                     self.api_trouble = ""
                 await (self._check_application() if self._plan.kind.uses_operator else self._check_needs())
                 await self._check_storage()
+                await self._check_holders()
             except ApiError as error:
                 self.api_trouble = str(error) if error.status == 0 else ""
 
@@ -120,6 +127,13 @@ class StartupMonitor:
         self._unprovisioned = self._unprovisioned + 1 if claim and lacks_provisioner(claim) else 0
         if claim and self._unprovisioned >= PROVISIONER_ROUNDS:
             raise no_storage(home.claim_name, claim["spec"].get("storageClassName"))
+
+    async def _check_holders(self) -> None:
+        """The scheduler blames an affinity or a selector, and does not say whose pod is in the way."""
+        pod, home = self.pod, self._plan.home
+        if home and pod and pod.unschedulable and self._plan.kind is LaunchKind.POD:
+            holders = await home_holders(self._pods.api, pod.namespace, home)
+            self._held_home = home_is_held(holders) if holders else ""
 
     async def _check_application(self) -> None:
         application = await self._pods.api.get(path("sparkapplications", self._pods.namespace, self._plan.name))

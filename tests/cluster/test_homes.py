@@ -176,6 +176,10 @@ def test_kernels_share_the_node_that_has_the_home_and_it_moves_with_them(gateway
     assert (node_of(first), node_of(second), node_of(stranger)) == (NAME, NAME, "node1")
     assert files(gateway, second) == "thesis.txt"
 
+    here = gateway.spec("here", **storage.settings)
+    told = gateway.launch(here, KERNEL_LAUNCH_TIMEOUT="10").json["message"]
+    assert f"there ({first[:8]})" in told and f"rather_here ({second[:8]})" in told and stranger[:8] not in told
+
     assert gateway.delete(first).status == 204
     assert gateway.restart(second).status == 200
     assert (node_of(second), files(gateway, second)) == ("node1", "thesis.txt")

@@ -321,3 +321,24 @@ def test_a_bad_pool_setting_is_refused_with_its_cause(tmp_path, config, words):
 def test_a_pool_with_a_priority_class_is_warned_of(tmp_path):
     folder = kernelspec(tmp_path / "spec", config={"warm_pool": 1, "namespace": "kernels", "priority_class": "high"})
     assert "priority class high too, so a refill may preempt" in verdict(folder)["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("config", "env", "warns"),
+    [
+        ({}, {"KERNEL_GPUS": "1"}, True),
+        ({"node_selector": {"pool": "large"}}, {}, True),
+        ({"tolerations": [{"key": "spot", "operator": "Exists"}]}, {}, True),
+        ({"cpu_limit": 2}, {}, False),
+        ({"home_access_mode": "ReadWriteMany"}, {"KERNEL_GPUS": "1"}, False),
+        ({"namespace": "gpu-{user}"}, {"KERNEL_GPUS": "1"}, False),
+        ({"home_size": "off"}, {"KERNEL_GPUS": "1"}, False),
+    ],
+)
+def test_kernelspecs_that_share_a_home_on_one_node_and_ask_for_different_nodes(tmp_path, config, env, warns):
+    installed, site = tmp_path / "kernels", {"EG_PROXIES_HOME_SIZE": "1Gi", "EG_PROXIES_TRUST_CLIENTS": "true"}
+    folders = kernelspec(installed / "plain"), kernelspec(tmp_path / "other", config=config, env=env)
+    together = [" ".join(each["warnings"]) for each in json.loads(cli("check", "--json", *folders, **site).stdout)]
+    assert ("home with other" in together[0], "home with plain" in together[1]) == (warns, warns)
+    alone = verdict(folders[1], JUPYTER_PATH=tmp_path, **site)
+    assert ("home with plain" in " ".join(alone["warnings"])) is warns

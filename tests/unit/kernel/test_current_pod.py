@@ -9,6 +9,7 @@ from eg_proxies.kernel.current_pod import GRACE_MARGIN, MIN_GRACE, NODE_SHUTDOWN
 from eg_proxies.model.causes import Cause
 from eg_proxies.model.notice import Code
 
+from ..builders import terminated
 from ..messaging.ends import Page
 from .parts import running
 
