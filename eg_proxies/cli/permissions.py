@@ -26,7 +26,8 @@ async def examine_cluster(gateway: GatewayConfig, namespaces: list[str], plans: 
             findings = [Finding("ok", "API server", f"Kubernetes {await access.server_version()}")]
             findings += [finding async for finding in _rights(access, _needs(gateway, namespaces, plans))]
             findings += [await _resizing(access, namespace, plans) for namespace in namespaces or [""]]
-            findings += [await _policies(access, namespace, plans) for namespace in namespaces or [""]]
+            if namespaces in ([], [gateway.shared_namespace]):  # a site's own namespaces get no policy
+                findings.append(await _policies(access, "".join(namespaces), plans))
             findings.append(await _spot_notices(access))
             findings += [finding async for finding in examine_pools(access, gateway, plans)]
             findings += await examine_locks(access, gateway)
@@ -96,7 +97,7 @@ async def _policies(access: Access, namespace: str, plans: list[Plan]) -> Findin
     """The right is optional, so its lack is a warning only for kernels that cannot close their own ports."""
     right, where = Right("networkpolicies", ("get", "create"), namespace), _where(namespace)
     if not await access.denied(right):
-        return Finding("ok", right.resource, f"get, create {where}, so only the gateway can connect to a kernel")
+        return Finding("ok", right.resource, f"get, create {where}, so the gateway's namespaces get a network policy")
     rule = f'{{apiGroups: ["{right.group}"], resources: [{right.resource}], verbs: [get, create]}}'
     remedy = f"Grant {rule} {where}, as the chart in etc/helm/eg-proxies does."
     if names := ", ".join(plan.kernelspec.name for plan in plans if plan.kind.is_spark or not plan.is_python):

@@ -15,6 +15,7 @@ from eg_proxies.kube.objects import create_once
 from eg_proxies.kube.paths import path, plural
 from eg_proxies.launch.failures import rejected
 from eg_proxies.launch.plan import LaunchKind, Plan, plan_launch
+from eg_proxies.manifests.isolation import kernel_namespace
 from eg_proxies.manifests.names import installation_label
 from eg_proxies.manifests.ownership import GatewayIdentity
 from eg_proxies.manifests.pod import OwnerMetadata
@@ -223,7 +224,7 @@ class Trials:
     async def _own_namespace(self, name: str, found: DryRun) -> list[Finding]:
         plan, findings = found.plan, []
         metadata = self._owner(plan).on({"name": plan.placement.namespace})
-        manifest = plan.namespace_to_keep or {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
+        manifest = plan.namespace_to_keep or kernel_namespace(metadata, has_token=plan.has_token)
         try:
             await create_once(self._access, "", manifest)
         except ApiError as error:

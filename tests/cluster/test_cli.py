@@ -180,6 +180,14 @@ def test_doctor_finds_a_kernel_role_that_cannot_be_bound(account):
         assert cause in detail
 
 
+def test_doctor_names_the_kernels_that_are_open_without_the_right_to_make_policies(account):
+    gateway = account()
+    gateway.spec("r", "r_managed")
+    assert "the kernels of r. Grant" in doctor(gateway)["warning", "networkpolicies"]
+    gateway.account.grant_optional_role()
+    assert ("warning", "networkpolicies") not in doctor(gateway)
+
+
 def test_doctor_with_rights_in_one_namespace(account, namespace):
     gateway = account(only_in=namespace)
     assert doctor(gateway) == {}
