@@ -170,7 +170,8 @@ class World:
         return kernel_id
 
     def settings(self, **settings):
-        return resolve({}, {"memory_limit": "1Gi", "keep_kernels_on_exit": True, **settings}, {}).checked()
+        site = {"memory_limit": "1Gi", "keep_kernels_on_exit": True, "client_may_choose": "all"}
+        return resolve({}, site | settings, {}).checked()
 
     def open(self, gateway, kernel_id):
         self.notebooks.append(Notebook(self, gateway, gateway.kernel(kernel_id)))
