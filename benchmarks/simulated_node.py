@@ -153,6 +153,8 @@ def _answer_kernel_info(channel: str, simulated: SimulatedNode) -> None:
         if request["msg_type"] == "kernel_info_request":
             reply = {"status": "ok", "protocol_version": "5.3", "language_info": {"name": "python"}}
             session.send(requests, "kernel_info_reply", reply, request, sender)
+        elif request["msg_type"] == "execute_request":  # the gateway then leaves the ports open
+            session.send(requests, "execute_reply", {"status": "ok"}, request, sender)
 
 
 def _greet_subscribers(simulated: SimulatedNode) -> None:

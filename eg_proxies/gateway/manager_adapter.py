@@ -9,6 +9,7 @@ from typing import Any
 
 from enterprise_gateway.services.processproxies import k8s
 
+from eg_proxies.gateway.direct_clients import admit_clients_of
 from eg_proxies.gateway.errors import as_refusal, as_reply
 from eg_proxies.gateway.planning import forget_start, plan_for, relaunch_arguments, unlink
 from eg_proxies.gateway.relaunch import Relaunch
@@ -190,6 +191,7 @@ class KernelManagerAdapter:
         manager.shutdown_kernel = self.shutdown
         manager.interrupt_kernel = self.interrupt
         manager._connect_control_socket = lambda: None
+        admit_clients_of(manager)
 
     def _first_session(self, proxy: Any, user: str) -> dict[str, Any]:
         """As EG would write it, once the start has succeeded and on the event loop."""

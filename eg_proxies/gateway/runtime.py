@@ -84,6 +84,7 @@ class Runtime:
             connect=partial(ZmqTransport, log, operator.limits.max_output_size),
             cluster_role=k8s.kernel_cluster_role,
             spot_notices=SpotNotices(api, log, self.clock, self.tasks),
+            warn_once=self.warn_once,
         )
         namespace = k8s.enterprise_gateway_namespace
         saves = SaveStores(log, launcher.tasks, default_location(store.root if store else None))

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from eg_proxies.config.policy import ResourceLimits
 from eg_proxies.kernel.context import Context
@@ -16,7 +17,9 @@ from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import Connect, KernelConnection
 from eg_proxies.messaging.control import KernelControl
 from eg_proxies.messaging.inherited import UnansweredCell
+from eg_proxies.messaging.kernel_code import KernelCodeError
 from eg_proxies.messaging.notices import Outlook
+from eg_proxies.messaging.ports import close_ports
 from eg_proxies.model.causes import TAKEN_AWAY, Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.news import News
@@ -161,7 +164,8 @@ class CurrentPod:
         if (record := self._context.record).state is State.RUNNING:
             connection = KernelConnection(self._connect, record.address)
             self.control = self._context.router.attach(connection, record.kernel_info)
-            self.control.greet_adopted_pod(was_busy=was_busy)
+            close = partial(self._close_ports, connection) if self._context.options.is_python else None
+            self.control.greet_adopted_pod(was_busy=was_busy, close_ports=close)
 
     async def read_pods(self, patience: float) -> None:
         """Ask the API server. Raises asyncio.TimeoutError."""
@@ -207,6 +211,15 @@ class CurrentPod:
             return False
         found = diagnose(pod)
         return found is None or found.cause not in TAKEN_AWAY
+
+    async def _close_ports(self, connection: KernelConnection) -> None:
+        """A kernel that holds its user's variables runs on even if this fails."""
+        try:
+            left_open = await close_ports(connection)
+        except KernelCodeError as error:
+            left_open = f"the ports stay open to other pods until the kernel is restarted: {error}."
+        if left_open:
+            self._context.log.warning("eg-proxies: in pod %s, %s", self._context.record.pod_name, left_open)
 
     async def _read_in_background(self) -> None:
         await persistently(when=any_error)(self.pods.refresh)

@@ -1,6 +1,6 @@
 """The launch of one pod, from the queue until its kernel answers.
 
-A launch guarantees three things:
+A launch guarantees four things:
 
 - It ends within its timeout: with a kernel that has answered, with a Refusal that names what it was waiting for, or
   with a ReplacePodError if another pod may do better. What can never come right fails at once (`monitor.py`).
@@ -8,6 +8,7 @@ A launch guarantees three things:
   another gateway can clean up if this one is killed.
 - Its `footprint` covers all that it may have made, even by a call that is still in flight. So it can be cancelled at
   any moment, and never deletes anything itself: `cleaner.py` does.
+- An ipykernel's ports are closed to strangers before it gets anything of its user's (`messaging/ports.py`).
 
 It first asks the warm pool for a pod. Failing that, it passes the breaker, waits for a place among the pending pods
 (`admission.py`), checks its user's memory, and creates its objects (`creation.py`).
@@ -40,6 +41,8 @@ from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.manifests.templates import PER_POD_KINDS
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import KERNEL_PORTS, Connect, KernelConnection
+from eg_proxies.messaging.kernel_code import KernelCodeError
+from eg_proxies.messaging.ports import close_ports
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, unless, within
 from eg_proxies.model.types import Clock, Json
@@ -81,6 +84,7 @@ class Launcher:
     connect: Connect
     cluster_role: str  # what a namespace of ours binds for its kernel
     spot_notices: SpotNotices
+    warn_once: Callable[[str], None]
     user_locks: UserLocks = field(default_factory=UserLocks)
     pool: WarmPods = field(default_factory=NoWarmPods)
 
@@ -239,8 +243,18 @@ class Launch:
         self._running_since = self._launcher.clock()
         self.footprint.leave_admission()
         connection = self._connection = KernelConnection(self._launcher.connect, await report() | {"ip": pod.ip})
-        reply, _ = await asyncio.gather(connection.ask("shell", "kernel_info_request"), connection.listen("shell"))
+        reply = await connection.ask("shell", "kernel_info_request")
+        await (self._close_ports(connection) if self._plan.is_python else connection.listen("shell"))
         return Launched(pod, connection, reply.content, self._creation.home.uid if self._creation.home else "")
+
+    async def _close_ports(self, connection: KernelConnection) -> None:
+        plan = self._plan
+        try:
+            if left_open := await close_ports(connection):
+                self._launcher.warn_once(f"in the pods of kernelspec {plan.kernelspec.name}, {left_open}")
+        except KernelCodeError as error:
+            why = f"The kernel's ports could not be closed to other pods: {error} (image {plan.image})"
+            raise Refusal(why, 500, Failure.EXIT) from None
 
     async def _watch_pod(self) -> None:
         try:

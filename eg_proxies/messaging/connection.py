@@ -31,7 +31,13 @@ class Transport(Protocol):
 
     def send(self, message: Message) -> None: ...
     async def signal(self, number: int) -> None:
-        """Through the launcher's listener. Raises OSError or asyncio.TimeoutError."""
+        """Through the keeper, or else the launcher's listener. Raises OSError or asyncio.TimeoutError."""
+
+    async def has_keeper(self) -> bool:
+        """Whether the kernel's ports are closed to strangers. It is False for a kernel that cannot be reached."""
+
+    async def await_keeper(self) -> None:
+        """Return once they are, by when every earlier connection has been cut."""
 
     async def probe(self) -> None:
         """Returns if the kernel's process can be reached, busy or not. Raises OSError or asyncio.TimeoutError."""
@@ -61,19 +67,33 @@ class KernelConnection:
         self.heard_at = 0.0  # on the event loop's clock
         self.closed = False
         self._time = asyncio.get_event_loop().time
-        self._asked: dict[str, asyncio.Future[Message]] = {}
+        self._asked: dict[str, asyncio.Future[Message | None]] = {}  # None is for one that has to be asked again
+        self._is_subscribed = asyncio.Event()  # whether iopub has delivered through the present transport
+        self._connect = connect
         self.transport = connect(address, self._received)
 
     async def ask(self, channel: str, kind: str, content: Json | None = None, prefix: str = PROBE_PREFIX) -> Message:
         """No notebook sees the reply, or the statuses that the request causes."""
-        request = Message.make(channel, kind, content or {}, prefix=prefix)
-        reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
-        self._asked[request.id] = reply
-        try:
-            self.transport.send(request)
-            return await reply
-        finally:
-            del self._asked[request.id]
+        while True:
+            request = Message.make(channel, kind, content or {}, prefix=prefix)
+            self._asked[request.id] = asyncio.get_running_loop().create_future()
+            try:
+                self.transport.send(request)
+                if reply := await self._asked[request.id]:
+                    return reply
+            finally:
+                del self._asked[request.id]
+
+    def renew(self) -> None:
+        """Connect afresh, once the kernel has cut its connections. `listen` must follow before any cell."""
+        if self.closed:
+            return
+        self.transport.close()
+        self.transport = self._connect(self.address, self._received)
+        self._is_subscribed.clear()
+        for reply in self._asked.values():
+            if not reply.done():
+                reply.set_result(None)
 
     def tell(self, channel: str, kind: str) -> None:
         self.transport.send(Message.make(channel, kind, {}, prefix=PROBE_PREFIX))
@@ -88,7 +108,7 @@ class KernelConnection:
 
         probes = [asyncio.ensure_future(probe(channel)) for channel in channels]
         try:
-            await self.heard.wait()
+            await self._is_subscribed.wait()
         finally:
             for task in probes:
                 task.cancel()
@@ -109,6 +129,7 @@ class KernelConnection:
         self.session, self.heard_at = message.page, self._time()
         if message.channel == "iopub":
             self.heard.set()
+            self._is_subscribed.set()
         if not (
             message.parent_id.startswith(PROBE_PREFIX) and (message.channel != "iopub" or message.kind == "status")
         ):

@@ -1,7 +1,7 @@
 """What the gateway itself says to a running pod: its first words, probes, interrupts and the kill signal."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,8 @@ from eg_proxies.model.types import Clock, Json
 CELL_PROBE_EVERY = 1.0
 CELL_START_WAIT = 2.0
 CELL_SETTLES_IN = 0.1
+IDLE_ANSWERS_IN = 1.0
+INTERRUPT_WAIT = 3.0
 REPLAY_WAIT = 15.0
 SILENCE = 10.0
 QUIET = 15.0  # a kernel that has said nothing for this long is probed
@@ -108,15 +110,36 @@ class KernelControl:
         if not self.ready:
             self._start("greeting", self._get_ready)
 
-    def greet_adopted_pod(self, *, was_busy: bool) -> None:
-        """Another gateway started it. It counts as busy until its shell answers, unless nothing of it answers."""
-        activity = self._activity
+    def greet_adopted_pod(self, *, was_busy: bool, close_ports: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Another gateway started it. It counts as busy until its shell answers, unless nothing of it answers.
+
+        If its ports are open, they are closed before any cell, or else as soon as it has no cell left. The closing
+        needs the shell, and cuts the connections. A running cell's prompts and output must pass meanwhile.
+        """
+        activity, connection = self._activity, self.connection
+
+        async def is_idle() -> bool:
+            with suppress(asyncio.TimeoutError):
+                await within(IDLE_ANSWERS_IN, connection.ask("shell", "kernel_info_request"))
+                return True
+            return False
 
         async def greet() -> None:
-            await self.connection.listen("shell", "control")  # a busy kernel answers only the second
+            await connection.listen("shell", "control")  # a busy kernel answers only the second
             activity.presumed_busy = True
+            close = close_ports if close_ports and not await connection.transport.has_keeper() else None
+            if close and not self._traffic.inherited.running and await is_idle():
+                await close()
+                close = None
             await self._get_ready()
             reply = await self._pass_earlier_cells()
+            if close:
+                while self._demand.has_sent_cell:
+                    await self._pass_earlier_cells()
+                self.ready = False
+                self._on_change()
+                await close()
+                self.ready = True
             activity.presumed_busy, self.kernel_info = False, reply
             self._on_change()
 
@@ -182,8 +205,15 @@ class KernelControl:
             return
         if number is None or not self.connection.address["comm_port"]:
             self.connection.tell("control", "interrupt_request")
-        else:
+            return
+        try:
             await self.connection.transport.signal(number)
+        except ConnectionError:  # any stray connection ends a launcher's listener. Not every kernel knows the message.
+            if not self.connection.closed:
+                asking = self._start("interrupt", self._ask_to_interrupt)
+                if not (await asyncio.wait([asking], timeout=INTERRUPT_WAIT))[0]:
+                    asking.cancel()
+                    raise
 
     def kill(self) -> None:
         self._tasks.spawn(self.connection.kill())
@@ -198,6 +228,9 @@ class KernelControl:
         if name not in self._running or self._running[name].done():
             self._running[name] = self._tasks.spawn(work())
         return self._running[name]
+
+    async def _ask_to_interrupt(self) -> None:
+        await self.connection.ask("control", "interrupt_request")
 
     async def _watch_cells(self) -> None:
         """A kernel ignores some cells, such as a repeated one. Its reply to a later request shows that it has."""

@@ -21,10 +21,11 @@ ABORTED_PAUSE = 0.05
 CANNOT = "this kind of kernel cannot do it"
 
 _HELPERS = ("frames", "watchdog", "reasons", "rebuild", "cloudpickle", "module_objects", "environment")
-_SHARED = (*_HELPERS, "listen", "session")
+_SHARED = (*_HELPERS, "lobby", "listen", "session")
 # Each entry point, after the modules that it needs.
 _MODULES = {
-    "listen": ("listen",),
+    "close_ports": ("lobby", "keeper", "close_ports"),
+    "listen": ("lobby", "listen"),
     "save": (*_SHARED, "arrays", "pickling", "survey", "save"),
     "restore": (*_SHARED, "restore"),
     "warm_imports": ("warm_imports",),
@@ -42,11 +43,15 @@ def _source(name: str) -> str:
     return (files(PACKAGE) / f"{name}.py").read_text("utf-8")
 
 
+def sources_of(*names: str) -> dict[str, str]:
+    """Those modules and their packages, by their full names and in the order to load them."""
+    return {"eg_proxies": "", PACKAGE: "", **{f"{PACKAGE}.{name}": _source(name) for name in names}}
+
+
 def _expression(names: tuple[str, ...]) -> str:
     """Up to its arguments. It uses no name of the notebook's, where even `exec` may have been redefined."""
-    sources = {"eg_proxies": "", PACKAGE: "", **{f"{PACKAGE}.{name}": _source(name) for name in names}}
     load = f"__import__('builtins').exec({_source('bootstrap')!r}, scope)"
-    return f"(lambda scope, arguments: {load} or scope['run']({sources!r}, arguments))({{}}, "
+    return f"(lambda scope, arguments: {load} or scope['run']({sources_of(*names)!r}, arguments))({{}}, "
 
 
 _EXPRESSIONS = {entry: _expression(names) for entry, names in _MODULES.items()}

@@ -1,4 +1,4 @@
-"""The sockets to one pod: ZMQ for its kernel's channels, and TCP for its launcher's signals.
+"""The sockets to one pod: ZMQ for its kernel's channels, and TCP for signals.
 
 Each socket gets a short turn on the event loop, so a kernel that floods its output cannot stall the others. On every
 channel, a message above `max_output_size` is replaced by a line. ZMQ would first receive it whole, and bounds its
@@ -15,8 +15,8 @@ import socket as tcp
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
 from functools import cache
 from logging import Logger
 
@@ -24,6 +24,7 @@ import zmq
 from jupyter_client.session import DELIM, Session
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
+from eg_proxies.in_kernel import keeper
 from eg_proxies.messaging import output_notices
 from eg_proxies.messaging.losses import LossWatch
 from eg_proxies.messaging.message import Frame, Message
@@ -35,6 +36,7 @@ from eg_proxies.model.types import Json
 MAX_SOCKETS = 60_000
 SIGNAL_TIMEOUT = 3.0
 PROBE_TIMEOUT = 5.0
+KEEPER_PAUSE = 0.1
 STDIN_WAIT = 3.0
 TURN = 0.002  # seconds that one socket may keep the event loop
 LARGE = 2**20  # a frame of this size is not copied, and its signature is checked in a thread
@@ -118,13 +120,14 @@ class ZmqTransport:
         self._on_message = on_message
         self._loop = asyncio.get_event_loop()
         self._signer = Session(key=address["key"], signature_scheme=address["signature_scheme"])
-        self._identity = uuid.uuid4().hex.encode()  # a kernel sends its input requests to the shell socket's twin
+        self._password = keeper.password_for(self._signer.key)
+        self._identity = self._new_identity()  # a kernel sends its input requests to the shell socket's twin
         self._channels: dict[str, _Channel] = {}  # each costs two files, so it is opened when first needed
         self._stdin_wait: asyncio.TimerHandle | None = None
         self._takes_cells = False
         self._warned = False
         # A kernel would send our replies to the newer of two sockets with one identity.
-        self._nudge = ShellNudge(lambda: self._connect("shell", uuid.uuid4().hex.encode()), self.send)
+        self._nudge = ShellNudge(lambda: self._connect("shell", self._new_identity()), self.send)
         self._losses = LossWatch(self, self._pass_on, self._max_frame)
         self._is_watched = False
         self.unsent_count = self.unsent_size = 0
@@ -143,7 +146,17 @@ class ZmqTransport:
         self._schedule(channel)
 
     async def signal(self, number: int) -> None:
-        async def send() -> None:
+        async def through_keeper() -> bool:
+            with suppress(ConnectionError):
+                async with self._greeted() as (is_keeper, reader, writer):
+                    if is_keeper:
+                        writer.write(keeper.signal_request(number, self._password))
+                        await reader.read(keeper.LONGEST_OPENING)  # the rest of its greeting
+                        await reader.read(1)  # it hangs up once it has acted
+                    return is_keeper
+            return False
+
+        async def through_launcher() -> None:
             _, writer = await asyncio.open_connection(self._address["ip"], self._address["comm_port"])
             writer.write(json.dumps({"signum": number}).encode())
             writer.close()
@@ -152,21 +165,32 @@ class ZmqTransport:
         # R's launcher reports its port before it listens there.
         refused = retry_if_exception_type(ConnectionRefusedError)
         retrying = AsyncRetrying(retry=refused, wait=wait_fixed(0.1), stop=stop_after_delay(1), reraise=True)
-        await within(SIGNAL_TIMEOUT, retrying(send))
+        if not await within(SIGNAL_TIMEOUT, through_keeper()):
+            await within(SIGNAL_TIMEOUT, retrying(through_launcher))
+
+    async def has_keeper(self) -> bool:
+        with suppress(OSError, asyncio.TimeoutError):
+            return await within(PROBE_TIMEOUT, self._is_keeper())
+        return False
+
+    async def await_keeper(self) -> None:
+        """The closing cuts this connection with all the others, so there is no need to poll."""
+        pause = 0.0
+        while True:
+            with suppress(OSError):
+                async with self._greeted() as (is_keeper, reader, _):
+                    if is_keeper:
+                        return
+                    await reader.read(1)
+            await asyncio.sleep(pause)
+            pause = KEEPER_PAUSE
 
     async def probe(self) -> None:
         """ZMQ greets a new connection from a thread of its own, so this works even while a cell holds the kernel.
 
         IRkernel answers no heartbeat then. The connection alone proves nothing, as a service mesh accepts any.
         """
-
-        async def greeted() -> None:
-            reader, writer = await asyncio.open_connection(self._address["ip"], self._address["iopub_port"])
-            with closing(writer):
-                if not await reader.read(1):
-                    raise ConnectionResetError
-
-        await within(PROBE_TIMEOUT, greeted())
+        await within(PROBE_TIMEOUT, self._is_keeper())
 
     async def open_stream(self, port: int) -> TcpStream:
         return await TcpStream.open(self._address["ip"], port)
@@ -202,6 +226,23 @@ class ZmqTransport:
                 self._monitor(channel)
             else:
                 self._unmonitor(channel)
+
+    @asynccontextmanager
+    async def _greeted(self) -> AsyncIterator[tuple[bool, asyncio.StreamReader, asyncio.StreamWriter]]:
+        """A plain connection to iopub's port, once that has greeted it, and whether it was the keeper that did."""
+        reader, writer = await asyncio.open_connection(self._address["ip"], self._address["iopub_port"])
+        with closing(writer):
+            try:
+                yield await reader.readexactly(len(keeper.SIGNATURE)) == keeper.SIGNATURE, reader, writer
+            except asyncio.IncompleteReadError:
+                raise ConnectionResetError from None
+
+    async def _is_keeper(self) -> bool:
+        async with self._greeted() as (is_keeper, _, _):
+            return is_keeper
+
+    def _new_identity(self) -> bytes:
+        return self._password + uuid.uuid4().hex.encode()
 
     def _channel(self, name: str) -> _Channel:
         if name not in self._channels:
@@ -254,6 +295,7 @@ class ZmqTransport:
             socket.ipv6, host = True, f"[{host}]"
         if name == "iopub":
             socket.subscribe(b"")
+            socket.subscribe(keeper.subscription_with(self._password))
         socket.connect(f"tcp://{host}:{self._address[f'{name}_port']}")
         return socket
 

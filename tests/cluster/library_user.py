@@ -26,7 +26,8 @@ def run_notebook(*sources):
 
 def notebooks():
     show = "import os; print(*map(os.environ.get, ('KERNEL_ID', 'KERNEL_POD_NAME', 'MEM_LIMIT')), flush=True)"
-    return [run_notebook(show), run_notebook(show, "os._exit(1)")]
+    closed = "assert 'eg-proxies-keeper' in get_ipython().meta"
+    return [run_notebook(show, closed), run_notebook(show, "os._exit(1)")]
 
 
 def a_loop_for_each_call():

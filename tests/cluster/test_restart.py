@@ -10,7 +10,17 @@ import pytest
 import websocket
 from eglab import kube, node
 from eglab.kernelspecs import BARE_IMAGE, MANAGED, PYTHON_IMAGE
-from eglab.scenes import await_nothing_left, history, name_of, never_two_pods, place_of, quota, row, sockets_to
+from eglab.scenes import (
+    await_nothing_left,
+    has_keeper,
+    history,
+    name_of,
+    never_two_pods,
+    place_of,
+    quota,
+    row,
+    sockets_to,
+)
 from eglab.waiting import until
 from typer.testing import CliRunner
 
@@ -43,7 +53,7 @@ def test_restart_ends_stubborn_processes_before_a_fresh_pod_exists(gateway, imag
         assert gateway.restart(kernel).json["id"] == kernel
 
     new = kube.pod(kernel)
-    assert name_of(new) != name_of(old)
+    assert (name_of(new) != name_of(old), has_keeper(new)) == (True, True)
     assert name_of(new).startswith("ada-")
     assert new["metadata"]["namespace"] == old["metadata"]["namespace"]
     for item in (new, kube.get("namespaces", new["metadata"]["namespace"])):

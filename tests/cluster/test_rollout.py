@@ -12,7 +12,7 @@ from eglab.gateway import MANAGER
 from eglab.last_release import COMMITS, FIRST_RELEASE, SOURCE
 from eglab.ledger import Ledger
 from eglab.paths import LAST_RELEASE, REPO
-from eglab.scenes import await_nothing_left, await_state, history, name_of, place_of, row, sleep
+from eglab.scenes import await_nothing_left, await_state, has_keeper, history, name_of, place_of, row, sleep
 from eglab.session_stores import FileStore
 from eglab.together import side_by_side
 from eglab.waiting import until
@@ -87,6 +87,8 @@ def check_x(gateway, kernel):
 def check_running(gateway, kernel, old):
     check_x(gateway, kernel)
     assert name_of(kube.pod(kernel)) == name_of(old)
+    until(lambda: has_keeper(old), what="its ports to be closed")
+    check_x(gateway, kernel)
     assert gateway.restart(kernel).status == 200
     new = kube.pod(kernel)
     assert (name_of(new) != name_of(old), place_of(new)[1], node.live_pids(old)) == (True, place_of(old)[1], set())

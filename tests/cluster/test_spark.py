@@ -9,7 +9,7 @@ import pytest
 from eglab import kube, node
 from eglab.kernelspecs import MANAGED
 from eglab.reach import CONFINED, tries_its_token
-from eglab.scenes import row
+from eglab.scenes import has_keeper, row
 from eglab.waiting import until
 
 SLOW = 240  # three JVMs start, one after another
@@ -46,7 +46,7 @@ def test_a_restart_waits_for_every_pod_and_the_ceiling_covers_them(make_gateway,
     notebook = gateway.notebook(kernel)
     ran_on = notebook.run(WHERE_TASKS_RUN, SLOW).text
     driver, executor = driver_and_executors(kernel)
-    assert ran_on.endswith("-exec-1")
+    assert (ran_on.endswith("-exec-1"), has_keeper(driver)) == (True, True)
     assert kube.items("networkpolicies", driver["metadata"]["namespace"])
     assert tries_its_token(notebook, namespace) == CONFINED
     assert driver["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true"

@@ -14,7 +14,7 @@ from eglab.gateway import MANAGER
 from eglab.gateway_pods import gateway_pod
 from eglab.kernelspecs import BARE_IMAGE, IPYKERNEL_7_IMAGE, MANAGED, PYTHON_IMAGE, SCIENCE_IMAGE
 from eglab.pools import await_pool, outcomes, waiting_pods
-from eglab.scenes import EAT_MEMORY, await_state, name_of, never_two_pods, place_of, quota, saves, sleep
+from eglab.scenes import EAT_MEMORY, await_state, has_keeper, name_of, never_two_pods, place_of, quota, saves, sleep
 from eglab.session_stores import FileStore
 from eglab.waiting import until
 
@@ -58,6 +58,7 @@ def names_in(namespace):
 def test_only_its_pods_name_tells_a_claimed_kernel_from_a_cold_one(pooled, namespace, image):
     gateway = pooled(image_name=image, labels={"team": "a"}, env={"EG_AUTHORIZED_USERS": "Zoë"})
     [waiting] = waiting_pods(namespace)
+    assert has_keeper(waiting)
     annotations = waiting["metadata"]["annotations"]
     assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "true"
     assert "karpenter.sh/do-not-disrupt" not in annotations

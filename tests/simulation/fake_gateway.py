@@ -234,7 +234,17 @@ class FakeGateway:
         identity = ThisGateway(self.network, lambda: slot, (NAMESPACE, slot), persists)
         self.spot_notices = notices = SpotNotices(self.network, self.log, now, self.tasks)
         launcher = Launcher(
-            now, self.tasks, self.metrics, identity, self.admission, breaker, self, self._connect, "role", notices
+            now,
+            self.tasks,
+            self.metrics,
+            identity,
+            self.admission,
+            breaker,
+            self,
+            self._connect,
+            "role",
+            notices,
+            self.log.warning,
         )
         self.save_store = SaveStore(self)
         saves = SaveStores(self.log, self.tasks, "/saves", lambda _: self.save_store)

@@ -16,6 +16,8 @@ LATENCY = 0.001
 
 
 class FakeKernel:
+    declines_closing = None  # or the reason that it gives, or the error that it raises
+
     def __init__(self, name, on_cell):
         self.name = name
         self._alive = True
@@ -29,6 +31,8 @@ class FakeKernel:
         self._own_request = None  # the task that runs one of the gateway's
         self.cut_until = 0  # nothing reaches it, or leaves it, before that
         self.transports = []
+        self.has_keeper = False
+        self.ran_open = []  # the ids of the cells that it began while its ports were open
         self._on_cell = on_cell
         self._shell = deque()
         self._cell = None  # its transport, its request and its timer
@@ -55,6 +59,13 @@ class FakeKernel:
     def on_restore(self, variables):
         pass
 
+    def close_ports(self):
+        """Every connection is cut, and what was on its way is lost. ZMQ then connects again."""
+        if not self.has_keeper:
+            self.has_keeper = True
+            for transport in self.transports:
+                transport.cut()
+
     def receive(self, transport, request):
         if not self.alive or self._exiting:
             return
@@ -64,6 +75,8 @@ class FakeKernel:
         elif request.channel == "control":
             self._publish("status", request, execution_state="busy")
             self._finish(transport, request, kernel_memory=self.memory)
+            if request.kind == "interrupt_request":
+                self.interrupt()
 
     def interrupt(self):
         if self._cell:
@@ -81,6 +94,7 @@ class FakeKernel:
             elif request.kind == "execute_request":
                 if request.is_visible_cell:
                     self._publish("execute_input", request)
+                self.ran_open += [request.id] * (not self.has_keeper)
                 self._on_cell(self, request)
                 self.variables = [*self.variables, request.id[:8]]
                 seconds, *raises = request.field("code").replace("exit()", "0").split()
@@ -93,7 +107,11 @@ class FakeKernel:
         with suppress(asyncio.TimeoutError):  # as for a stream that never comes
             result = await asyncio.wait_for(run_in_kernel(self, request.field("user_expressions")), 600)
         self._own_request = None
-        self._finish(transport, request, status="ok", payload=[{"source": "eg-proxies", "result": result}])
+        if isinstance(result, Exception):
+            failed = {"ename": type(result).__name__, "evalue": str(result)}
+            self._finish(transport, request, user_expressions=dict.fromkeys(request.field("user_expressions"), failed))
+        else:
+            self._finish(transport, request, status="ok", payload=[{"source": "eg-proxies", "result": result}])
         self._work()
 
     def _end_cell(self, status):
@@ -134,6 +152,7 @@ class FakeTransport:
         self._on_signal = on_signal
         self._on_message = on_message
         self._inbound, self._outbound = deque(), deque()
+        self._was_cut = asyncio.Event()
         self.closed = False
         self.streams = []
         kernel.transports.append(self)
@@ -151,6 +170,21 @@ class FakeTransport:
     async def signal(self, number):
         await self.probe()
         self._on_signal(number)
+
+    def cut(self):
+        self._inbound.clear()
+        self._outbound.clear()
+        self._was_cut.set()
+
+    async def has_keeper(self):
+        with suppress(OSError, asyncio.TimeoutError):
+            await self.probe()
+            return self._kernel.has_keeper
+        return False
+
+    async def await_keeper(self):
+        if not self._kernel.has_keeper:
+            await self._was_cut.wait()
 
     async def probe(self):
         if now() < self._kernel.cut_until:

@@ -137,6 +137,10 @@ async def run_in_kernel(kernel, expressions):
         if arguments["is_wanted"]:
             kernel.listening = asyncio.get_running_loop().create_future()
         return 1
+    if entry == "close_ports":
+        await asyncio.sleep(0.05)
+        return kernel.declines_closing or kernel.close_ports()
+    assert kernel.has_keeper or kernel.declines_closing, f"{entry} came before the ports were closed"
     if entry == "warm_imports":
         return []
     if entry == "claim":

@@ -26,7 +26,7 @@ class Pod:
 
     def __init__(self, world, name, seconds=120, user="ada", **values):
         self.kernel = FakeKernel(name, None)
-        self.kernel.values = values
+        self.kernel.values, self.kernel.has_keeper = values, True
         connection = KernelConnection(lambda _, receive: FakeTransport(self.kernel, None, receive), {})
         self.subject = Subject(connection, 2**30, seconds, world.settings())
         self.gateway = ThisGateway(None, lambda: "address", None, False)

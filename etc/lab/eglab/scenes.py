@@ -1,10 +1,10 @@
 """Situations that several tests set up, and what they look at afterwards."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from . import kube
+from . import kube, node
 from .gateway import Gateway
 from .kube import Json
 from .ledger import Ledger
@@ -93,6 +93,16 @@ def never_two_pods(kernel_id: str) -> Iterator[Callable[[], int]]:
         yield lambda: len(ledger.pods(kernel_id))
         catch_up()
         assert not ledger.overlaps(kernel_id), ledger.overlaps(kernel_id)
+
+
+def has_keeper(pod: Json) -> bool:
+    """Whether the process that closes a kernel's ports runs in the pod, and the launcher's own listener does not."""
+    commands = []
+    for pid in node.live_pids(pod):
+        with suppress(OSError):
+            commands.append(Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"))
+    launchers = sum(b"python" in each[0] and each[1].endswith(b"launch_ipykernel.py") for each in commands if each[0])
+    return launchers == 1 and any(b"eg-proxies-keeper" in each for each in commands)
 
 
 def sockets_to(pid: int, ip: str) -> int:

@@ -123,7 +123,8 @@ async def test_a_far_larger_one_is_never_received_and_its_cell_is_told_and_ends(
 
 async def test_a_hang_up_while_the_kernel_is_idle_is_mended_at_the_next_cell(kernel):
     kernel.publish("stream", text="x" * 5 * MIB)
-    assert await kernel.iopub.recv() == b"\0"  # the subscription has ended
+    while await kernel.iopub.recv() != b"\0":  # until the subscription has ended
+        pass
     assert await kernel.run(lambda: kernel.publish("stream", text="lost")) == ([Code.OUTPUT_LOST], "ok")
     assert await kernel.run(lambda: kernel.publish("stream", text="again")) == ([None], "ok")
 
