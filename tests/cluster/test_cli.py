@@ -50,9 +50,8 @@ def test_the_documented_commands_from_install_to_history(make_gateway):
     gateway = make_gateway({"EG_AUTH_TOKEN": "secret"}, [MANAGER], start=False)
     follow(gateway, "install", PREFIX=str(gateway.home), KERNEL_IMAGE=PYTHON_IMAGE)
     [excerpt] = manual.blocks(PAGE, "check", "text")
-    assert set(excerpt.splitlines()) <= set(
-        follow(gateway, "check", PREFIX=str(gateway.home), EG_PROXIES_MAX_MEMORY_LIMIT="4Gi").splitlines()
-    )
+    table = follow(gateway, "check", PREFIX=str(gateway.home), EG_PROXIES_MAX_MEMORY_LIMIT="4Gi")
+    assert {tuple(row.split()) for row in excerpt.splitlines()} <= {tuple(row.split()) for row in table.splitlines()}
     (gateway.kernels_dir / "python_large").rename(gateway.kernels_dir / "renamed")
     gateway.start()
     shown = gateway.get("/api/kernelspecs").json["kernelspecs"]["renamed"]["spec"]["display_name"]

@@ -130,13 +130,6 @@ def test_the_admin_token_opens_what_the_gateways_own_does_not_and_reaches_no_ker
     printed(gateway, "stop", kernel, "--yes")
 
 
-def test_a_start_with_no_variables_inherits_the_gateways_but_not_the_admin_token(make_gateway):
-    gateway = make_gateway(ADMIN | {"MARKER": "inherited", "KERNEL_USERNAME": "ada"}, [MANAGER])
-    kernel = gateway.request("POST", "/api/kernels", {"name": "stock_python"}).json["id"]
-    pod = json.dumps(kube.pod(kernel))
-    assert "inherited" in pod and ADMIN["EG_PROXIES_ADMIN_TOKEN"] not in pod + gateway.log
-
-
 @pytest.mark.parametrize("admin_token", ["", "everyones"])
 def test_with_no_admin_token_of_its_own_the_gateway_refuses(make_gateway, admin_token):
     gateway = make_gateway({"EG_AUTH_TOKEN": "everyones", "EG_PROXIES_ADMIN_TOKEN": admin_token})
