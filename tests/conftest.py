@@ -16,11 +16,11 @@ collect_ignore = ["cgroup2"]  # pytest still collects it when it is named, as by
 
 NEED_NO_LAB = {Path(__file__).parent / name for name in ("unit", "simulation")}
 # The lab has only one of each, so the tests that ask for the same fixture share a worker and never wait for it.
-ONE_AT_A_TIME = ("release", "second_node")
+ONE_AT_A_TIME = ("site", "second_node")
 # A long group that began late would end the round with the other workers idle. Other groups follow in the files' order.
 LONGEST_FIRST = (
     "alone",
-    "release",
+    "site",
     "second_node",
     "browser/test_sleep_and_exit",
     "cluster/test_saved_variables",

@@ -17,6 +17,7 @@ from eg_proxies.config.tokens import ADMIN_HEADER, ADMIN_TOKEN
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 from eg_proxies.runtime.selection import INCOMPLETE_HEADER
+from eg_proxies.specs.gateway_config import read_gateway_config
 
 TIMEOUT = 30
 ACTION_TIMEOUT = 3600  # the gateway itself bounds a save and a deletion
@@ -49,6 +50,8 @@ class GatewayError(Refusal):
 class Client:
     def __init__(self, url: str | None, token: str, admin_token: str) -> None:
         self._base, self._is_local = _address(url)
+        if not (url or admin_token):  # the gateway is the one beside this command
+            admin_token = read_gateway_config(None).access.access.admin_token or ""
         token, admin_token = _sendable(token, "token"), _sendable(admin_token, "admin token")
         self._headers = {"Authorization": token and f"token {token}", ADMIN_HEADER: admin_token}
         self.is_incomplete = False  # a listing has lacked other replicas' kernels

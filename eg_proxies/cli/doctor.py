@@ -18,12 +18,15 @@ from eg_proxies.cli import kernel_json
 from eg_proxies.cli.check import Verdict, installed, judge
 from eg_proxies.cli.open_doors import open_doors
 from eg_proxies.cli.permissions import examine_cluster
+from eg_proxies.cli.sessions import examine_rollouts
 from eg_proxies.cli.stored_objects import examine_saves, examine_stored
 from eg_proxies.cli.terminal import AsJson, ConfigFile, Finding, print_json, print_table
 from eg_proxies.cli.trials import Trials
 from eg_proxies.config.parsing.names import check_name
 from eg_proxies.config.precedence import KUBERNETES
 from eg_proxies.kube.access import Access
+from eg_proxies.sessions.mounts import goes_with_pod, keeps_locks_local
+from eg_proxies.specs.access_secret import secret_variables
 from eg_proxies.specs.dry_run import LOCAL_CLASSES, DryRun, proxy_stanza
 from eg_proxies.specs.gateway_config import GatewayConfig, read_gateway_config
 from eg_proxies.telemetry.history import history_file
@@ -96,6 +99,11 @@ def _settings(gateway: GatewayConfig) -> Iterator[Finding]:
         yield Finding("problem", "settings", settings.problem)
         return
     yield Finding("ok", "settings", f"the operator sets {', '.join(settings.origins) or 'none'}")
+    for name, held in secret_variables(gateway.config, gateway.environ).items():
+        if held not in (settings.access.user_signing_key, settings.access.admin_token):
+            detail = f"{name}, or its traitlets setting, is used in place of the Secret's value. Remove it."
+            yield Finding("warning", "access_secret", detail)
+    yield examine_rollouts(gateway)
     if settings.gateway.history_limit:
         yield _history(history_file(settings.gateway.history_path).absolute())
 
@@ -104,9 +112,15 @@ def _history(file: Path) -> Finding:
     # SQLite writes its journal beside the file.
     folder = next(parent for parent in file.parents if os.access(parent, os.F_OK))
     may_create = folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)
-    if may_create and (not file.exists() or (file.is_file() and os.access(file, os.W_OK))):
-        return Finding("ok", "history", str(file))
-    return Finding("warning", "history", f"{file} cannot be written, so no history is kept. Set history_path.")
+    if not may_create or (file.exists() and not (file.is_file() and os.access(file, os.W_OK))):
+        return Finding("warning", "history", f"{file} cannot be written, so no history is kept. Set history_path.")
+    if goes_with_pod(file):
+        remedy = "Set history_path to a file on a volume claim."
+        return Finding("problem", "history", f"{file} goes with the gateway's pod, and the usage with it. {remedy}")
+    if cause := keeps_locks_local(file, of_ranges=True):
+        risk = f"{file} is on a volume with {cause}, which keeps locks on one host, so two gateways can damage it."
+        return Finding("warning", "history", f"{risk} Mount it without that, or set history_path to another volume.")
+    return Finding("ok", "history", str(file))
 
 
 def _is_open_stock(name: str, verdict: Verdict, gateway: GatewayConfig) -> bool:

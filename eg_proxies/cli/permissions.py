@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 from contextlib import closing
 
-from eg_proxies.cli.kernel_locks import examine_locks
+from eg_proxies.cli.sessions import examine_locks
 from eg_proxies.cli.terminal import Finding, Status
 from eg_proxies.cli.warm_pools import examine_pools
 from eg_proxies.kube import spot_notices

@@ -23,6 +23,7 @@ from eg_proxies.model.tasks import within
 from eg_proxies.saves.bucket import BucketStore
 from eg_proxies.saves.store import SaveError
 from eg_proxies.saves.stores import default_location
+from eg_proxies.sessions.mounts import goes_with_pod
 from eg_proxies.specs.dry_run import DryRun
 from eg_proxies.specs.gateway_config import GatewayConfig
 
@@ -110,6 +111,9 @@ def _folder(folder: Path, persistence_root: str | None) -> Finding:
         remedy = f"Set save_location to a folder of its own, such as {folder / 'saves'}."
         return Finding("problem", _SAVES, f"{folder} also holds the sessions, which have the keys to saves. {remedy}")
     nearest = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))
+    if goes_with_pod(folder):
+        remedy = "Set save_location to a folder on a volume claim, or to a bucket."
+        return Finding("problem", _SAVES, f"{folder} goes with the gateway's pod, and the saves with it. {remedy}")
     if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
         return Finding("ok", _SAVES, str(folder))
     return Finding("warning", _SAVES, f"{folder} cannot be written, so idle kernels stay awake. Set save_location.")

@@ -40,6 +40,12 @@ class AccessSettings:
         """Whether a gateway with no `user_signing_key` believes the usernames that clients send, and lists kernels.
         It is for one person, or for a front end that has checked its users.""",
     )
+    access_secret: str | None = _setting(
+        kinds.NAME,
+        None,
+        """A Secret in EG_NAMESPACE whose keys `user-signing-key` and `admin-token` give those two settings.
+        A gateway that cannot read it exits.""",
+    )
     admin_token: str | None = _setting(
         kinds.KEY,
         None,
@@ -94,7 +100,7 @@ class GatewaySettings:
         COUNT, 10_000, "How many records of pods the history keeps. 0 keeps none, and no usage either."
     )
     keep_kernels_on_exit: bool = _setting(
-        SWITCH, False, "With session persistence on, whether a stopping gateway leaves its kernels for the next."
+        SWITCH, True, "Whether a stopping gateway leaves its kernels for the next, if their sessions outlast its pod."
     )
     orphan_grace: float = _setting(
         DURATION, 600, "How long pods and namespaces outlive a gateway that is provably gone. `never` keeps them."

@@ -6,7 +6,7 @@ from typing import Any
 from enterprise_gateway.services.kernels.remotemanager import RemoteMappingKernelManager
 
 from eg_proxies.gateway import process_proxy  # noqa: F401 (or the first launch would import it on the loop)
-from eg_proxies.gateway.setup import join_gateway
+from eg_proxies.gateway.setup import join_gateway, load_secret
 
 
 class ManagedMappingKernelManager(RemoteMappingKernelManager):
@@ -16,6 +16,7 @@ class ManagedMappingKernelManager(RemoteMappingKernelManager):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        load_secret(self.parent)  # before the gateway listens
         asyncio.get_event_loop().call_soon(join_gateway, self.parent)
         self.start_kernel_from_session = self._join_then_revive
 

@@ -21,6 +21,7 @@ from enterprise_gateway.services.sessions.kernelsessionmanager import FileKernel
 from eg_proxies.kube.threads import DaemonThreads
 from eg_proxies.model.types import Json
 from eg_proxies.sessions.file_locks import file_lock, has_shared_locks
+from eg_proxies.sessions.mounts import goes_with_pod
 from eg_proxies.sessions.record import KEY, State, StoredSession, StoreError, read_session, write_session
 from eg_proxies.sessions.store import Change
 
@@ -41,6 +42,7 @@ class GatewaySessionStore:
         self._folder = self._lock_folder if type(store) is FileKernelSessionManager else None
         if self._lock_folder:
             self._make_private(self._lock_folder)
+        self.is_lasting = not (self._folder and goes_with_pod(self._folder))
         self._threads = DaemonThreads(THREADS, "eg-proxies-sessions")
         self._stripes = [threading.Lock() for _ in range(STRIPES)]
         self.on_kept: Callable[[str], None] = lambda _: None  # asks for a write of that kernel's session

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from functools import cache, partial
 from typing import Any
 
@@ -30,6 +31,8 @@ from eg_proxies.gateway.runtime import Runtime, library_runtime
 from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.gateway.sigterm import handle_sigterm_on_loop
 from eg_proxies.gateway.websocket import take_over_channels
+from eg_proxies.model.errors import Refusal
+from eg_proxies.specs.access_secret import with_secret
 
 
 def runtime_for(manager: Any) -> Runtime:
@@ -38,8 +41,17 @@ def runtime_for(manager: Any) -> Runtime:
     return join_gateway(app) if hasattr(app, "kernel_session_manager") else library_runtime(manager)
 
 
+def load_secret(app: Any) -> None:
+    """Take the key and the admin token from `access_secret`, or exit, since with no key anyone would be let in."""
+    try:
+        os.environ.update(with_secret(app.config, os.environ))
+    except Refusal as refusal:
+        sys.exit(f"eg-proxies stops the gateway: {refusal}")
+
+
 @cache
 def join_gateway(app: Any) -> Runtime:
+    load_secret(app)
     store = GatewaySessionStore(app) if app.kernel_session_manager.enable_persistence else None
     gate = Gate(app, resolve_access(traitlets_values(app.config), os.environ), store)
     access = AccessGuard(app, gate)

@@ -56,7 +56,7 @@ from eg_proxies.launch.plan import Plan
 from eg_proxies.messaging import notices, variable_notices
 from eg_proxies.messaging.notices import Outlook
 from eg_proxies.messaging.router import MessageRouter, Mode
-from eg_proxies.model.causes import PLANNED, Cause, Termination
+from eg_proxies.model.causes import PLANNED, Cause
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.news import News
 from eg_proxies.model.notice import Notice
@@ -75,8 +75,6 @@ SETTLE_WAIT = 3.0
 FLUSH_WAIT = 1.0
 PATIENCE = 30.0  # for a turn, if `deletion_timeout` is off
 LAST_WORDS_WAIT = 86400.0
-
-_GATEWAY_STOPPED = Termination(Cause.SHUTDOWN, "This kernel was shut down because its gateway stopped.")
 
 
 class Kernel:
@@ -226,10 +224,10 @@ class Kernel:
 
     async def close(self) -> None:
         """The gateway is stopping. No cell that waits here is left with no reply."""
-        if self.settings.gateway.keep_kernels_on_exit and self.session.is_open and not self.ending:
+        if self.settings.gateway.keep_kernels_on_exit and self.session.outlasts_gateway and not self.ending:
             self.router.fail_waiting(notices.GATEWAY_RESTARTING)
             self._end(HandOver())
-        self._end(Delete(_GATEWAY_STOPPED))
+        self._end(Delete(notices.GATEWAY_STOPPED))
         await self.finished.wait()
         with suppress(asyncio.TimeoutError):
             await within(FLUSH_WAIT, self.router.flush())

@@ -49,11 +49,12 @@ class StatusLines:
             urgent = None  # the line under that cell says it
         if notice := urgent or self._about_idleness(deadline):
             self.context.router.show_banner(notice, unasked=True)
-        else:  # no warning comes before an operator's suspend or stop, so the open notebooks are told at once
+        else:  # no warning comes before an operator's act or a gateway's stop, so the open notebooks are told at once
             record, last = self.context.record, self.context.record.termination
             by_operator = record.state in (State.SUSPENDED, State.ENDED) and last and last.cause is Cause.OPERATOR
-            is_culled = record.state is State.ENDED and last and last.cause is Cause.CULLED
-            self.context.router.show_banner(self._about_state(), unasked=bool(by_operator or is_culled))
+            is_ended = record.state is State.ENDED
+            is_unbidden = is_ended and last and (last.cause is Cause.CULLED or last == notices.GATEWAY_STOPPED)
+            self.context.router.show_banner(self._about_state(), unasked=bool(by_operator or is_unbidden))
 
         if demand.holds_cell or demand.command_is_running or (trouble and demand.has_sent_cell):
             self._timer = self._timer or asyncio.get_running_loop().call_later(PROGRESS_AFTER, self._show_progress)

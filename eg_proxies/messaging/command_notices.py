@@ -40,7 +40,8 @@ def idle_timeout_set(timeout: float, *, suspends: bool) -> Notice:
 
 
 def fell_asleep(variables: Variables | None, home: str) -> Notice:
-    text = f"This kernel is asleep. {fate(variables, home, verb='are gone')} Run any cell to wake it."
+    """It is the cell's own output, which cannot be rewritten later, so it tells only what has happened."""
+    text = f"This kernel went to sleep. {fate(variables, home, verb='are gone')}"
     code = Code.ASLEEP if variables and variables.is_whole else Code.STATE_LOST
     return Notice(code, text, needs_operator=needs_operator(variables))
 

@@ -100,6 +100,7 @@ def refusal_with_help(refusal: Refusal, help_message: str) -> str:
 
 ASKED_TO_EXIT = Termination(Cause.EXITED, "This kernel was asked to exit.", by_exit=True)
 SHUT_DOWN = Termination(Cause.SHUTDOWN, "This kernel was shut down.")
+GATEWAY_STOPPED = Termination(Cause.SHUTDOWN, "This kernel was shut down because its gateway stopped.")
 
 
 def culled(limit: float, *, by_age: bool, suspend: bool) -> Termination:

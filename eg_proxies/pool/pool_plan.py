@@ -19,7 +19,7 @@ from eg_proxies.model.types import Json
 
 POOL_USER = "warm-pool"  # the KERNEL_USERNAME of a waiting kernel, with which its pod's name begins
 SAMPLE_NAME = "warm-pool-sample"
-NO_RIGHT = "It needs the right to patch pods in namespace {}. Apply etc/helm/optional-role.yaml."
+NO_RIGHT = "It needs the right to patch pods in namespace {}. Add the optional role (docs/install.md)."
 
 # What the C library, the image's shell, Python, IPython or EG's launcher reads or sets as the kernel starts.
 _READ_AT_START = re.compile(

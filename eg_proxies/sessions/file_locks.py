@@ -2,17 +2,13 @@
 
 import errno
 import fcntl
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from eg_proxies.sessions.mounts import keeps_locks_local
 from eg_proxies.sessions.record import StoreError
-
-MOUNTS = Path("/proc/self/mountinfo")
-# With these options of NFS and SMB, and with most FUSE file systems, a lock succeeds and keeps out no other host.
-_LOCAL_ONLY = {"nolock", "local_lock=all", "local_lock=flock", "nobrl"}
 
 
 @contextmanager
@@ -29,13 +25,8 @@ def has_shared_locks(folder: Path) -> bool:
     Only what is true of the volume on every host counts as a no. Any other failure, such as that of a lock server
     that is down, raises StoreError or OSError.
     """
-    number = folder.stat().st_dev
-    for line in MOUNTS.read_text().splitlines():
-        mount, _, source = line.partition(" - ")
-        kind, *_, options = source.split()
-        is_local = kind.startswith("fuse.") or kind == "fuse" or _LOCAL_ONLY & set(options.split(","))
-        if is_local and mount.split()[2] == f"{os.major(number)}:{os.minor(number)}":
-            return False
+    if keeps_locks_local(folder):
+        return False
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -20,6 +20,10 @@ class SessionStore(Protocol):
     def has_replicas(self) -> bool:
         """True if several gateways may share the store for longer than a rolling update."""
 
+    @property
+    def is_lasting(self) -> bool:
+        """False if the sessions go with this gateway's pod, so that the next gateway will not find them."""
+
     async def is_atomic(self) -> bool:
         """True if no other gateway can write between the read and the write of an `update`."""
 

@@ -174,6 +174,10 @@ class SessionSync:
         return self._task is not None
 
     @property
+    def outlasts_gateway(self) -> bool:
+        return bool(self.is_open and self._store and self._store.is_lasting)
+
+    @property
     def is_behind(self) -> bool:
         return self.latest is not None and self.lags(self.latest)
 

@@ -25,6 +25,7 @@ from eg_proxies.config.precedence import (
 from eg_proxies.config.settings import SETTINGS
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
+from eg_proxies.specs.access_secret import with_secret
 from eg_proxies.specs.flavours import Flavours, read_flavours
 
 
@@ -128,4 +129,4 @@ def read_gateway_config(config_file: Path | None) -> GatewayConfig:
     except Exception as error:  # a .py file can raise anything
         where = config_file or " or ".join(gateway.config_file_paths)
         raise Refusal(f"The gateway's config in {where} cannot be loaded: {type(error).__name__}: {error}") from None
-    return GatewayConfig(gateway.config, os.environ)
+    return GatewayConfig(gateway.config, with_secret(gateway.config, os.environ))

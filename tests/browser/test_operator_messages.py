@@ -1,4 +1,4 @@
-"""What a person sees in JupyterLab when an operator suspends or stops their kernel."""
+"""What a person sees in JupyterLab when an operator suspends or stops their kernel, or stops their gateway."""
 
 import pytest
 from eglab import kube
@@ -6,7 +6,7 @@ from eglab.gateway import MANAGER
 from eglab.waiting import until
 from playwright.sync_api import expect
 
-from eg_proxies.messaging.notices import Outlook
+from eg_proxies.messaging.notices import GATEWAY_STOPPED, Outlook
 
 MESSAGE = "<b>Back</b> at **3**, 100%"
 SUSPENDED = f"An operator suspended this kernel: {MESSAGE}."
@@ -69,3 +69,17 @@ def test_the_message_shows_at_once_or_under_the_next_cell_and_its_next_step_work
     expect(tab.page.locator(".jp-Toolbar-kernelName")).to_have_text("No Kernel", timeout=60_000)
     tab.change_kernel("python_managed")
     assert tab.run("'kept' in dir()") == "False"
+
+
+def test_a_gateway_that_cannot_keep_its_kernels_tells_an_idle_notebook_and_a_sleeping_one(gateway, jupyterlab):
+    idle, sleeping = jupyterlab.open(), jupyterlab.open()
+    cells = {tab: tab.execute("kept = 42") for tab in (idle, sleeping)}
+    for tab, cell in cells.items():
+        tab.result(cell)
+    assert gateway.cli("suspend", sleeping.kernel_id, "--yes", "--url", gateway.url).returncode == 0
+    sleeping.wait_for_output(cells[sleeping], "Run any cell to wake it")
+
+    assert gateway.stop() == 0
+    for tab, cell in cells.items():
+        shown = tab.wait_for_output(cell, GATEWAY_STOPPED.message)
+        assert "are gone" in shown and Outlook.ENDED.value in shown and "wake" not in shown

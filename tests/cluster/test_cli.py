@@ -25,6 +25,7 @@ from eg_proxies.specs.gateway_config import GatewayConfig
 BIN = Path(sys.prefix) / "bin"
 PAGE = "docs/commands.md"
 AS_GATEWAY = 'mount --bind "$0" /run/secrets/kubernetes.io/serviceaccount && exec "$@"'
+ELSEWHERE = ("security", "rollouts")
 
 
 def beside(gateway, *arguments, **env):
@@ -39,11 +40,11 @@ def follow(gateway, heading, **variables):
 
 
 def doctor(gateway, *options, **env):
-    """Findings that are not ok, as (status, subject): detail. test_guardrails.py has those about security."""
+    """Findings that are not ok, as (status, subject): detail. Other files have those of `ELSEWHERE`."""
     done = beside(gateway, "doctor", "--json", *options, **env)
     found = {(item["status"], item["subject"]): item["detail"] for item in json.loads(done.stdout)}
     assert done.returncode == any(status == "problem" for status, _ in found)
-    return {key: detail for key, detail in found.items() if key[0] != "ok" and not key[1].startswith("security")}
+    return {key: detail for key, detail in found.items() if key[0] != "ok" and not key[1].startswith(ELSEWHERE)}
 
 
 def test_the_documented_commands_from_install_to_history(make_gateway):

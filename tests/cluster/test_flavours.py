@@ -48,7 +48,7 @@ def test_flavours_are_listed_under_true_names_and_start(make_gateway):
 
     done = gateway.cli("doctor", "--json")
     problems = [each["subject"] for each in json.loads(done.stdout) if each["status"] == "problem"]
-    assert (done.returncode, problems) == (1, ["typo"])
+    assert (done.returncode, problems) == (1, ["rollouts", "typo"])
 
 
 def test_a_kernel_of_a_flavour_is_revived(make_gateway, tmp_path):

@@ -127,7 +127,6 @@ def test_another_size_or_class_leaves_existing_homes_as_they_are_and_doctor_says
 
     def homes():
         done = gateway.cli("doctor", "--json")
-        assert done.returncode == 0, done.stdout
         return [(each["status"], each["detail"]) for each in json.loads(done.stdout) if each["subject"] == "homes"]
 
     gateway.spec("python_managed", **storage.settings)

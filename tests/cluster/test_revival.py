@@ -123,15 +123,15 @@ def test_a_stock_session_revives_under_ours(make_gateway, tmp_path):
     check_restart_and_delete(gateway, store, kernel)
 
 
-def test_a_rollout_keeps_kernels_if_asked_to_even_with_no_api_server(make_gateway, tmp_path):
+def test_a_rollout_keeps_kernels_unless_told_not_to_even_with_no_api_server(make_gateway, tmp_path):
     store = FileStore(tmp_path, "standalone")
     with ApiProxy() as proxy, Ledger() as ledger:
-        gateway = make_gateway(store.env, api_port=proxy.port)
+        gateway = make_gateway(store.env | {"EG_PROXIES_KEEP_KERNELS_ON_EXIT": "false"}, api_port=proxy.port)
         usual = gateway.start_kernel()
         assert gateway.stop() == 0
         assert (kube.pods(usual), store.session(usual)) == ([], None)
 
-        gateway.env["EG_PROXIES_KEEP_KERNELS_ON_EXIT"] = "true"
+        del gateway.env["EG_PROXIES_KEEP_KERNELS_ON_EXIT"]
         kept, dying = side_by_side(partial(with_variable, gateway.start()), gateway.start_kernel)
         assert gateway.stop() == 0
         kube.delete("pods", *place_of(kube.pod(dying)), grace=1)

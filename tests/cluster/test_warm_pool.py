@@ -210,7 +210,7 @@ def test_without_the_right_no_pod_waits_and_doctor_says_why(pooled, namespace):
             each for each in json.loads(gateway.cli("doctor", "--json").stdout) if each["subject"] == "warm pool"
         ]
         assert "That reserves 64Mi of memory, with memory limits of 4Gi in all" in found["detail"]
-        return found["status"], "optional-role.yaml" in found["detail"]
+        return found["status"], "optional role" in found["detail"]
 
     assert finding() == ("warning", True)
     gateway.account.grant_optional_role()

@@ -1,18 +1,26 @@
 import pytest
 from eglab import kube, node
-from eglab.release import built_image, stock_release
+from eglab.release import built_image, empty_site
 
 
 @pytest.fixture(scope="session")
-def kernelspec_image():
-    with built_image("Build the kernelspec image", extras="object-storage") as image:
+def image():
+    with built_image() as image:
         yield image
 
 
 @pytest.fixture
-def release():
-    with stock_release() as release:
-        yield release
+def site():
+    with empty_site() as site:
+        yield site
+
+
+@pytest.fixture
+def release(image, site):
+    """The README's install."""
+    site.add_volume()
+    site.install(image)
+    return site
 
 
 @pytest.fixture

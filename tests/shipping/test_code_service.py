@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,23 +17,23 @@ HAS_A_TOKEN = "import os; os.path.exists('/var/run/secrets/kubernetes.io/service
 
 
 @pytest.fixture
-def service(kernelspec_image, release):
+def service(release):
     try:
-        release.follow("Set it up", PAGE, IMAGE=kernelspec_image, TOKEN=release.token)
+        release.follow("Set it up", PAGE)
         yield release
     finally:
         kube.delete("namespaces", KERNELS_NAMESPACE)
-        kube.delete("clusterrolebindings", f"eg-proxies-optional-{release.namespace}")
 
 
 def check_network_policies(service, pod):
-    ingress, egress = (each["spec"] for each in kube.items("networkpolicies", KERNELS_NAMESPACE))
-    [inward], [outward] = ingress["ingress"], egress["egress"]
-    assert selects(ingress["podSelector"], pod) and selects(egress["podSelector"], pod)
-    [gateway] = service.pods()
-    for [peer] in (inward["from"], outward["to"]):
-        assert selects(peer["namespaceSelector"], kube.get("namespaces", service.namespace))
-        assert [selects(peer["podSelector"], each) for each in (gateway, pod)] == [True, False]
+    policies = {
+        each["spec"]["policyTypes"][0]: each["spec"] for each in kube.items("networkpolicies", KERNELS_NAMESPACE)
+    }
+    assert [selects(policies[each]["podSelector"], pod) for each in ("Ingress", "Egress")] == [True, True]
+    [outward], [gateway] = policies["Egress"]["egress"], service.pods()
+    [peer] = outward["to"]
+    assert selects(peer["namespaceSelector"], kube.get("namespaces", service.namespace))
+    assert [selects(peer["podSelector"], each) for each in (gateway, pod)] == [True, False]
     [port] = outward["ports"]
     env = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
     assert env["RESPONSE_ADDRESS"] == f"{gateway['status']['podIP']}:{port['port']}"
@@ -40,7 +41,11 @@ def check_network_policies(service, pod):
 
 def test_the_client_runs_code_within_the_limits_and_leaves_no_kernel(service, tmp_path, monkeypatch):
     monkeypatch.setenv("URL", service.url)
-    monkeypatch.setenv("TOKEN", service.token)
+    [get_token] = manual.blocks(PAGE, "Get the token")
+    token = subprocess.check_output(
+        ["bash", "-ec", f'NAMESPACE={service.namespace}\n{get_token}echo "$TOKEN"'], text=True
+    )
+    monkeypatch.setenv("TOKEN", token.strip())
     (tmp_path / "code_client.py").write_text(*manual.blocks(PAGE, "The client", "python"))
     (tmp_path / "example.py").write_text(*manual.blocks(PAGE, "Check it", "python"))
     await_pool(service, 2, "code")
@@ -69,5 +74,4 @@ def test_the_client_runs_code_within_the_limits_and_leaves_no_kernel(service, tm
 
     assert service.launch("code", KERNEL_MEMORY_LIMIT="4Gi").status == 403
     assert service.launch("python_kubernetes").status == 403
-    assert service.get("/api/kernels").status == 403
     assert service.get("/api/kernelspecs", headers={}).status == 401

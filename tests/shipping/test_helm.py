@@ -1,21 +1,23 @@
-"""The helm commands of docs/install.md, on the stock chart."""
+"""The helm commands of the README, of docs/install.md and of the changelog, on the stock chart."""
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
-from eglab import kube, manual
+from eglab import kube, last_release, manual
 from eglab.paths import REPO
 from eglab.pools import await_pool, outcomes
-from eglab.release import CHART, built_image
+from eglab.release import CHART, PAGE, built_image
 from eglab.waiting import until
 
 OURS = {folder.name for folder in (REPO / "kernelspecs").iterdir()}
-KERNELS = "/usr/local/share/jupyter/kernels"
-PINNED = ["enterprise_gateway", "jupyter_client", "jupyter_server", "kubernetes", "tornado", "zmq"]
+STOCK = set(yaml.safe_load(Path(CHART, "values.yaml").read_text())["kernel"]["allowedKernels"])
+OUR_CHART = str(REPO / "etc/helm/eg-proxies")
+HAS_A_TOKEN = "import os; os.path.exists('/var/run/secrets/kubernetes.io/serviceaccount/token')"
 
 
 def offered(release):
@@ -23,101 +25,187 @@ def offered(release):
 
 
 def causes(release, kernel):
-    listing = json.loads(release.shell(f"{KERNELS}/_bin/eg-proxies history --json --token {release.token}"))
+    listing = json.loads(release.shell("eg-proxies history --json"))
     return sorted(record["cause"] for record in listing if record["kernel"] == kernel)
 
 
-def test_adopt_roll_and_roll_back(kernelspec_image, release, check_restart):
-    stock = offered(release)
-    assert stock == set(yaml.safe_load(Path(CHART, "values.yaml").read_text())["kernel"]["allowedKernels"])
-    ended_by_install = release.start_kernel("python_kubernetes")
+def at_work(release, spec="python_managed"):
+    """A running kernel and a sleeping one, each with a variable."""
+    running, sleeping = release.start_kernel(spec), release.start_kernel()
+    for kernel in (running, sleeping):
+        release.notebook(kernel).run(f"kept = {kernel!r}")
+    assert not release.notebook(sleeping).run("%kernel sleep").errors
+    return running, sleeping
 
-    release.follow("Upgrade the release", IMAGE=kernelspec_image)
-    until(lambda: not kube.pods(ended_by_install), what="the stock gateway to end its kernel, as the docs warn")
-    assert offered(release) == stock | OURS
-    assert release.metrics()["eg_proxies_watch_up"] == 1  # before any launch
-    assert release.shell("python -V").startswith("Python 3.10.")
-    library = set(release.shell(f"ls {KERNELS}/_lib").split())
-    assert {"eg_proxies", "tenacity", "obstore"} <= library
-    assert library.isdisjoint(PINNED)
-    assert "add the optional role" in release.follow("Check it")
-    release.follow("Add the optional role")
-    until(lambda: "limits change in place" in release.follow("Check it"), what="doctor to see the role")
-    kube.delete("clusterrolebindings", f"eg-proxies-optional-{release.namespace}")
 
-    unchanged = release.start_kernel("python_kubernetes")
-    restarted = check_restart(release)
-    idle = release.start_kernel(KERNEL_CULL_IDLE_TIMEOUT="2")
-    until(lambda: release.metrics()["eg_proxies_suspends_total"] == 1, what="the idle kernel to be culled")
-    until(lambda: not kube.pods(idle), what="the idle kernel's pod to go")
-    assert causes(release, idle) == ["culled"]
+def check_variables(release, *kernels):
+    assert [release.notebook(kernel).run("print(kept)").text for kernel in kernels] == list(kernels)
 
-    release.follow("Roll the gateway")
-    until(lambda: not kube.pods(restarted) + kube.pods(unchanged), what="the old gateway's kernels to go")
-    assert causes(release, idle) == []  # as the docs warn
-    last = release.start_kernel()
 
-    release.follow("Roll back", REVISION="1")
+def refusal_of(site, *options):
+    done = subprocess.run(
+        ["helm", "install", "eg-proxies", OUR_CHART, "--namespace", site.namespace, "--set", "image=any", *options],
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, site.secret) == (1, {})
+    return done.stderr
+
+
+@pytest.mark.off_cluster
+def test_the_readmes_install_is_two_helm_commands_with_its_own_variables():
+    [variables], [commands] = (manual.blocks("README.md", each) for each in ("Install", "Install the gateway"))
+    assert [line.split()[0] for line in commands.replace("\\\n", "").splitlines()] == ["helm", "helm"]
+    assert set(re.findall(r"\$\W?(\w*)", commands)) == set(re.findall(r"^(\w+)=", variables, re.M))
+
+
+def test_a_new_site_is_private_and_loses_nothing_with_its_gateways_pod(image, site):
+    assert "no default storage class" in refusal_of(site)
+    as_nobody = ["--set", "claim.create=false,secret.create=false", "--kube-as-user", "nobody", "--dry-run=server"]
+    assert "add --set role.create=false" in refusal_of(site, *as_nobody)
+    site.add_volume()
+    site.install(image)
+
+    listing = site.get("/api/kernelspecs").json
+    assert (listing["default"], set(listing["kernelspecs"])) == ("python_managed", STOCK | OURS)
+    proxies = [each["spec"]["metadata"]["process_proxy"] for each in listing["kernelspecs"].values()]
+    assert {each["class_name"].partition(".")[0] for each in proxies} == {"eg_proxies"}
+    assert site.get("/api/kernelspecs", headers={}).status == 401
+    assert site.doctor() == {}
+
+    secret, token = site.secret, site.token_of("ada")
+    ada = site.holding(token)
+    running, sleeping = at_work(ada, "python_kubernetes")
+    assert ada.notebook(running).run(HAS_A_TOKEN).text == "False"
+    resized = ada.start_kernel()
+    pods = [kube.pod(each)["metadata"]["uid"] for each in (running, resized)]
+    assert "limit_set" in ada.notebook(resized).run("%kernel memory 3Gi").notices
+    assert ada.launch("python3").status == 403
+
+    def delete_pod():
+        kube.delete("pods", site.pods()[0]["metadata"]["name"], site.namespace)
+        site.connect()
+
+    def install_afresh():
+        site.helm("uninstall", "eg", "eg-proxies")
+        until(lambda: not site.pods(), what="the gateway to go")
+        site.install(image)
+
+    site.follow("Upgrade the release", IMAGE=image)
+    for replace in (lambda: site.follow("Roll the gateway"), delete_pod, install_afresh):
+        before = site.pods()[0]["metadata"]["uid"]
+        replace()
+        assert site.pods()[0]["metadata"]["uid"] != before
+    assert site.secret == secret
+    assert site.holding(site.token_of("bo")).model(running) is None
+    check_variables(site.holding(token), running, sleeping)
+    assert [kube.pod(each)["metadata"]["uid"] for each in (running, resized)] == pods
+    assert causes(site, sleeping) == ["culled", "woken"]
+
+    site.change({"logLevel": "DEBUG"})
+    check_variables(site, running)
+    assert [each for each in (*secret.values(), token) if each in site.log] == []
+    site.delete_kernels()
+
+    kube.delete("secrets", "eg-proxies", site.namespace)
+    kube.delete("pods", site.pods()[0]["metadata"]["name"], site.namespace)
+    until(lambda: "eg-proxies stops the gateway" in site.log, what="the gateway to refuse to start", every=0.5)
+    assert "which does not exist" in site.log
+
+
+def test_a_stock_site_with_no_volume_is_told_what_that_costs_and_can_go_back(image, site):
+    site.install_stock()
+    ended_by_install = site.start_kernel("python_kubernetes")
+    site.helm("install", "eg-proxies", OUR_CHART, "--set", "claim.create=false,role.create=false")
+    site.follow("Without a default storage class", IMAGE=image)
+    until(lambda: not kube.pods(ended_by_install), what="the stock gateway to end its kernel, as the README warns")
+    assert offered(site) == STOCK | OURS
+    assert site.holding(site.shared_token).launch().status == 401
+    found = site.doctor()
+    problems = {subject: each["detail"] for subject, each in found.items() if each["status"] == "problem"}
+    assert problems.keys() == {"rollouts", "history", "saved variables"}
+    assert all("with the gateway's pod" in detail for detail in problems.values())
+    assert "add the optional role" in site.shell("eg-proxies doctor || true")
+
+    notebook = site.notebook(kernel := site.start_kernel())
+    notebook.run("x = 1")
+    site.follow("Roll the gateway")
+    notebook.wait_for_notice("shut_down")
+    assert (kube.pods(kernel), site.model(kernel)) == ([], None)
+
+    try:
+        site.run("Add the optional role")
+        until(lambda: "limits change in place" in site.shell("eg-proxies doctor || true"), what="the role to be seen")
+    finally:
+        for kind in ("clusterrolebindings", "clusterroles"):
+            kube.delete(kind, f"eg-proxies-optional-in-{site.namespace}")
+
+    last = site.start_kernel()
+    site.follow("Roll back", REVISION="1")
     assert not kube.pods(last)
-    assert offered(release) == stock
-    assert release.get("/metrics").status == 404
-    assert release.model(release.start_kernel("python_kubernetes"))
+    assert (offered(site), site.get("/metrics").status) == (STOCK, 404)
 
 
-@pytest.fixture
-def disk(tmp_path):
-    """What a site's storage class would provide: an empty volume that belongs to root."""
-    here = {"key": "kubernetes.io/hostname", "operator": "Exists"}
-    spec = {
-        "capacity": {"storage": "1Gi"},
-        "accessModes": ["ReadWriteOnce"],
-        "local": {"path": str(tmp_path)},
-        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}},
-    }
-    name = kube.create(
-        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"generateName": "history-"}, "spec": spec}
-    )["metadata"]["name"]
-    yield name
-    kube.delete("persistentvolumes", name)
+@pytest.fixture(scope="module")
+def released_image():
+    with built_image("Build the kernelspec image", PAGE, last_release.SOURCE) as image:
+        yield image
 
 
-def test_history_and_kernels_outlive_the_gateway_on_a_volume(kernelspec_image, disk, release, check_restart):
-    # Reserved, so that no other claim takes it.
-    reserved = {"claimRef": {"namespace": release.namespace, "name": "eg-proxies"}}
-    kube.patch("persistentvolumes", disk, None, {"spec": reserved})
-    release.follow("Keep the history on a volume", IMAGE=kernelspec_image)
-    release.follow("Keep kernels through a rollout")
-    kernel = check_restart(release)
-    release.notebook(kernel).run("kept = 'through the upgrade'")
-    sleeper = release.start_kernel()
-    for code in ("kept = 'through a sleep'", "%kernel sleep"):
-        release.notebook(sleeper).run(code)
-    [old] = release.pods()
+@pytest.mark.parametrize("has_volume", [True, False], ids=["with its volume", "without"])
+def test_the_changelogs_steps_upgrade_the_last_release(image, released_image, site, has_volume):
+    def as_released(heading):
+        site.follow(heading, checkout=last_release.SOURCE, IMAGE=released_image, ADMIN_TOKEN=admin_token)
 
-    release.follow("Keep the history on a volume", IMAGE=kernelspec_image)
-    release.follow("Roll the gateway")
+    admin_token = "one-that-the-sites-programs-hold"
+    site.add_volume()
+    site.install_stock()
+    as_released("Upgrade the release")
+    site.run("Add the optional role", checkout=last_release.SOURCE)
+    if has_volume:
+        as_released("Keep the history on a volume")
+        as_released("Keep kernels through a rollout")
+    kernels = running, sleeping = at_work(site)
+    pod = kube.pod(running)["metadata"]["uid"]
+    site.helm(
+        "upgrade",
+        "eg",
+        CHART,
+        "--reuse-values",
+        "--set",
+        "deployment.extraEnv.EG_PROXIES_USER_SIGNING_KEY=the-key-that-signed-usernames",
+    )
 
-    assert release.pods()[0]["metadata"]["uid"] != old["metadata"]["uid"]
-    assert causes(release, kernel) == ["restarted"]
-    assert release.notebook(kernel).run("print(kept)").text == "through the upgrade"
-    assert release.notebook(sleeper).run("print(kept)").text == "through a sleep"
+    site.follow("Upgrade a helm install", "CHANGELOG.md", IMAGE=image, ADMIN_TOKEN=admin_token if has_volume else "")
+
+    assert (site.secret["admin-token"] == admin_token) == has_volume
+    assert site.doctor() == {}
+    assert not kube.get("clusterroles", "eg-proxies-optional")
+    assert "Give each user a token" in site.holding(site.shared_token).launch().json["message"]
+    ada = site.holding(site.token_of("ada"))
+    if has_volume:
+        check_variables(ada, *kernels)
+        assert (kube.pod(running)["metadata"]["uid"], causes(site, sleeping)) == (pod, ["culled", "woken"])
+    else:
+        assert (kube.pods(running), ada.model(sleeping)) == ([], None)
+        ada.notebook(running := ada.start_kernel()).run("kept = 1")
+    assert "1 suspended" in site.shell(f"eg-proxies suspend {running} --yes")
 
 
-def test_every_command_works_as_the_manual_writes_it(kernelspec_image, release):
+def test_every_command_works_as_the_manual_writes_it(release):
     def follow(heading, page="docs/commands.md", **more):
         return release.follow(heading, page, **variables, **more)
 
     [examples] = manual.blocks("docs/commands.md", "Where it runs")
     variables = dict(line.split()[0].split("=") for line in examples.splitlines())
-    release.follow("Upgrade the release", IMAGE=kernelspec_image, ADMIN_TOKEN="")
     kernel = release.start_kernel()
     release.restart(kernel)
     (notebook := release.notebook(kernel)).run("kept = 42")
 
     follow("install")
     assert "6Gi" in follow("check")
-    assert "ManagedKubernetesProcessProxy" in follow("adopt")
-    assert "security: admin_token" not in follow("doctor")
+    assert "is already managed" in follow("adopt")
+    assert "rollouts" in follow("doctor")
     assert kernel in follow("kernels")
     assert "restarted" in follow("history") and "No records." in follow("Read it", "docs/history.md")
     assert "SUGGESTED LIMIT" in follow("usage")
@@ -136,25 +224,28 @@ def test_every_command_works_as_the_manual_writes_it(kernelspec_image, release):
     assert not kube.pods(kernel)
 
 
-def test_derived_gateway_image(release, check_restart):
-    stock = offered(release)
-    with built_image("Build the gateway image") as image:
-        release.follow("Run the gateway image", IMAGE=image)
-        assert "initContainers" not in release.pods()[0]["spec"]
-        assert offered(release) == stock | OURS
-        assert release.metrics()["eg_proxies_watch_up"] == 1
-        assert check_restart(release) in release.follow("kernels", "docs/commands.md")
-
-
-def test_the_warm_pool_fills_with_the_gateway_and_goes_with_it(kernelspec_image, release, check_restart):
-    release.follow("Upgrade the release", IMAGE=kernelspec_image)
-    release.follow("Turn it on", "docs/warm-pool.md")
-    await_pool(release, 2, "python_managed")
-    assert "keeps 2 pods waiting in namespace kernels" in release.follow("Check it")
-    assert release.follow("How it stays full", "docs/warm-pool.md").count("kernels ") == 2
-    check_restart(release)
-    assert outcomes(release, "python_managed") == {"hit": 2}
-    release.follow("Roll back", REVISION="1")
-    until(lambda: not kube.items("pods", "kernels"), what="the pool to go")
-    kube.delete("namespaces", "kernels")
-    kube.delete("clusterrolebindings", f"eg-proxies-optional-{release.namespace}")
+def test_changes_roll_out_on_a_claim_that_only_one_pod_can_hold_and_the_warm_pool_fills(image, site, check_restart):
+    """No folder of the lab's is tied to a node. The scheduler does hold back a second pod from such a claim."""
+    site.add_volume()
+    exclusive = {"accessModes": ["ReadWriteOncePod"]}
+    kube.patch("persistentvolumes", site.volume.name, None, {"spec": exclusive})
+    metadata = {"name": "eg-proxies", "namespace": site.namespace}
+    spec = exclusive | {"resources": {"requests": {"storage": "1Gi"}}}
+    kube.create({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec})
+    site.install(image)
+    kernel = site.start_kernel()
+    site.notebook(kernel).run(f"kept = {kernel!r}")
+    try:
+        site.follow("Change a setting")
+        site.follow("Turn it on", "docs/warm-pool.md")
+        check_variables(site, kernel)
+        await_pool(site, 2, "python_managed")
+        assert "keeps 2 pods waiting in namespace kernels" in site.follow("Check it")
+        assert site.follow("How it stays full", "docs/warm-pool.md").count("kernels ") == 2
+        check_restart(site)
+        assert outcomes(site, "python_managed") == {"hit": 2}
+        site.delete_kernels()
+        site.helm("upgrade", "eg", CHART, "--reuse-values", "--set", "deployment.replicas=0")
+        until(lambda: not kube.items("pods", "kernels"), what="the pool to go")
+    finally:
+        kube.delete("namespaces", "kernels")

@@ -13,7 +13,6 @@ from eglab import kube
 from eglab.grafana import read_dashboard
 from eglab.pools import await_pool
 from eglab.prometheus import MONITORING, prometheus
-from eglab.release import CHART
 from eglab.shipping import PROMTOOL
 from eglab.waiting import until
 from eglab.webhook import holding_deletes
@@ -24,7 +23,6 @@ DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 GRAPHS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
 [ALERTS] = [group["rules"] for group in yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]]
 MIB = 2**20
-COMMAND = "/usr/local/share/jupyter/kernels/_bin/eg-proxies"
 DEATHS = {"oom_killed", "evicted", "preempted", "node_lost", "deleted", "crashed", "exited"}
 
 
@@ -151,10 +149,8 @@ def kernels_namespace():
 
 
 @pytest.fixture
-def monitored(kernelspec_image, kernels_namespace, release):
+def monitored(kernels_namespace, release):
     """A release with a warm pool, a kernelspec whose saves fail, and one that soon calls a pod stuck."""
-    release.follow("Upgrade the release", IMAGE=kernelspec_image)
-    release.follow("Add the optional role")
     flavours = {
         "pooled": {"from": "python_managed", "namespace": kernels_namespace, "warm_pool": 1},
         "unsaved": {"from": "python_managed", "save_timeout": 0.001},
@@ -164,11 +160,9 @@ def monitored(kernelspec_image, kernels_namespace, release):
         "deployment": {"extraEnv": {"EG_PROXIES_KERNELSPECS": yaml.safe_dump(flavours)}},
         "kernel": {"allowedKernels": ["python_managed", "python_gpu_managed", *flavours]},
     }
-    upgrade = ["helm", "upgrade", "eg", CHART, "--namespace", release.namespace, "--reuse-values", "--wait", "-f", "-"]
-    subprocess.check_output(upgrade, input=yaml.safe_dump(values), text=True)
-    release.connect()
-    yield release
-    kube.delete("clusterrolebindings", f"eg-proxies-optional-{release.namespace}")
+    values["deployment"]["extraEnv"]["EG_PROXIES_CLIENT_MAY_CHOOSE"] = "all"
+    release.change(values | {"authToken": release.shared_token})
+    return release
 
 
 def show_sleep(release, panels):
@@ -184,7 +178,7 @@ def show_sleep(release, panels):
         notebooks[outcome] = release.notebook(kernel)
         notebooks[outcome].run(code)
         if outcome == "partial":
-            release.shell(f"{COMMAND} suspend {kernel} --yes")
+            release.shell(f"eg-proxies suspend {kernel} --yes")
         else:
             notebooks[outcome].run("%kernel sleep force" if outcome == "failed" else "%kernel sleep")
         panels.await_line("Saves by outcome", outcome)
@@ -256,7 +250,7 @@ def show_a_stuck_pod(release, panels, namespace):
 
 
 def test_every_query_shows_what_happened(monitored, kernels_namespace):
-    with prometheus(monitored.token, "2s") as server:
+    with prometheus(monitored.shared_token, "2s") as server:
         panels = Panels(server, monitored)
         until(lambda: panels.lines("Suspends and wakes"), what="the first scrape", every=0.5)
         show_sleep(monitored, panels)

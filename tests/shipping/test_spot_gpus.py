@@ -24,10 +24,7 @@ def pods_without_a_node():
     return [pod for pod in pods if "kernels" in pod["spec"].get("nodeSelector", {}) and "nodeName" not in pod["spec"]]
 
 
-def test_a_gpu_kernel_waits_for_its_node_and_keeps_its_variables_when_that_is_taken(
-    kernelspec_image, second_node, release
-):
-    release.follow("Upgrade the release", IMAGE=kernelspec_image)
+def test_a_gpu_kernel_waits_for_its_node_and_keeps_its_variables_when_that_is_taken(second_node, release):
     release.follow("Set it up", PAGE, GPU_IMAGE=PYTHON_IMAGE)
     offered = release.get("/api/kernelspecs").json["kernelspecs"]
     assert offered[SPEC]["spec"]["display_name"] == "Python with GPU (8 GiB, sleeps after 10 min)"

@@ -41,6 +41,7 @@ class Network(Api):
         self._gateway = gateway
         self._cluster = gateway.world.cluster
         self._piled = []
+        self.is_lasting = True
         self.stalled_until = self.cut_until = 0
         self.replies_to_lose = 0
         self.latency = 0.002  # of each reply

@@ -5,7 +5,7 @@ imagePullSecrets: []
 nodeSelector: {}
 tolerations: []
 # The gateway image's jovyan and users. On a cluster that assigns ids, such as OpenShift, set this to null.
-podSecurityContext: {runAsUser: 1000, runAsGroup: 100, fsGroup: 100}
+podSecurityContext: {runAsUser: 1000, runAsGroup: 100, fsGroup: 100, fsGroupChangePolicy: OnRootMismatch}
 
 # The claim `eg-proxies` holds the sessions, the saved variables and the history. An uninstall leaves it.
 # If you have made a claim of that name yourself, it is used as it is.

@@ -14,6 +14,7 @@ def doctor(tmp_path, monkeypatch):
 
     def run(security=False, **env):
         """Findings that are not ok, by subject: those about security, or else all the others."""
+        env = {"EG_KERNEL_SESSION_PERSISTENCE": "True"} | env
         result = cli("doctor", "--json", JUPYTER_DATA_DIR=tmp_path, IPYTHONDIR=tmp_path / "ipython", **env)
         assert result.exit_code == 1
         found = [item for item in json.loads(result.stdout) if item["status"] != "ok"]

@@ -11,7 +11,6 @@ import pytest
 from enterprise_gateway.services.sessions.kernelsessionmanager import FileKernelSessionManager, KernelSessionManager
 
 from eg_proxies.gateway.session_store import GatewaySessionStore
-from eg_proxies.sessions import file_locks
 from eg_proxies.sessions.record import KernelRecord, State, StoredSession, StoreError
 
 
@@ -93,10 +92,9 @@ async def test_a_volume_that_has_no_locks_keeps_sessions_and_is_not_atomic(tmp_p
     ],
 )
 async def test_locks_that_reach_no_other_host_do_not_count(tmp_path, monkeypatch, mount, is_atomic):
-    device = tmp_path.stat().st_dev
-    lines = ["1 0 0:0 / /other rw - cifs //a/b nobrl", f"2 1 {os.major(device)}:{os.minor(device)} / /a rw - {mount}"]
+    lines = ["1 0 0:0 / / rw - cifs //a/b nobrl", f"2 1 0:1 / {tmp_path} rw - {mount}"]
     (tmp_path / "mounts").write_text("\n".join(lines))
-    monkeypatch.setattr(file_locks, "MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr("eg_proxies.sessions.mounts.MOUNTS", tmp_path / "mounts")
     assert await replica(tmp_path).is_atomic() is is_atomic
 
 

@@ -63,6 +63,14 @@ async def test_an_operators_suspend_is_shown_unasked():
     assert (await shown(parts, page), await page.codes(page.cell)) == (Code.ASLEEP, [Code.ASLEEP])
 
 
+@pytest.mark.parametrize(("why", "line"), [(notices.GATEWAY_STOPPED, Code.SHUT_DOWN), (notices.SHUT_DOWN, None)])
+async def test_an_idle_notebook_is_told_of_its_gateways_stop_but_not_of_its_own_shutdown(why, line):
+    parts = await running()
+    page = await parts.use()
+    parts.steps.end(why)
+    assert await shown(parts, page) is line
+
+
 async def test_a_cell_that_waits_long_gets_a_line_until_it_stops_waiting():
     parts = await asleep()
     (page := Page(parts.router)).send()
