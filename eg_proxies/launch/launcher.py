@@ -41,7 +41,7 @@ from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.manifests.templates import PER_POD_KINDS
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import KERNEL_PORTS, Connect, KernelConnection
-from eg_proxies.messaging.kernel_code import KernelCodeError
+from eg_proxies.messaging.kernel_code import KernelCodeError, printable, run_in_kernel
 from eg_proxies.messaging.ports import close_ports
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, unless, within
@@ -245,6 +245,7 @@ class Launch:
         connection = self._connection = KernelConnection(self._launcher.connect, await report() | {"ip": pod.ip})
         reply = await connection.ask("shell", "kernel_info_request")
         await (self._close_ports(connection) if self._plan.is_python else connection.listen("shell"))
+        await self._check_home(connection)
         return Launched(pod, connection, reply.content, self._creation.home.uid if self._creation.home else "")
 
     async def _close_ports(self, connection: KernelConnection) -> None:
@@ -255,6 +256,13 @@ class Launch:
         except KernelCodeError as error:
             why = f"The kernel's ports could not be closed to other pods: {error} (image {plan.image})"
             raise Refusal(why, 500, Failure.EXIT) from None
+
+    async def _check_home(self, connection: KernelConnection) -> None:
+        """A kernel whose home cannot be written still starts, since its user may need only to read."""
+        if (home := self._plan.home) and self._plan.is_python:
+            with suppress(KernelCodeError):
+                if why := await run_in_kernel(connection, "home", {"path": home.path}):
+                    self._attempts.notice = notices.home_unwritable(home.path, printable(str(why))[:300])
 
     async def _watch_pod(self) -> None:
         try:

@@ -30,6 +30,7 @@ _MODULES = {
     "restore": (*_SHARED, "restore"),
     "warm_imports": ("warm_imports",),
     "claim": ("claim",),
+    "home": ("home",),
 }
 
 

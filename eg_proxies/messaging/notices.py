@@ -282,6 +282,14 @@ def home_full(error: str) -> Notice:
     )
 
 
+def home_unwritable(home: str, why: str) -> Notice:
+    return Notice(
+        Code.HOME_UNWRITABLE,
+        f"You cannot save files in your home folder, {home}, because {why}. Ask an operator to make it writable.",
+        needs_operator=True,
+    )
+
+
 def home_replaced(home: str) -> Notice:
     return Notice(
         Code.HOME_REPLACED,

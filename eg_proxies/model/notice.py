@@ -39,6 +39,7 @@ class Code(str, Enum):
     MEMORY_WARNING = "memory_warning"
     HOME_FULL = "home_full"
     HOME_REPLACED = "home_replaced"
+    HOME_UNWRITABLE = "home_unwritable"
     OUTPUT_TOO_LARGE = "output_too_large"
     OUTPUT_DROPPED = "output_dropped"  # by the gateway
     OUTPUT_LOST = "output_lost"  # before it reached the gateway

@@ -106,6 +106,17 @@ def test_a_home_outlasts_a_killed_gateway_and_its_sweep(make_gateway, storage, n
     assert (storage.folder(claim) / "thesis.txt").exists()
 
 
+def test_a_home_that_its_driver_leaves_to_root_is_named_under_the_first_cell(gateway, storage):
+    """With no fsGroup, the volume stays as it does with a driver that ignores that."""
+    ignored = {"spec": {"securityContext": {"fsGroup": None}}}
+    cell = gateway.notebook(gateway.start_kernel(gateway.spec("root", pod_overrides=ignored, **storage.settings))).run(
+        "1"
+    )
+    assert (cell.text, cell.notices, "user 0 and group 0" in cell.stderr) == ("1", ["home_unwritable"], True)
+    usual = gateway.start_kernel(gateway.spec("homes", **storage.settings), KERNEL_USERNAME="bo")
+    assert gateway.notebook(usual).run("1").notices == []
+
+
 def test_a_fixed_namespace_is_made_for_all_users_and_outlasts_their_kernels(gateway, storage):
     spec = gateway.spec("together", namespace=storage.name)
     kernels = side_by_side(*(partial(gateway.start_kernel, spec, KERNEL_USERNAME=user) for user in ("ada", "bo")))
