@@ -19,8 +19,4 @@ deployment:
         cull_idle_timeout: 10m
         wake_timeout: 20m
 
-        # The time in which a drained kernel's variables are saved.
-        pod_overrides:
-          spec: {terminationGracePeriodSeconds: 120}
-
     EG_PROXIES_MAX_GPUS: "1"

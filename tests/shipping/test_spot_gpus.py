@@ -38,7 +38,7 @@ def test_a_gpu_kernel_waits_for_its_node_and_keeps_its_variables_when_that_is_ta
         kernel = start.result()
     first = kube.pod(kernel)
     assert first["spec"]["containers"][0]["resources"]["limits"][GPU] == "1"
-    assert first["spec"]["terminationGracePeriodSeconds"] == 120
+    assert "karpenter.sh/do-not-disrupt" in first["metadata"]["annotations"]  # so the install hears of spot notices
     notebook = release.notebook(kernel)
     notebook.run("x = 42")
     assert "is above" in notebook.run("%kernel idle 1h").errors[0]["evalue"]
