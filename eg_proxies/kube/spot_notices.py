@@ -57,7 +57,7 @@ class SpotNotices:
             self._tasks.spawn(self._follow_rights())
 
     async def are_heard(self) -> bool:
-        """Whether the gateway would hear of a notice. Only a gateway's first launches wait for the answer."""
+        """Whether the gateway would hear of a notice. Only a launch in a gateway's first moment waits for that."""
         self.listen()
         await self._answered.wait()
         return self._watch is not None

@@ -65,6 +65,7 @@ class KernelRegistry:
         self._closing = False
         self.reflector = PodReflector(api, log, launcher.spot_notices.began)
         launcher.spot_notices.on_notice = self.reflector.note_spot_notices
+        launcher.spot_notices.listen()  # now, so that the first start need not wait to learn the gateway's rights
         self.pools = WarmPools(
             Cluster(log, api, launcher, self.reflector, namespace), planner and partial(self._plan_pool, planner)
         )
