@@ -41,7 +41,6 @@ class Network(Api):
         self._gateway = gateway
         self._cluster = gateway.world.cluster
         self._piled = []
-        self.is_lasting = True
         self.stalled_until = self.cut_until = 0
         self.replies_to_lose = 0
         self.latency = 0.002  # of each reply
@@ -124,6 +123,7 @@ class Store:
         self._sessions = gateway.world.sessions
         self._own_writes = defaultdict(asyncio.Lock)
         self.has_replicas = gateway.world.has_replicas
+        self.is_lasting = True
         self.stalled_until = self.failing_until = 0
         self.delays = [0.002, 0.02, 0.02, 0.3]
         self.calls = 0
