@@ -44,10 +44,11 @@ class BucketStore:
         The removal goes on in the background, so that a frozen store holds up no kernel.
         """
         failures: list[SaveError] = []
-        is_cancelled = asyncio.Event()
+        is_cancelled, reading = asyncio.Event(), asyncio.Lock()
 
         async def next_chunk() -> Bytes | None:
-            return await anext(chunks, None)
+            async with reading:
+                return await (fail_if_cancelled() if is_cancelled.is_set() else anext(chunks, None))
 
         async def fail_if_cancelled() -> None:
             await is_cancelled.wait()
@@ -56,11 +57,8 @@ class BucketStore:
         async def source() -> AsyncIterator[Bytes]:
             """obstore wraps what its source raises in an error of its own."""
             try:
-                while not is_cancelled.is_set():
-                    if (chunk := await unless(next_chunk(), fail_if_cancelled())) is None:
-                        return
+                while (chunk := await unless(next_chunk(), fail_if_cancelled())) is not None:
                     yield chunk
-                await fail_if_cancelled()
             except SaveError as error:
                 failures.append(error)
                 raise
@@ -79,6 +77,8 @@ class BucketStore:
             await asyncio.shield(task)
         finally:
             is_cancelled.set()
+            async with reading:  # the caller is about to close what the chunks come from
+                pass
         if failures:
             raise failures[0]
 

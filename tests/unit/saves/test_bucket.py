@@ -85,6 +85,25 @@ async def test_a_cancelled_upload_ends_at_once_and_its_parts_are_removed(server,
     assert (upload.cancelled(), [method for method, _ in server.seen].count("POST")) == (True, 1)
 
 
+async def test_a_cancelled_upload_has_stopped_reading_when_it_ends(server):
+    is_reading = asyncio.Event()
+
+    async def stall():
+        is_reading.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            is_reading.clear()
+
+    upload = asyncio.ensure_future(BucketStore("s3://bucket").put("lab/one.save", chunks(6, stall), 0))
+    await is_reading.wait()
+    upload.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await upload
+    assert not is_reading.is_set()
+    await until_seen(server, "DELETE")
+
+
 async def test_the_kernels_fault_is_not_blamed_on_the_store(server):
     async def fail():
         raise SaveError("the kernel stopped answering")
