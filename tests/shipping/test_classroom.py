@@ -4,6 +4,7 @@ import json
 
 import pytest
 from eglab import kube
+from eglab.release import OUR_CHART
 from eglab.scenes import CREATE_A_POD, EAT_MEMORY
 
 ADA, BO = "ada@school.example", "bo@school.example"
@@ -11,9 +12,12 @@ NOTES = "import glob; print(*glob.glob('*.txt'))"
 
 
 @pytest.fixture
-def classroom(storage, release):
-    release.follow("Set up the class", "docs/classroom.md", STORAGE_CLASS=storage.name)
-    yield release
+def classroom(image, storage, site):
+    """Its gateway's claim is provisioned too, as on a cloud, where a disk waits for its first pod."""
+    site.helm("install", "eg-proxies", OUR_CHART, "--set", f"image={image},claim.storageClass={storage.name}")
+    site.install(image)
+    site.follow("Set up the class", "docs/classroom.md", STORAGE_CLASS=storage.name)
+    yield site
     kube.delete("namespaces", "classroom")
 
 

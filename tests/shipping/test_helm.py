@@ -11,12 +11,11 @@ import yaml
 from eglab import kube, last_release, manual
 from eglab.paths import REPO
 from eglab.pools import await_pool, outcomes
-from eglab.release import CHART, PAGE, built_image
+from eglab.release import CHART, OUR_CHART, PAGE, built_image
 from eglab.waiting import until
 
 OURS = {folder.name for folder in (REPO / "kernelspecs").iterdir()}
 STOCK = set(yaml.safe_load(Path(CHART, "values.yaml").read_text())["kernel"]["allowedKernels"])
-OUR_CHART = str(REPO / "etc/helm/eg-proxies")
 HAS_A_TOKEN = "import os; os.path.exists('/var/run/secrets/kubernetes.io/serviceaccount/token')"
 
 
@@ -57,6 +56,15 @@ def test_the_readmes_install_is_two_helm_commands_with_its_own_variables():
     [variables], [commands] = (manual.blocks("README.md", each) for each in ("Install", "Install the gateway"))
     assert [line.split()[0] for line in commands.replace("\\\n", "").splitlines()] == ["helm", "helm"]
     assert set(re.findall(r"\$\W?(\w*)", commands)) == set(re.findall(r"^(\w+)=", variables, re.M))
+
+
+@pytest.mark.alone
+def test_a_default_storage_class_is_enough(storage, namespace):
+    """It is alone because other tests' claims would take that class."""
+    default = {"storageclass.kubernetes.io/is-default-class": "true"}
+    kube.patch("storageclasses", storage.name, None, {"metadata": {"annotations": default}})
+    command = ["helm", "install", "eg-proxies", OUR_CHART, "--namespace", namespace, "--set", "image=any"]
+    assert "kind: PersistentVolumeClaim" in subprocess.check_output([*command, "--dry-run=server"], text=True)
 
 
 def test_a_new_site_is_private_and_loses_nothing_with_its_gateways_pod(image, site):

@@ -23,6 +23,7 @@ from .waiting import until
 
 PAGE = "docs/install.md"
 CHART = str(UPSTREAM / "etc/kubernetes/helm/enterprise-gateway")
+OUR_CHART = str(REPO / "etc/helm/eg-proxies")
 BASES = {"GATEWAY_IMAGE": "lab.test/enterprise-gateway:1", "KERNEL_IMAGE": PYTHON_IMAGE, "EXTRAS": ""}
 
 
