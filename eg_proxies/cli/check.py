@@ -113,7 +113,7 @@ def judge(
 
 def _other_plans(own: str, beside: Iterable[tuple[str, Path | None]], gateway: GatewayConfig) -> Iterator[Plan]:
     folders = dict.fromkeys(gateway.flavours.names) | installed() | dict(beside)
-    for name in sorted(folders.keys() - {own}):
+    for name in sorted(filter(gateway.allows, folders.keys() - {own})):
         with suppress(Refusal):  # which that kernelspec's own verdict gives
             spec = _offered(name, folders[name], gateway)
             if found := dry_run_of(spec.folder, spec.document, gateway, name):

@@ -136,6 +136,8 @@ def _kernelspecs(verdicts: dict[str, Verdict], gateway: GatewayConfig) -> Iterat
     shown: dict[str | None, str] = {}
     for name, verdict in verdicts.items():
         has_entry = name in gateway.flavours.names
+        if gateway.access.access.managed_only and not (has_entry or gateway.allows(name)):
+            continue  # a site that has narrowed its offer has left it off the list on purpose
         if verdict.error and (has_entry or gateway.allows(name)):
             yield Finding("problem", name, f"{verdict.path}: {verdict.error}")
         elif verdict.proxy and not gateway.allows(name):

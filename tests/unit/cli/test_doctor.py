@@ -118,3 +118,12 @@ def test_flavours(doctor, tmp_path):
     assert "kernel.allowedKernels" in found["hidden"]
     assert found["bad"].startswith("problem")
     assert doctor(EG_PROXIES_KERNELSPECS="[small]")["kernelspecs"].startswith("problem: EG_PROXIES_KERNELSPECS is not")
+
+
+def test_what_a_site_has_left_off_its_list_is_no_cause_for_a_warning(doctor, tmp_path):
+    kernelspec(tmp_path / "kernels/offered")
+    kernelspec(tmp_path / "kernels/elsewhere", config={"node_selector": {"pool": "gpu"}})
+    site = {"EG_PROXIES_MANAGED_ONLY": "true", "EG_PROXIES_HOME_SIZE": "1Gi", "EG_PROXIES_NAMESPACE": "class"}
+    site["EG_PROXIES_TRUST_CLIENTS"] = "true"
+    assert "shares a ReadWriteOnce home" in doctor(**site)["offered"]
+    assert doctor(**site, EG_ALLOWED_KERNELS='["offered"]').keys() == {"API server"}
