@@ -186,7 +186,7 @@ def test_usage_counts_running_pods_resizes_sleeps_and_deaths_past_history_limit(
     assert window(user) == held(1, 0.25, 0.5, 0.1, 0)
     first = listed(resizing, "usage", "--until", f"{began + 0.5:f}")["total"]
     notebook.run("%kernel memory 1Gi")
-    assert window(user) == held(1, 0.25, 1, 0.1, 0)
+    assert window(user) == held(1, 0.75, 1, 0.1, 0)
     sleep(resizing, kernel, notebook)
     assert window(user) == held(0, 0, 0, 0, 1)
     notebook.run("%kernel memory 256Mi")

@@ -142,7 +142,7 @@ async def test_a_day_with_a_resize_a_sleep_and_a_killed_gateway_is_counted_once(
     await sleep(HOUR)
     found = totals(world)
     assert [found.pod_hours, found.gib_hours_limit, found.gib_hours_requested, found.hours_asleep] == pytest.approx(
-        [2, 0.5 + 2 * 1.5, 1, 3], abs=0.01
+        [2, 0.5 + 2 * 1.5, 0.5 * 0.5 + 1.5 * 1.5, 3], abs=0.01
     )
 
 
