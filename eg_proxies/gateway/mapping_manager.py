@@ -1,6 +1,7 @@
 """An optional `kernel_manager_class`."""
 
 import asyncio
+import sys
 from typing import Any
 
 from enterprise_gateway.services.kernels.remotemanager import RemoteMappingKernelManager
@@ -17,8 +18,15 @@ class ManagedMappingKernelManager(RemoteMappingKernelManager):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         load_secret(self.parent)  # before the gateway listens
-        asyncio.get_event_loop().call_soon(join_gateway, self.parent)
+        asyncio.get_event_loop().call_soon(self._join_or_exit)
         self.start_kernel_from_session = self._join_then_revive
+
+    def _join_or_exit(self) -> None:
+        try:
+            join_gateway(self.parent)
+        except Exception:  # which the event loop would only log, and then serve everyone with no guard
+            self.log.exception("eg-proxies could not be loaded.")
+            sys.exit("eg-proxies stops the gateway, which would be unguarded.")
 
     def _join_then_revive(self, **session: Any) -> Any:
         """In standalone mode, the first revival comes before the event loop runs. Joining replaces this with a hook."""

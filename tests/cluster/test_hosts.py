@@ -38,3 +38,5 @@ def test_a_gateway_that_is_too_old_starts_and_names_the_versions(make_gateway):
     line = "cannot run on Enterprise Gateway 3.2.3 with jupyter_server"
     assert (gateway.log.count(line), "Traceback" in gateway.log) == (1, False)
     assert line in gateway.launch().json["message"]
+    with_tokens = make_gateway({"PYTHONPATH": str(OLDER_GATEWAY), "EG_PROXIES_USER_SIGNING_KEY": "a key"}, [MANAGER])
+    assert "cannot check users' tokens" in with_tokens.launch("stock_python").json["message"]
