@@ -135,7 +135,7 @@ class StockNamespaces:
                 await persistently()(attempt)
 
     async def _policy(self) -> Json:
-        return network_policy((await self._gateway.identity()).pod, k8s.enterprise_gateway_namespace, public_ips())
+        return network_policy(await self._gateway.pod(), k8s.enterprise_gateway_namespace, public_ips())
 
 
 def namespace_name(pod_name: str, kernel_id: str) -> str:

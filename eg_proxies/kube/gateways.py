@@ -20,13 +20,20 @@ class ThisGateway:
         self._pod = pod  # the namespace and the name that its own pod would have
         self._persists = persists
         self._identity: GatewayIdentity | None = None
+        self._found: str | None = None
         self.instance = uuid.uuid4().hex
 
     async def identity(self) -> GatewayIdentity:
         """The identity with which it signs what it makes. Raises a retryable ApiError."""
         if self._identity is None:
-            self._identity = GatewayIdentity(self.instance, self._address(), await self._own_pod(), self._persists)
+            self._identity = GatewayIdentity(self.instance, self._address(), await self.pod(), self._persists)
         return self._identity
+
+    async def pod(self) -> str:
+        """Its pod as its identity gives it, which may be asked before it has an address. Raises as `identity` does."""
+        if self._found is None:
+            self._found = await self._own_pod()
+        return self._found
 
     async def _own_pod(self) -> str:
         if self._pod is None:

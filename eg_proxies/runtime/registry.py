@@ -11,6 +11,7 @@ from eg_proxies.config.precedence import Settings
 from eg_proxies.kernel.context import Host, KernelOptions
 from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kube.api import Api
+from eg_proxies.kube.retries import persistently
 from eg_proxies.kube.watch import PodReflector
 from eg_proxies.launch.launcher import Launcher
 from eg_proxies.launch.plan import Plan
@@ -72,6 +73,7 @@ class KernelRegistry:
         self._launcher = replace(launcher, pool=self.pools)
         self.kernels: dict[str, Kernel] = {}  # those too that have ended, until nothing of them is left
         launcher.tasks.spawn(self._keep_metering())
+        launcher.tasks.spawn(persistently()(launcher.gateway.pod))  # so that the first start need not wait for it
         self._locks = (
             Locks(log, launcher.clock, launcher.tasks, api, store, launcher.gateway, namespace) if store else None
         )
