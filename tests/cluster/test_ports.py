@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from eglab import kube, node
 from eglab.kernelspecs import IPYKERNEL_6_IMAGE, IPYKERNEL_7_IMAGE
+from eglab.reach import listening_ports
 from eglab.scenes import has_keeper, history, sleep
 from eglab.waiting import until
 
@@ -14,14 +15,6 @@ print(*sorted(port for name, port in ipykernel.get_connection_info(unpack=True).
 # The first match takes days, in C, and no other thread of the kernel runs meanwhile.
 STUCK_IN_C = "import re, time; print('began', flush=True); time.sleep(0.1); re.match('(a+)+b', 'a' * 60)"
 KILL_CHILDREN = "import psutil\nfor child in psutil.Process().children(): child.kill()"
-
-
-def listening_outside(pod):
-    """The pod's TCP ports, but for those on loopback."""
-    tables = (Path(f"/proc/{min(node.live_pids(pod))}/net/{name}") for name in ("tcp", "tcp6"))
-    rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]]
-    places = [row[1].split(":") for row in rows if row[3] == "0A"]
-    return sorted(int(port, 16) for host, port in places if host != "0100007F")
 
 
 def cpu_ticks(pod):
@@ -45,7 +38,7 @@ def test_a_cell_of_another_user_reads_nothing_and_stops_nothing(gateway, namespa
     pod = kube.pod(kernel)
     debug(notebook, "initialize", adapterID="python")
     debug(notebook, "attach")
-    assert (len(ports), listening_outside(pod), has_keeper(pod)) == (5, ports, True)
+    assert (len(ports), listening_ports(pod), has_keeper(pod)) == (5, ports, True)
     debug(notebook, "disconnect")
 
     place = f"{pod['status']['podIP']!r}, {ports}"

@@ -1,7 +1,10 @@
 """The packaged r_managed, on Debian's IRkernel under Enterprise Gateway's R launcher."""
 
+import socket
+
 import pytest
 from eglab import images, kube, node
+from eglab.reach import listening_ports
 from eglab.scenes import row
 from eglab.waiting import until
 
@@ -26,8 +29,17 @@ def test_interrupt_restart_limit_and_delete(gateway, start):
     assert notebook.result(cell).reply["status"] != "ok"
     assert notebook.run("cat(x)").text == "42"
 
+    # A port scan ends the launcher's listener, and IRkernel reads no message during a cell. Its user is told so.
     first = kube.pod(kernel)
-    assert node.live_pids(first)
+    for port in (ports := listening_ports(first)):
+        socket.create_connection((first["status"]["podIP"], port)).close()
+    until(lambda: len(listening_ports(first)) < len(ports), what="the listener to end")
+    cell = notebook.execute("cat('began\\n'); flush.console(); while (!file.exists('/tmp/go')) Sys.sleep(0.1)")
+    notebook.wait_for("stream", cell)
+    assert gateway.interrupt(kernel).status == 504
+    node.touch(first, "/tmp/go")
+    assert (notebook.result(cell).reply["status"], notebook.run("cat(x)").text) == ("ok", "42")
+
     assert gateway.restart(kernel).status == 200
     assert not node.live_pids(first)
     assert notebook.run("cat(exists('x'))").text == "FALSE"
