@@ -21,7 +21,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, Callable, Iterator
 
-from eg_proxies.in_kernel import keeper
+from eg_proxies.in_kernel import keeper, lobby
 
 NAME = "eg-proxies-keeper"  # of its process, of the thread that looks after it, and of the mark in the shell's `meta`
 NOT_IPYKERNEL, FOREIGN_LISTENER = "not ipykernel", "foreign listener"
@@ -94,7 +94,7 @@ class Minder(Thread):
         raise OSError(f"the keeper did not start: {said.decode(errors='replace').strip() or process.returncode}")
 
 
-def main(sources: dict[str, str], signal_port: int) -> str:
+def main(signal_port: int) -> str:
     """Return nothing, or why nothing was done."""
     module = sys.modules.get("ipykernel.kernelapp")
     if not (module and module.IPKernelApp.initialized()):
@@ -107,14 +107,14 @@ def main(sources: dict[str, str], signal_port: int) -> str:
     try:
         if (end_listener := _way_to_end_listener(signal_port)) is None:
             return FOREIGN_LISTENER
-        app.shell.meta[NAME] = _close(app, sources, end_listener)
+        app.shell.meta[NAME] = _close(app, end_listener)
     finally:
         socket.setdefaulttimeout(timeout)
         signal.signal(signal.SIGINT, on_interrupt)
     return ""
 
 
-def _close(app: Any, sources: dict[str, str], end_listener: Callable[[], None]) -> Minder:
+def _close(app: Any, end_listener: Callable[[], None]) -> Minder:
     ports = {app.shell_port, app.control_port, app.stdin_port, app.iopub_port, app.hb_port}
     inner = f"{NAME}-{os.urandom(8).hex()}"
     with ExitStack() as undo:
@@ -128,7 +128,7 @@ def _close(app: Any, sources: dict[str, str], end_listener: Callable[[], None]) 
             "iopub_port": app.iopub_port,
             "cancels_jobs": getattr(signal.getsignal(signal.SIGUSR2), "__name__", "") == "cancel_spark_jobs",
         }
-        modules = [(name, compile(source, f"<{name}>", "exec", dont_inherit=True)) for name, source in sources.items()]
+        modules = [(each.__name__, vars(each)["__code__"]) for each in (lobby, keeper)]
         minder = Minder(marshal.dumps((modules, arguments)), list(servers.values()))
         undo.callback(minder.finish)
         _on_each_socket(app, lambda each, port: each.bind(f"ipc://@{inner}-{port}"))

@@ -5,6 +5,9 @@ The code travels as a user expression of a silent request, which no history, inp
 
 import asyncio
 import inspect
+import json
+import zlib
+from base64 import b64encode
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -44,15 +47,12 @@ def _source(name: str) -> str:
     return (files(PACKAGE) / f"{name}.py").read_text("utf-8")
 
 
-def sources_of(*names: str) -> dict[str, str]:
-    """Those modules and their packages, by their full names and in the order to load them."""
-    return {"eg_proxies": "", PACKAGE: "", **{f"{PACKAGE}.{name}": _source(name) for name in names}}
-
-
 def _expression(names: tuple[str, ...]) -> str:
     """Up to its arguments. It uses no name of the notebook's, where even `exec` may have been redefined."""
+    sources = {"eg_proxies": "", PACKAGE: "", **{f"{PACKAGE}.{name}": _source(name) for name in names}}
+    packed = b64encode(zlib.compress(json.dumps(sources).encode(), 9))  # each request copies it several times
     load = f"__import__('builtins').exec({_source('bootstrap')!r}, scope)"
-    return f"(lambda scope, arguments: {load} or scope['run']({sources_of(*names)!r}, arguments))({{}}, "
+    return f"(lambda scope, arguments: {load} or scope['run']({packed!r}, arguments))({{}}, "
 
 
 _EXPRESSIONS = {entry: _expression(names) for entry, names in _MODULES.items()}

@@ -2,14 +2,12 @@
 
 from eg_proxies.in_kernel.close_ports import FOREIGN_LISTENER
 from eg_proxies.messaging.connection import KernelConnection
-from eg_proxies.messaging.kernel_code import CANNOT, KernelCodeError, run_in_kernel, sources_of
+from eg_proxies.messaging.kernel_code import CANNOT, KernelCodeError, run_in_kernel
 from eg_proxies.model.tasks import unless
 
 _REMEDY = "Only a network policy keeps other pods away."
 ALL_OPEN = f"the ports stay open, since only ipykernel's can be closed. {_REMEDY}"
 SIGNAL_PORT_OPEN = f"the launcher's signal port stays open, since no child of the kernel serves it. {_REMEDY}"
-
-_KEEPER = sources_of("lobby", "keeper")
 
 
 class _Declined(KernelCodeError):
@@ -26,6 +24,7 @@ async def close_ports(connection: KernelConnection) -> str:
     except KernelCodeError:
         await connection.listen("shell")
         raise
+    connection.renew()  # even if nothing was cut: the request has opened a socket that an unused kernel does not need
     await connection.listen("shell")
     return left_open
 
@@ -33,7 +32,7 @@ async def close_ports(connection: KernelConnection) -> str:
 async def _close(connection: KernelConnection, signal_port: int) -> str:
     async def ask() -> None:
         """A success cuts the connection that its reply would take."""
-        if why := await run_in_kernel(connection, "close_ports", {"sources": _KEEPER, "signal_port": signal_port}):
+        if why := await run_in_kernel(connection, "close_ports", {"signal_port": signal_port}):
             raise _Declined(why)
 
     try:
@@ -45,5 +44,4 @@ async def _close(connection: KernelConnection, signal_port: int) -> str:
             if isinstance(error, _Declined) or str(error) == CANNOT:
                 return ALL_OPEN
             raise
-    connection.renew()
     return ""

@@ -15,13 +15,13 @@ import socket as tcp
 import time
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from functools import cache
 from logging import Logger
 
 import zmq
-from jupyter_client.session import DELIM, Session
+from jupyter_client.session import DELIM
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from eg_proxies.in_kernel import keeper
@@ -119,8 +119,8 @@ class ZmqTransport:
         self._address = address
         self._on_message = on_message
         self._loop = asyncio.get_event_loop()
-        self._signer = Session(key=address["key"], signature_scheme=address["signature_scheme"])
-        self._password = keeper.password_for(self._signer.key)
+        self._mac = hmac.new(address["key"], digestmod=address["signature_scheme"].removeprefix("hmac-"))
+        self._password = keeper.password_for(address["key"])
         self._identity = self._new_identity()  # a kernel sends its input requests to the shell socket's twin
         self._channels: dict[str, _Channel] = {}  # each costs two files, so it is opened when first needed
         self._stdin_wait: asyncio.TimerHandle | None = None
@@ -338,7 +338,7 @@ class ZmqTransport:
         message = channel.unsent.popleft()
         self.unsent_count -= 1
         self.unsent_size -= message.size
-        channel.socket.send_multipart([DELIM, self._signer.sign(message.frames[:4]), *message.frames], zmq.NOBLOCK)
+        channel.socket.send_multipart([DELIM, self._signature(message.frames), *message.frames], zmq.NOBLOCK)
 
     def _receive(self, channel: _Channel) -> None:
         if channel.carries_large and channel.socket.rcvhwm != SHORT_QUEUE:
@@ -367,11 +367,18 @@ class ZmqTransport:
         self._deliver(channel, frames)
         self._schedule(channel)
 
+    def _signature(self, frames: Sequence[Frame]) -> bytes:
+        """jupyter_client's Session would do this too, for 5 KB more of each kernel's memory."""
+        mac = self._mac.copy()
+        for frame in frames[:4]:
+            mac.update(frame)
+        return mac.hexdigest().encode() if self._address["key"] else b""
+
     def _verified(self, parts: list[Frame]) -> list[Frame] | None:
         """None for another kernel's message, as when that kernel has inherited the address."""
         start = parts.index(DELIM) + 1 if DELIM in parts else len(parts)
         frames = parts[start + 1 :]
-        if len(frames) < 4 or not hmac.compare_digest(parts[start], self._signer.sign(frames[:4])):
+        if len(frames) < 4 or not hmac.compare_digest(parts[start], self._signature(frames)):
             return None
         frames[3] = _as_utf8(frames[3])
         return frames
