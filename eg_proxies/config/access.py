@@ -32,6 +32,8 @@ _OWN_TOKEN = (
     'The step is "Give each user a token" in the security page of eg-proxies.'
 )
 
+NO_SUCH_KERNEL = Refusal("It does not exist.", 404)
+
 
 class Role(Enum):
     ADMIN = auto()
@@ -124,9 +126,7 @@ def decide(caller: Caller, action: Action | None, owner: str | None = None) -> R
     if role is Role.USER:
         if action is Action.SEE_ALL:
             return _forbidden(f"This covers all users, so it needs the admin token. {caller.why_not_admin}")
-        return (
-            Refusal("It does not exist.", 404) if action in (Action.USE, Action.SEE) and owner != caller.name else None
-        )
+        return NO_SUCH_KERNEL if action in (Action.USE, Action.SEE) and owner != caller.name else None
     if action in (Action.LIST, Action.SEE, Action.SEE_ALL):
         if role is Role.UNPROVEN:
             why = "Kernels are not listed, because this gateway cannot tell its users apart."

@@ -10,6 +10,7 @@ With `class_name` alone we are loaded inside a start. It, and any that began bef
 import asyncio
 import gc
 import os
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -28,8 +29,9 @@ from eg_proxies.config.precedence import KUBERNETES, resolve, traitlets_values
 from eg_proxies.config.tokens import CREDENTIALS
 from eg_proxies.config.variables import checked, without_case_variants
 from eg_proxies.gateway.errors import Refused
-from eg_proxies.gateway.gate import CALLER, Gate
+from eg_proxies.gateway.gate import Gate
 from eg_proxies.gateway.kernelspecs import is_allowed
+from eg_proxies.gateway.owners import CALLER
 from eg_proxies.launch.plan import check_evaluated
 from eg_proxies.launch.usernames import check_proven
 from eg_proxies.manifests.templates import find_template
@@ -39,6 +41,7 @@ from eg_proxies.specs.dry_run import LOCAL_CLASSES, OUR_CLASSES, proxy_stanza
 from eg_proxies.telemetry.metrics import Metrics
 
 _CHECKED = ContextVar("eg_proxies_start_checked", default=False)
+_ID = re.compile(r"[0-9a-f-]{36}")  # EG refuses any other, which must not become a session's path meanwhile
 _PICK = "Pick one from the list of kernels."
 
 
@@ -146,6 +149,8 @@ class AccessGuard:
         document = spec.to_dict()
         if why := await self._why_not_offered(name, document):
             raise Refusal(why, 403, Failure.REFUSED)
+        if (wanted := env.get("KERNEL_ID", "")) and _ID.fullmatch(wanted) and await self._is_taken(wanted):
+            raise Refusal(f"KERNEL_ID={wanted} is in use. Start without it.", 409, Failure.REFUSED)
         if await self._proxy_of(document) is _Proxy.OURS:  # whose planner makes the checks below, at each launch
             return env
 
@@ -155,9 +160,11 @@ class AccessGuard:
         check_evaluated(env, spec.env, spec.language)
         if not self.believes_names:
             check_proven(None, spec.env, find_template(Path(spec.resource_dir)))
-        if (wanted := env.get("KERNEL_ID")) and await self._gate.find_owner(wanted) is not None:
-            raise Refusal("KERNEL_ID is that of a kernel that exists. Start without it.", 409, Failure.REFUSED)
         return without_case_variants(env)
+
+    async def _is_taken(self, kernel_id: str) -> bool:
+        """EG knows only the kernels that it has loaded, and would write over another's stored session."""
+        return await self._gate.owners.find(kernel_id) is not None
 
     async def _why_not_offered(self, name: str, document: Json) -> str:
         proxy = await self._proxy_of(document)

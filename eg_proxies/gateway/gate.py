@@ -4,14 +4,12 @@ Tornado makes each request's handler from a subclass that asks first, so no hand
 that `ACTIONS` does not know, and that declares no `action`, serves nobody. The gate takes over EG's check of its shared
 token, and of `list_kernels`.
 
-A request would revive a stored kernel, so its owner is read from the session before any handler runs. The handlers that
-list, or that take an id from a request's body, get views of EG's managers that hold only what their caller may have.
+A request would revive a stored kernel, so its owner is read from the session before any handler runs (`owners.py`).
 """
 
 import gc
 from collections import ChainMap
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 from urllib.parse import unquote_plus
@@ -21,16 +19,15 @@ from enterprise_gateway.services.api.handlers import BaseSpecHandler
 from enterprise_gateway.services.kernelspecs import handlers as kernelspecs
 from jupyter_server.services.kernels import handlers as kernels
 from jupyter_server.services.sessions import handlers as sessions
-from tornado.web import ErrorHandler, HTTPError, RequestHandler
+from tornado.web import ErrorHandler, RequestHandler
 
-from eg_proxies.config.access import Access, Action, Caller, Role, decide
+from eg_proxies.config.access import NO_SUCH_KERNEL, Access, Action, Caller, Role, decide
 from eg_proxies.config.precedence import Settings
 from eg_proxies.config.tokens import ADMIN_HEADER
 from eg_proxies.gateway.errors import as_reply
+from eg_proxies.gateway.owners import CALLER, Owners, OwnKernels, OwnSessions
 from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.model.errors import Refusal
-from eg_proxies.model.types import Json
-from eg_proxies.sessions.record import StoreError
 
 # What a request to each of EG's handlers does, by its method. "*" stands for any other method.
 ACTIONS: dict[type, dict[str, Action]] = {
@@ -50,9 +47,6 @@ ACTIONS: dict[type, dict[str, Action]] = {
 }
 _STARTS = (kernels.MainKernelHandler, sessions.SessionRootHandler)
 
-# Whose request this task serves. It is unset in the starts that began before we were loaded.
-CALLER: ContextVar[Caller] = ContextVar("eg_proxies_caller")
-
 
 def action_of(handler: type, method: str) -> Action | None:
     """None for a route that nobody has declared."""
@@ -68,12 +62,12 @@ class Gate:
 
     def __init__(self, app: Any, settings: Settings, store: GatewaySessionStore | None) -> None:
         self._app = app
-        self._store = store
+        self.owners = owners = Owners(app.kernel_manager, store)
         self.access = Access(settings, app.auth_token or "", bool(app.list_kernels))
         for handler in (*_STARTS, sessions.SessionHandler):
-            handler.kernel_manager = _for_each_request("_own_kernels", partial(_OwnKernels, app.kernel_manager, self))
+            handler.kernel_manager = _for_each_request("_own_kernels", partial(OwnKernels, app.kernel_manager, owners))
             handler.session_manager = _for_each_request(
-                "_own_sessions", lambda: _OwnSessions(app.session_manager, self)
+                "_own_sessions", partial(OwnSessions, app.session_manager, owners)
             )
 
     def install(self) -> None:
@@ -89,21 +83,6 @@ class Gate:
         under_way = (each for each in gc.get_objects() if issubclass(type(each), _STARTS) and not each._finished)
         callers = [self._identify(each) for each in under_way if each.request.method == "POST"]
         return callers[0] if len({(each.role, each.name) for each in callers}) == 1 else None
-
-    def owner(self, kernel_id: str) -> str | None:
-        """The user of a kernel that this gateway has loaded."""
-        manager = self._app.kernel_manager._kernels.get(kernel_id)
-        return None if manager is None else _user_in(manager._launch_args)
-
-    async def find_owner(self, kernel_id: str) -> str | None:
-        """The user of any kernel, which is not revived for this. Raises a Refusal if the session store fails."""
-        if (owner := self.owner(kernel_id)) is not None or not self._store:
-            return owner
-        try:
-            arguments = await self._store.launch_arguments(kernel_id)
-        except StoreError as error:
-            raise Refusal(f"Kernel {kernel_id} cannot be loaded: {error}.", 503) from None
-        return None if arguments is None else _user_in(arguments)
 
     def _subclass(self, stock: Any) -> type:
         async def prepare(handler: Any) -> None:
@@ -124,11 +103,11 @@ class Gate:
         owner = None
         if action is Action.USE and caller.role is Role.USER:
             if kernel_id:
-                owner = await self.find_owner(kernel_id)
+                owner = await self.owners.find(kernel_id)
             elif session := self._app.session_manager.get_session_by_key("session_id", session_id):
-                owner = self.owner(session["kernel_id"])
+                owner = self.owners.of_loaded(session["kernel_id"])
         refusal = decide(caller, action, owner)
-        if refusal and refusal.status == 404:  # in EG's own words
+        if refusal is NO_SUCH_KERNEL:  # in EG's own words
             raise Refusal(
                 f"Kernel does not exist: {kernel_id}" if kernel_id else f"Session not found: {session_id}", 404
             )
@@ -146,10 +125,6 @@ class Gate:
         return self.access.identify(token.strip(), request.headers.get(ADMIN_HEADER, ""))
 
 
-def _user_in(launch_arguments: Json) -> str:
-    return str((launch_arguments.get("env") or {}).get("KERNEL_USERNAME", ""))
-
-
 def _for_each_request(name: str, make: Callable[[], object]) -> property:
     return property(lambda handler: vars(handler).setdefault(name, make()))
 
@@ -159,51 +134,3 @@ def _forget_token(request: Any) -> None:
     if "token" in request.query_arguments:
         kept = [pair for pair in request.query.split("&") if unquote_plus(pair.partition("=")[0]) != "token"]
         request.uri = f"{request.path}?{'&'.join(kept)}".removesuffix("?")
-
-
-class _View:
-    """One of EG's managers as one request sees it."""
-
-    def __init__(self, shared: Any, gate: Gate) -> None:
-        self._shared = shared
-        self._gate = gate
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._shared, name)
-
-    def _allows(self, action: Action, kernel_id: str) -> bool:
-        caller, owner = CALLER.get(None), self._gate.owner(kernel_id)
-        return caller is not None and owner is not None and not decide(caller, action, owner)
-
-
-class _OwnKernels(_View):
-    """EG passes a start's `env` by binding it onto this. On the shared manager, another's start could inherit it."""
-
-    def __contains__(self, kernel_id: str) -> bool:
-        return self._allows(Action.USE, kernel_id)
-
-    def list_kernels(self) -> list[Json]:
-        shared = self._shared
-        return [shared.kernel_model(each) for each in shared.list_kernel_ids() if self._allows(Action.SEE, each)]
-
-
-class _OwnSessions(_View):
-    """Two users may each have a session with the same path. Jupyter's handlers await what EG's manager returns."""
-
-    def list_sessions(self) -> list[Json]:
-        return list(map(self._shared.row_to_model, self._rows(Action.SEE)))
-
-    def session_exists(self, path: str) -> bool:
-        return any(row["path"] == path for row in self._rows(Action.SEE))
-
-    async def get_session(self, **by: str) -> Json:
-        for row in self._rows(Action.SEE if "path" in by else Action.USE):
-            if by.items() <= row.items():
-                return dict(self._shared.row_to_model(row))
-        raise HTTPError(404, "Session not found: %s", *by.values())
-
-    async def update_session(self, session_id: str, **changes: str) -> None:
-        self._shared.update_session(session_id, **changes)
-
-    def _rows(self, action: Action) -> list[Json]:
-        return [row for row in self._shared._sessions if self._allows(action, row["kernel_id"])]

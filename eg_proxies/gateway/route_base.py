@@ -11,7 +11,7 @@ from tornado.web import RequestHandler
 from eg_proxies.config.access import Action, Caller, Role, decide
 from eg_proxies.config.variables import read
 from eg_proxies.gateway.errors import Refused, as_reply
-from eg_proxies.gateway.gate import CALLER
+from eg_proxies.gateway.owners import CALLER
 from eg_proxies.gateway.runtime import Runtime
 from eg_proxies.model.errors import Refusal
 from eg_proxies.telemetry.history import HistoryError

@@ -7,6 +7,7 @@ a volume whose locks reach other hosts, it is also one step among gateways, whic
 
 import copy
 import json
+import os
 import threading
 import uuid
 import zlib
@@ -216,9 +217,11 @@ class GatewaySessionStore:
     def _read_all(self, but: Container[str]) -> dict[str, StoredSession]:
         sessions: Json = {}
         if self._folder:
-            for file in (each for each in self._folder.glob("*.json") if each.stem not in but):
+            # Each user's listing comes here, and a Path for each of thousands of files would cost ten times as much.
+            names = (name.removesuffix(".json") for name in os.listdir(self._folder) if name.endswith(".json"))  # noqa: PTH208
+            for kernel_id in (each for each in names if each not in but):
                 with suppress(OSError, ValueError, AttributeError):
-                    sessions[file.stem] = self._read(file.stem)
+                    sessions[kernel_id] = self._read(kernel_id)
         else:
             self._holding(sessions).load_sessions()
         found = {}

@@ -88,10 +88,14 @@ def test_no_route_gives_a_user_anything_of_anothers(make_gateway, tmp_path):
             assert not re.search(rf"{kernel[:8]}|\bada\b", reply.text + as_bo(path).text), path
     assert (admin.get("/forgetful").status, admin.get("/api/eg-proxies/usage").status) == (403, 200)
     assert bo.request("PATCH", f"/api/sessions/{own_session['id']}", {"kernel": {"id": kernel}}).status == 400
-    assert bo.launch("stock_python", KERNEL_ID=kernel).status == 409
+    for spec in ("stock_python", "python_managed"):
+        assert second.holding(token_of("bo")).launch(spec, KERNEL_ID=kernel).status == 409
     assert kube.pods(kernel) == [], "nothing woke it"
 
-    assert [each["id"] for each in bo.get("/api/kernels").json] == [own]
+    for gateway in (first, second):  # which has loaded neither kernel
+        assert [each["id"] for each in gateway.holding(token_of("bo")).get("/api/kernels").json] == [own]
+        [model] = gateway.holding(token_of("ada")).get("/api/kernels").json
+        assert (model["id"], model["name"], model["execution_state"]) == (kernel, "python_managed", "idle")
     assert [each["id"] for each in ada.get("/api/sessions").json] == [session["id"]]
     assert (
         ada.request("PATCH", f"/api/sessions/{session['id']}", {"path": "b.ipynb"}).json["notebook"]["path"]
