@@ -32,6 +32,8 @@ _CURES = (
     {"cluster_assigns_ids": True},
     {"seccomp_profile": False, "cluster_assigns_ids": True},
 )
+# The stock chart offers it on every cluster, so its presence does not mean that the site uses Spark.
+_STOCK_OPERATOR = "spark_python_operator"
 _QUOTA = re.compile(r"is forbidden: (exceeded quota|failed quota|status unknown for quota)")
 _SOME_QUOTA_IN_USE = re.compile(r"used: \S*=[0.]*[1-9]")
 _LIMIT_RANGE = re.compile(r"imum \S+ usage per |limit to request ratio per ")
@@ -98,6 +100,10 @@ def refused(trial: Trial, rejection: Rejection, cure: Mapping[str, bool]) -> Fin
     outcome = "could not be tried" if rejection.error.retryable else "is refused"
     cause = redacted(str(rejection), trial.plan.env)
     if rejection.kind == "SparkApplication" and rejection.error.status == 404 and rejection.reason is Failure.REFUSED:
+        if trial.kernelspec == _STOCK_OPERATOR:
+            return Finding(
+                "ok", trial.kernelspec, "It is the chart's, and starts once the cluster has the Spark operator"
+            )
         cause, remedy = "The cluster has no SparkApplication resource.", "Install the Spark operator."
     return Finding(status, trial.kernelspec, f"Its {what} {outcome} {trial.where}: {cause} {remedy}")
 

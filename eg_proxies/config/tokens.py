@@ -49,7 +49,7 @@ def user_of(token: str, key: str) -> str:
     except jwt.ExpiredSignatureError:
         raise ValueError("has expired") from None
     except jwt.InvalidSignatureError:
-        raise ValueError("was not signed with this gateway's user_signing_key") from None
+        raise ValueError("was not signed with this gateway's user_signing_key, or was not copied whole") from None
     except jwt.PyJWTError as error:
         raise ValueError(f"is not a user's token ({str(error)[:100]})") from None
     try:

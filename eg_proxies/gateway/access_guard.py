@@ -42,6 +42,7 @@ from eg_proxies.telemetry.metrics import Metrics
 
 _CHECKED = ContextVar("eg_proxies_start_checked", default=False)
 _ID = re.compile(r"[0-9a-f-]{36}")  # EG refuses any other, which must not become a session's path meanwhile
+_AS_DEFAULT = " It is the default for a start that names none, which an operator sets in EG_DEFAULT_KERNEL_NAME."
 _PICK = "Pick one from the list of kernels."
 
 
@@ -140,15 +141,15 @@ class AccessGuard:
 
     async def _checked(self, name: str, env: dict[str, str]) -> dict[str, str]:
         """The variables that the start goes on with. Raises a Refusal."""
+        as_default = _AS_DEFAULT if name == self._app.kernel_manager.default_kernel_name else ""
         try:
             spec = self._app.kernel_spec_manager.get_kernel_spec(NATIVE_KERNEL_NAME if name == "python" else name)
         except NoSuchKernel:
-            raise _MissingKernelspec(
-                _not_installed(name, name == self._app.kernel_manager.default_kernel_name)
-            ) from None
+            why = f"Kernelspec {quoted(name)} is not installed. {_PICK}{as_default}"
+            raise _MissingKernelspec(Refusal(why, 404, Failure.REFUSED)) from None
         document = spec.to_dict()
         if why := await self._why_not_offered(name, document):
-            raise Refusal(why, 403, Failure.REFUSED)
+            raise Refusal(why + as_default, 403, Failure.REFUSED)
         if (wanted := env.get("KERNEL_ID", "")) and _ID.fullmatch(wanted) and await self._is_taken(wanted):
             raise Refusal(f"KERNEL_ID={wanted} is in use. Start without it.", 409, Failure.REFUSED)
         if await self._proxy_of(document) is _Proxy.OURS:  # whose planner makes the checks below, at each launch
@@ -202,13 +203,6 @@ def _imported(class_name: str) -> _Proxy:
     if any(base.startswith("eg_proxies.") and base.endswith(f".{KUBERNETES}") for base in bases):
         return _Proxy.OURS
     return _Proxy.LOCAL if bases & set(LOCAL_CLASSES) else _Proxy.REMOTE
-
-
-def _not_installed(name: str, is_default: bool) -> Refusal:
-    message = f"Kernelspec {quoted(name)} is not installed. {_PICK}"
-    if is_default:
-        message += " It is the default for a start that names none, which an operator sets in EG_DEFAULT_KERNEL_NAME."
-    return Refusal(message, 404, Failure.REFUSED)
 
 
 def _not_allowed(name: str) -> str:

@@ -105,7 +105,7 @@ class Commands:
     async def _set_memory(self, limit: int) -> Notice:
         memory = self.current.memory
         check_memory(limit, memory, self.context.settings.checked())
-        if not memory.limit or limit < memory.limit:
+        if is_lower := not memory.limit or limit < memory.limit:
             await self._check_fits(limit)
         if self.record.state is not State.RUNNING:
             self.resizer.keep_for_later_pods(limit)
@@ -116,7 +116,7 @@ class Commands:
         try:
             await self.resizer.set_limit(limit)
         except NotInPlace as why:
-            if memory.limit and limit < memory.limit:  # which is not worth the sockets and threads that a move ends
+            if is_lower:  # which is not worth the sockets and threads that a move ends
                 self.resizer.keep_for_later_pods(limit)
                 return words.lower_limit_waits(limit, str(why), saves=self.saver.is_on)
             return await self._move(limit, str(why))

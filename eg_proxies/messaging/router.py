@@ -85,6 +85,7 @@ class MessageRouter:
         self._mode = Mode.HOLD
         self._refusal: Notice | None = None  # the answer to every cell that is not held
         self._releasing = False
+        self._has_presumed_aloud = False  # a page was told "busy" of a pod that had only not answered yet
         self._last_cell_at = self._stopping_since = 0.0
         self._control: KernelControl | None = None
         self._kernel_info: Json = {}
@@ -101,6 +102,7 @@ class MessageRouter:
         self._traffic.inherited.join(client.key)
         if self.demand.busy:  # its kernel_info request will wait for the cell
             self._replies.status("busy")
+            self._has_presumed_aloud |= self._traffic.activity.presumed_busy
         self._on_change()
 
     def leave(self, client: Client) -> None:
@@ -173,9 +175,17 @@ class MessageRouter:
         self._replies.session = connection.session or self._replies.session
         connection.on_message = self._from_kernel
         self._control = KernelControl(
-            self._clock, self._tasks, self._traffic, self._debugger, connection, self.changes, self._on_change
+            self._clock, self._tasks, self._traffic, self._debugger, connection, self.changes, self._control_changed
         )
         return self._control
+
+    def _control_changed(self) -> None:
+        """A Jupyter server that reconnects by itself sends nothing that would make the kernel publish its status."""
+        if self._has_presumed_aloud and not self._traffic.activity.presumed_busy:
+            self._has_presumed_aloud = False
+            if not self.demand.busy:
+                self._replies.status("idle")
+        self._on_change()
 
     def detach(self, news: tuple[News, ...], outlook: Outlook) -> None:
         """The pod is no more. The cell that was running ends with the news, and other pages hear at their next."""

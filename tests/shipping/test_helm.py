@@ -87,7 +87,8 @@ def test_a_new_site_is_private_and_loses_nothing_with_its_gateways_pod(image, si
     assert ada.notebook(running).run(HAS_A_TOKEN).text == "False"
     resized = ada.start_kernel()
     pods = [kube.pod(each)["metadata"]["uid"] for each in (running, resized)]
-    assert "limit_set" in ada.notebook(resized).run("%kernel memory 3Gi").notices
+    for kernel in (running, resized):
+        assert "limit_set" in ada.notebook(kernel).run("%kernel memory 3Gi").notices
     assert ada.launch("python3").status == 403
 
     def delete_pod():
@@ -105,6 +106,7 @@ def test_a_new_site_is_private_and_loses_nothing_with_its_gateways_pod(image, si
         replace()
         assert site.pods()[0]["metadata"]["uid"] != before
     assert site.secret == secret
+    assert {each["id"] for each in site.holding(token).get("/api/kernels").json} == {running, sleeping, resized}
     assert site.holding(site.token_of("bo")).model(running) is None
     check_variables(site.holding(token), running, sleeping)
     assert [kube.pod(each)["metadata"]["uid"] for each in (running, resized)] == pods

@@ -92,3 +92,10 @@ async def test_an_interrupt_goes_by_message_once_a_stray_connection_has_ended_th
     monkeypatch.setattr(pod.kernel, "receive", lambda *_: None)  # as IRkernel, which reads nothing during a cell
     with pytest.raises(Refusal, match="did not take the interrupt"):
         await kernel.interrupt(2)
+
+
+@scenario(persists=True)
+async def test_a_page_that_only_reconnects_is_not_left_showing_busy(world):
+    notebook, _, _ = await taken_over(world)
+    await sleep(5)
+    assert notebook.status == "idle"

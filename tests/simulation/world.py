@@ -51,6 +51,7 @@ class Notebook:
     is_open = True
 
     def __init__(self, world, gateway, kernel):
+        self.status = None  # as its status bar shows it
         self.world, self.gateway, self.kernel = world, gateway, kernel
         self.key = f"page-{world.counts['notebook']}"
         world.counts["notebook"] += 1
@@ -83,6 +84,7 @@ class Notebook:
             self.kernel.router.leave(self)
 
     def write_batch(self, messages):
+        self.status = next((each.execution_state for each in reversed(messages) if each.kind == "status"), self.status)
         self.messages += messages
         for message in messages:
             cell = self.world.cells.get(message.parent_id)

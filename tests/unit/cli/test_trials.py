@@ -56,12 +56,12 @@ def server():
 
 @pytest.fixture
 def tried(server, tmp_path):
-    async def run(environ=None, namespaces=(), lacking=(), **changes):
+    async def run(environ=None, namespaces=(), lacking=(), name="python", **changes):
         folder = kernelspec(tmp_path, **changes)
         gateway = GatewayConfig(Config(), {"EG_NAMESPACE": "eg"} | (environ or {}))
         found = dry_run_of(folder, kernel_json(folder), gateway)
-        findings = await Trials(server, "eg", lacking).findings({"python": found}, list(namespaces))
-        assert all(finding.subject == "python" for finding in findings)
+        findings = await Trials(server, "eg", lacking).findings({name: found}, list(namespaces))
+        assert all(finding.subject == name for finding in findings)
         return [f"{finding.status}: {finding.detail}" for finding in findings]
 
     return run
@@ -172,6 +172,7 @@ async def test_a_spark_application(tried, server):
     assert server.sent[0][1]["spec"]["executor"]["image"] == "executor:1"
     server.refuses("SparkApplication", ApiError(404, "HTTP 404"))
     assert (await tried(class_name=OPERATOR))[0].endswith("Install the Spark operator.")
+    assert (await tried(class_name=OPERATOR, name="spark_python_operator"))[0].startswith("ok: It is the chart's")
 
 
 async def test_a_namespace_that_is_refused(tried, server):

@@ -98,7 +98,7 @@ def test_the_command_prints_a_token_that_the_gateway_takes(user):
         (["ada"], "", "No user_signing_key is set here"),
         ([" "], KEY, "The username is empty"),
         (["ada", "--expires", "never"], KEY, "Every token expires"),
-        (["ada", "--expires", "soon"], KEY, "--expires 'soon'"),
+        *((["ada", "--expires", typed], KEY, f"--expires '{typed}'") for typed in ("soon", "90", "6M", "-1d", "")),
     ],
 )
 def test_the_command_refuses(arguments, key, why):
