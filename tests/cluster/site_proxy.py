@@ -5,9 +5,12 @@ import asyncio
 from tornado.web import RequestHandler
 
 from eg_proxies import ManagedKubernetesProcessProxy
+from eg_proxies.config.access import Action
 
 
 class Terminate(RequestHandler):
+    action = Action.ENTER
+
     async def get(self, kernel_id):
         proxy = self.settings["kernel_manager"].get_kernel(kernel_id).process_proxy
         before = proxy.poll()

@@ -79,7 +79,8 @@ def test_the_real_api_server_restarts(make_gateway):
 
 def test_throttling_is_waited_out_and_an_expired_watch_misses_no_death(proxy, behind):
     throttled = proxy.inject(Fault.THROTTLE, lambda call: call.asks("POST", "pods"))
-    (steady, notebook), (dying, other) = side_by_side(*[lambda: opened(behind)] * 2)
+    spec = behind.spec("hookless", save_variables=False)  # or its preStop hook would tell the gateway of the deletion
+    (steady, notebook), (dying, other) = side_by_side(*[lambda: opened(behind, spec)] * 2)
     again = next(
         call for call in proxy.calls if call.path == throttled[0].path and call.method == "POST" and not call.fault
     )
