@@ -21,7 +21,7 @@ from jupyter_server.services.kernels import handlers as kernels
 from jupyter_server.services.sessions import handlers as sessions
 from tornado.web import ErrorHandler, RequestHandler
 
-from eg_proxies.config.access import NO_SUCH_KERNEL, Access, Action, Caller, Role, decide
+from eg_proxies.config.access import NO_SUCH_KERNEL, Access, Action, Caller, decide
 from eg_proxies.config.precedence import Settings
 from eg_proxies.config.tokens import ADMIN_HEADER
 from eg_proxies.gateway.errors import as_reply
@@ -101,7 +101,8 @@ class Gate:
         action = action_of(type(handler), handler.request.method)
         kernel_id, session_id = (handler.path_kwargs.get(name) for name in ("kernel_id", "session_id"))
         owner = None
-        if action is Action.USE and caller.role is Role.USER:
+        # The session is read whoever asks, since EG would delete one that it cannot read, and its save's key with it.
+        if action is Action.USE and not caller.why_no_entry:
             if kernel_id:
                 owner = await self.owners.find(kernel_id)
             elif session := self._app.session_manager.get_session_by_key("session_id", session_id):

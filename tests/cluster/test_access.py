@@ -104,6 +104,12 @@ def test_no_route_gives_a_user_anything_of_anothers(make_gateway, tmp_path):
     assert {each["id"] for each in admin.get("/api/kernels").json} == {kernel, own}
     for route in ("kernels", "history"):
         assert {each["user"] for each in ada.get(f"/api/eg-proxies/{route}").json} == {"ada"}
+    file = tmp_path / f"kernel_sessions/{kernel}.json"
+    whole = file.read_text()
+    file.write_text(whole[:100])
+    assert second.holding(ADMIN).get(f"/api/kernels/{kernel}").status == 503
+    assert file.read_text() == whole[:100]
+    file.write_text(whole)
     assert second.holding(token_of("ada")).notebook(kernel).run("secret").text.endswith("42")
     assert bo.request("DELETE", f"/api/sessions/{own_session['id']}").status == 204
     assert admin.delete(kernel).status == 204
