@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from jupyter_core.paths import jupyter_data_dir
 from traitlets.utils.importstring import import_item
 
 from eg_proxies.cli.terminal import Finding
@@ -28,7 +27,7 @@ def examine_rollouts(gateway: GatewayConfig) -> Finding:
     elif not gateway.settings_for(KUBERNETES, {}).value(keep):
         why, remedy = f"{keep} is off", f"Set {variable(keep)}=true."
     elif _is_on_pods_disk(gateway):
-        why = f"The sessions in {_folder(gateway)} go with the gateway's pod"
+        why = f"The sessions in {gateway.sessions_folder} go with the gateway's pod"
         remedy = "Set EG_PERSISTENCE_ROOT to a folder on a volume claim, as the helm install does."
     else:
         return Finding("ok", "rollouts", "a gateway that stops leaves its kernels for the next")
@@ -37,7 +36,7 @@ def examine_rollouts(gateway: GatewayConfig) -> Finding:
 
 def _is_on_pods_disk(gateway: GatewayConfig) -> bool:
     with suppress(ImportError):  # `examine_locks` reports it
-        return _keeps_files(gateway) and goes_with_pod(_folder(gateway))
+        return _keeps_files(gateway) and goes_with_pod(gateway.sessions_folder)
     return False
 
 
@@ -78,10 +77,6 @@ def _keeps_files(gateway: GatewayConfig) -> bool:
     return not gateway.config["WebhookKernelSessionManager"].get("webhook_url", gateway.environ.get("EG_WEBHOOK_URL"))
 
 
-def _folder(gateway: GatewayConfig) -> Path:
-    return Path(gateway.persistence_root or jupyter_data_dir(), "kernel_sessions").absolute()
-
-
 def _nearest_folder(gateway: GatewayConfig) -> Path:
-    folder = _folder(gateway)
+    folder = gateway.sessions_folder
     return next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))

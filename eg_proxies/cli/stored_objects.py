@@ -7,8 +7,6 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from jupyter_core.paths import jupyter_data_dir
-
 from eg_proxies.cli.terminal import Finding
 from eg_proxies.config.parsing.locations import is_url
 from eg_proxies.config.parsing.quantities import memory_text
@@ -102,12 +100,12 @@ def examine_saves(gateway: GatewayConfig, plans: list[Plan]) -> list[Finding]:
     if not any(plan.settings.kernel.save_variables for plan in plans):
         return []
     location = plans[0].settings.gateway.save_location or default_location(gateway.persistence_root)
-    return [asyncio.run(_bucket(location)) if is_url(location) else _folder(Path(location), gateway.persistence_root)]
+    return [asyncio.run(_bucket(location)) if is_url(location) else _folder(Path(location), gateway)]
 
 
-def _folder(folder: Path, persistence_root: str | None) -> Finding:
-    sessions = Path(persistence_root or jupyter_data_dir(), "kernel_sessions").resolve()
-    if (persistence_root or os.access(sessions, os.F_OK)) and sessions.is_relative_to(folder.resolve()):
+def _folder(folder: Path, gateway: GatewayConfig) -> Finding:
+    sessions = gateway.sessions_folder.resolve()
+    if (gateway.persistence_root or os.access(sessions, os.F_OK)) and sessions.is_relative_to(folder.resolve()):
         remedy = f"Set save_location to a folder of its own, such as {folder / 'saves'}."
         return Finding("problem", _SAVES, f"{folder} also holds the sessions, which have the keys to saves. {remedy}")
     nearest = next(each for each in (folder, *folder.parents) if os.access(each, os.F_OK))

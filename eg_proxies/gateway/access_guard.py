@@ -32,6 +32,7 @@ from eg_proxies.gateway.errors import Refused
 from eg_proxies.gateway.gate import Gate
 from eg_proxies.gateway.kernelspecs import is_allowed
 from eg_proxies.gateway.owners import CALLER
+from eg_proxies.gateway.planning import inherited_variables
 from eg_proxies.launch.plan import check_evaluated
 from eg_proxies.launch.usernames import check_proven
 from eg_proxies.manifests.templates import find_template
@@ -82,7 +83,7 @@ class AccessGuard:
             name = options.get("kernel_name")
             name = shared.default_kernel_name if name is None else str(name)
             # With no `env`, jupyter_client would hand on the gateway's whole environment.
-            env = dict(options["env"]) if "env" in options else self._inherited()
+            env = dict(options["env"]) if "env" in options else inherited_variables(self._app)
             try:
                 self._name_user(env, CALLER.get(None))
                 env = await self._checked(name, env)
@@ -124,9 +125,6 @@ class AccessGuard:
         if not is_allowed(self._app, manager.kernel_name):
             raise Refusal(_not_allowed(manager.kernel_name), 403, Failure.REFUSED)
 
-    def _inherited(self) -> dict[str, str]:
-        return {name: os.environ[name] for name in self._app.inherited_envs if name in os.environ}
-
     def _name_user(self, env: dict[str, str], caller: Caller | None) -> None:
         """Change `env` itself, which Enterprise Gateway goes on to log, store and pass on."""
         for name in CREDENTIALS:
@@ -157,7 +155,7 @@ class AccessGuard:
 
         config = proxy_stanza(document).get("config", {})
         settings = resolve(config, traitlets_values(self._app.config), os.environ).kernel
-        env = checked(allowed_part(env, settings.client_may_choose, self._inherited()))
+        env = checked(allowed_part(env, settings.client_may_choose, inherited_variables(self._app)))
         check_evaluated(env, spec.env, spec.language)
         if not self.believes_names:
             check_proven(None, spec.env, find_template(Path(spec.resource_dir)))
@@ -179,12 +177,10 @@ class AccessGuard:
         return ""
 
     async def _proxy_of(self, document: Json) -> _Proxy:
-        try:
-            class_name = proxy_stanza(document).get("class_name", "")
-        except Refusal:  # EG passes over what it cannot read, and runs the kernel itself
-            stanza = document["metadata"]["process_proxy"]
-            class_name = stanza.get("class_name", "") if isinstance(stanza, dict) else ""
-            class_name = class_name if isinstance(class_name, str) else ""
+        """A stanza that names no class as text counts as local, since EG would run that kernel itself."""
+        stanza = document.get("metadata", {}).get("process_proxy")
+        named = stanza.get("class_name") if isinstance(stanza, dict) else None
+        class_name = named if isinstance(named, str) else ""
         if class_name not in self._proxies:
             proxy = await asyncio.to_thread(_imported, class_name)
             if proxy is _Proxy.BROKEN:

@@ -120,12 +120,11 @@ def _user_in(launch_arguments: Json) -> str:
 
 
 def _model(kernel_id: str, stored: StoredSession) -> Json:
-    state = stored.record.state
-    is_starting, is_busy = state in (State.QUEUED, State.STARTING), state is State.RUNNING and stored.busy
+    is_starting = stored.record.state in (State.QUEUED, State.STARTING)
     return {
         "id": kernel_id,
         "name": stored.kernelspec,
         "last_activity": f"{datetime.fromtimestamp(stored.last_active, timezone.utc):%Y-%m-%dT%H:%M:%S.%fZ}",
-        "execution_state": "starting" if is_starting else "busy" if is_busy else "idle",
-        "connections": sum(each.count for each in stored.presence.values() if each.until > time.time()),
+        "execution_state": "starting" if is_starting else "busy" if stored.is_running_code else "idle",
+        "connections": stored.connections(time.time()),
     }

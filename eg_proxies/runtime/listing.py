@@ -85,13 +85,13 @@ def kernel_row(kernel: Kernel, now: float, stored: StoredSession | None = None) 
 
 def _stored_row(kernel_id: str, stored: StoredSession, now: float) -> Json:
     """A running kernel's deadline depends on settings that only a replica which has loaded it knows."""
-    busy = stored.busy and stored.record.state is State.RUNNING
+    busy = stored.is_running_code
     row, kept = _common(kernel_id, stored.kernelspec, stored.record, stored.memory), stored.not_asleep
     is_kept = kept and stored.record.state is State.RUNNING and kept.at >= max(stored.last_active, stored.record.since)
     return row | {
         "state": stored.record.state.value,
         "busy": busy,
-        "connections": sum(each.count for each in stored.presence.values() if each.until > now),
+        "connections": stored.connections(now),
         "idle": 0 if busy else _seconds(now - stored.last_active),
         "time_left": _seconds(stored.forget_at - now) if stored.forget_at else None,
         "kept_by": UNSAVED if is_kept else "",

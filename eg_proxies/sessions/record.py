@@ -127,6 +127,14 @@ class StoredSession:
     memory: MemorySample | None = None
     kernelspec: str = field(default="", compare=False)  # which EG stores, in its own part of the session
 
+    @property
+    def is_running_code(self) -> bool:
+        return self.busy and self.record.state is State.RUNNING
+
+    def connections(self, now: float) -> int:
+        """How many notebooks have it open, on all replicas."""
+        return sum(each.count for each in self.presence.values() if each.until > now)
+
 
 def our_part(stored: StoredSession) -> Json:
     fields: Json = msgspec.to_builtins(replace(stored, record=replace(stored.record, address={})))

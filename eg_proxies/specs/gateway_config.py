@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from jupyter_core.application import JupyterApp
+from jupyter_core.paths import jupyter_data_dir
 from traitlets.config import Config
 
 from eg_proxies.config.precedence import (
@@ -70,6 +71,10 @@ class GatewayConfig:
         sections = (self.config[name] for name in ("FileKernelSessionManager", "KernelSessionManager"))
         given = [*(each.get("persistence_root") for each in sections), self.environ.get("EG_PERSISTENCE_ROOT")]
         return next((each for each in given if each and isinstance(each, str)), None)
+
+    @property
+    def sessions_folder(self) -> Path:
+        return Path(self.persistence_root or jupyter_data_dir(), "kernel_sessions").absolute()
 
     def allows(self, kernelspec: str) -> bool:
         """Whether it is on the allowed list. The image's start script turns the variable into the option."""
