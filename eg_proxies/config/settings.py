@@ -44,7 +44,7 @@ class AccessSettings:
         kinds.NAME,
         None,
         """A Secret in EG_NAMESPACE whose keys `user-signing-key` and `admin-token` give those two settings.
-        A gateway that cannot read it exits.""",
+        It needs our `kernel_manager_class`, and a gateway that cannot read it exits.""",
     )
     admin_token: str | None = _setting(
         kinds.KEY,

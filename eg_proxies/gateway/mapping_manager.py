@@ -1,13 +1,16 @@
 """An optional `kernel_manager_class`."""
 
 import asyncio
+import os
 import sys
 from typing import Any
 
 from enterprise_gateway.services.kernels.remotemanager import RemoteMappingKernelManager
 
 from eg_proxies.gateway import process_proxy  # noqa: F401 (or the first launch would import it on the loop)
-from eg_proxies.gateway.setup import join_gateway, load_secret
+from eg_proxies.gateway.setup import join_gateway
+from eg_proxies.model.errors import Refusal
+from eg_proxies.specs.access_secret import with_secret
 
 
 class ManagedMappingKernelManager(RemoteMappingKernelManager):
@@ -17,9 +20,16 @@ class ManagedMappingKernelManager(RemoteMappingKernelManager):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        load_secret(self.parent)  # before the gateway listens
+        self._load_secret()  # before the gateway listens
         asyncio.get_event_loop().call_soon(self._join_or_exit)
         self.start_kernel_from_session = self._join_then_revive
+
+    def _load_secret(self) -> None:
+        """Take the key and the admin token from `access_secret`, or exit, since with no key anyone would be let in."""
+        try:
+            os.environ.update(with_secret(self.parent.config, os.environ))
+        except Refusal as refusal:
+            sys.exit(f"eg-proxies stops the gateway: {refusal}")
 
     def _join_or_exit(self) -> None:
         try:

@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-import sys
 from functools import cache, partial
 from typing import Any
 
 from jupyter_client.localinterfaces import local_ips
 
 from eg_proxies.config.precedence import (
+    Settings,
     needing_our_manager,
     resolve,
     resolve_access,
@@ -31,8 +31,8 @@ from eg_proxies.gateway.runtime import Runtime, library_runtime
 from eg_proxies.gateway.session_store import GatewaySessionStore
 from eg_proxies.gateway.sigterm import handle_sigterm_on_loop
 from eg_proxies.gateway.websocket import take_over_channels
-from eg_proxies.model.errors import Refusal
-from eg_proxies.specs.access_secret import with_secret
+
+_USE_OUR_MANAGER = "Set kernel_manager_class to eg_proxies.ManagedMappingKernelManager."
 
 
 def runtime_for(manager: Any) -> Runtime:
@@ -41,19 +41,22 @@ def runtime_for(manager: Any) -> Runtime:
     return join_gateway(app) if hasattr(app, "kernel_session_manager") else library_runtime(manager)
 
 
-def load_secret(app: Any) -> None:
-    """Take the key and the admin token from `access_secret`, or exit, since with no key anyone would be let in."""
-    try:
-        os.environ.update(with_secret(app.config, os.environ))
-    except Refusal as refusal:
-        sys.exit(f"eg-proxies stops the gateway: {refusal}")
+def _joins_at_start_up(app: Any) -> bool:
+    return getattr(app.kernel_manager, "joins_at_start_up", False)
+
+
+def _access_settings(app: Any) -> Settings:
+    """Only our kernel manager reads `access_secret`, since by now the event loop runs and must not wait for it."""
+    settings = resolve_access(traitlets_values(app.config), os.environ)
+    if settings.access.access_secret and not _joins_at_start_up(app):
+        return settings.with_problem(f"access_secret is read only when the gateway starts. {_USE_OUR_MANAGER}")
+    return settings
 
 
 @cache
 def join_gateway(app: Any) -> Runtime:
-    load_secret(app)
     store = GatewaySessionStore(app) if app.kernel_session_manager.enable_persistence else None
-    gate = Gate(app, resolve_access(traitlets_values(app.config), os.environ), store)
+    gate = Gate(app, _access_settings(app), store)
     access = AccessGuard(app, gate)
     operator = resolve({}, traitlets_values(app.config), os.environ)
     runtime = Runtime(app.log, operator, lambda: f"{app.ip}:{app.port}", store, access, partial(plan_waiting_pod, app))
@@ -61,12 +64,11 @@ def join_gateway(app: Any) -> Runtime:
         runtime.warn_once(warning)
     runtime.registry.start_sweep()
 
-    if getattr(app.kernel_manager, "joins_at_start_up", False):
+    if _joins_at_start_up(app):
         OfferedKernelspecs(app, runtime.warn_once).install()
         runtime.tasks.spawn(_fill_pools(app, runtime))
     else:
-        remedy = "Set kernel_manager_class to eg_proxies.ManagedMappingKernelManager."
-        runtime.warn_once(f"{needing_our_manager(os.environ)} {remedy}")
+        runtime.warn_once(f"{needing_our_manager(os.environ)} {_USE_OUR_MANAGER}")
     access.install(app.log, runtime.metrics, partial(runtime.start_refused, ""))
     runtime.limits = KernelLimits(app, runtime.registry.kernels, operator.gateway)
     hook_kernel_manager(app.kernel_manager, store)

@@ -193,6 +193,13 @@ def test_with_class_name_alone_the_very_first_start_is_checked_too(make_gateway,
     assert "no request is guarded" in gateway.log
 
 
+def test_with_class_name_alone_a_gateway_that_names_a_secret_serves_nobody(make_gateway):
+    gateway = make_gateway(NOTHING_SET | {"EG_PROXIES_ACCESS_SECRET": "ours"})
+    replies = [gateway.launch(), gateway.launch("stock_python"), gateway.get("/api/kernelspecs")]
+    assert [each.status for each in replies] == [400, 503, 503], "the first is past the gate, and fails on its settings"
+    assert all("Set kernel_manager_class" in each.json["message"] for each in replies), replies
+
+
 def test_autogen_and_jupyter_kernel_client_run_unmodified(make_gateway):
     gateway = make_gateway(TOKENS, [MANAGER])
     env = {"GATEWAY_HOST": "127.0.0.1", "GATEWAY_PORT": str(gateway.port), "TOKEN": token_of("agent")}
