@@ -199,6 +199,11 @@ class KernelSettings:
         True,
         "Whether a Python kernel's variables are saved when it gives up its pod, and restored in the next.",
     )
+    save_files: bool = _setting(
+        SWITCH,
+        True,
+        "Whether the files and packages that a kernel has changed outside its volumes outlast a sleep and a restart.",
+    )
     max_save_size: int | None = _setting(
         SIZE, None, "The most that one save holds. Unset, only the store's room bounds it."
     )

@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import mmap
+import sys
+from functools import lru_cache
 from pickle import PickleBuffer
-from typing import Any
+from typing import Any, Callable
 
 from eg_proxies.in_kernel import rebuild
 from eg_proxies.in_kernel.reasons import LeftOut
+from eg_proxies.in_kernel.regions import Regions
 
 
-def reduce_array(np: Any, array: Any) -> Any:
-    """NotImplemented leaves it to its own `__reduce__`."""
+@lru_cache(maxsize=None)
+def reducer_for(kind: type) -> Callable[[Any, Regions], Any] | None:
+    """How to pickle a value of that type, if it holds bulk data. NotImplemented leaves it to its own `__reduce__`."""
+    if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        return reduce_array
+    if issubclass(kind, tuple(getattr(sys.modules.get("pandas"), name, ()) for name in ("DataFrame", "Series"))):
+        return reduce_frame
+    return None
+
+
+def reduce_array(array: Any, regions: Regions) -> Any:
+    np = sys.modules["numpy"]
     if not _is_understood(np, array):
         return NotImplemented
     owner, kind, items = _owner(np, array), type(array), []
@@ -30,7 +43,7 @@ def reduce_array(np: Any, array: Any) -> Any:
     return (*made, state, None, None, rebuild.finish_array)
 
 
-def reduce_frame(frame: Any) -> Any:
+def reduce_frame(frame: Any, regions: Regions) -> Any:
     """pandas 3 lets frames share memory until one is written to. Its pickles forget which of them do."""
     references = (getattr(block, "refs", None) for block in frame._mgr.blocks)
     if not any(each and each.has_reference() for each in references):

@@ -2,30 +2,51 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import sys
 import zlib
 from base64 import b64decode
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-
-from IPython import get_ipython
 
 PAYLOAD = "eg-proxies"
 
 
-def run(packed: bytes, arguments: dict[str, Any]) -> None:
-    """Load the modules in order, and call `main` of the last. Its result is a payload of the `execute_reply`."""
-    sources: dict[str, str] = json.loads(zlib.decompress(b64decode(packed)))
-    displaced = {name: sys.modules[name] for name in sources if name in sys.modules}
+class Sources:
+    """An importer. It compiles a module only when that is imported, so code for an unused library costs nothing."""
+
+    def __init__(self, texts: dict[str, str]) -> None:
+        self._texts = texts
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name in self._texts else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        code = vars(module)["__code__"] = compile(self._texts[name], f"<{name}>", "exec", dont_inherit=True)
+        exec(code, vars(module))  # `__code__` is for the keeper
+
+
+def call(packed: bytes, entry: str, arguments: dict[str, Any]) -> Any:
+    """Return what `main` of that module returns."""
+    texts: dict[str, str] = json.loads(zlib.decompress(b64decode(packed)))
+    displaced = {name: sys.modules.pop(name) for name in texts if name in sys.modules}
+    sys.meta_path.insert(0, sources := Sources(texts))
     try:
-        for name, source in sources.items():
-            module = sys.modules[name] = ModuleType(name)
-            code = vars(module)["__code__"] = compile(source, f"<{name}>", "exec", dont_inherit=True)  # for the keeper
-            exec(code, vars(module))
-        result = module.main(**arguments)
+        return importlib.import_module(entry).main(**arguments)
     finally:
-        for name in sources:
+        sys.meta_path.remove(sources)
+        for name in texts:
             sys.modules.pop(name, None)
         sys.modules.update(displaced)
-    get_ipython().payload_manager.write_payload({"source": PAYLOAD, "result": result})
+
+
+def run(packed: bytes, entry: str, arguments: dict[str, Any]) -> None:
+    """The same in a kernel, where the result is a payload of the `execute_reply`."""
+    payloads = sys.modules["IPython"].get_ipython().payload_manager
+    payloads.write_payload({"source": PAYLOAD, "result": call(packed, entry, arguments)})

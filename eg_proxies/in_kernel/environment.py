@@ -7,13 +7,25 @@ import linecache
 import os
 import random
 import sys
-import weakref
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, NamedTuple
 
+from eg_proxies.in_kernel.held import read_held, write_held
 from eg_proxies.in_kernel.module_objects import put_back, variables_in_modules
+from eg_proxies.in_kernel.reasons import Losses, why_not_saved
+from eg_proxies.in_kernel.watchdog import Watchdog
+
+
+class Setting(NamedTuple):
+    """A piece of the notebook's setup, as it is saved. Its value may share objects with the variables."""
+
+    kind: str  # which `write_setting` gets back, so it is part of the saved format
+    label: str  # what a notice calls it
+    value: Any
+    is_early: bool = False  # variables may need it in order to load
 
 
 class Item(NamedTuple):
@@ -103,40 +115,6 @@ def _ipython_7_lines() -> dict[str, Any]:
     return getattr(linecache, "_ipython_cache", {})
 
 
-def held_objects(shell: Any) -> dict[str, dict[int, Any]]:
-    """For each save that was restored only in part, the shared objects that its missing parts need, by number."""
-    held: dict[str, dict[int, Any]] = shell.meta.setdefault("eg_proxies_held", {})
-    return held
-
-
-def still_held(shell: Any, save: str) -> dict[int, Any]:
-    """Those of one save, with the weak references followed."""
-    pairs = (
-        (n, each() if type(each) is weakref.ref else each) for n, each in held_objects(shell).get(save, {}).items()
-    )
-    return {number: value for number, value in pairs if value is not None}
-
-
-def _read_held(shell: Any) -> dict[str, dict[int, str]]:
-    hidden = shell.user_ns_hidden
-    names = {id(value): name for name, value in list(shell.user_ns.items()) if hidden.get(name) is not value}
-    return {
-        save: {number: names[id(value)] for number, value in still_held(shell, save).items() if id(value) in names}
-        for save in held_objects(shell)
-    }
-
-
-def _write_held(shell: Any, saves: dict[str, dict[int, str]]) -> None:
-    """Hold weakly what can be, since that save may be gone by now, and `del` must then free the memory."""
-    for save, names in saves.items():
-        for number, name in names.items():
-            if name in shell.user_ns:
-                value = shell.user_ns[name]
-                with suppress(TypeError):
-                    value = weakref.ref(value)
-                held_objects(shell).setdefault(save, {})[number] = value
-
-
 # The names are part of the saved format. Variables may need the first group in order to load.
 BEFORE_VARIABLES = {
     "the execution count": Item(lambda shell: shell.execution_count, _write_count),
@@ -150,5 +128,27 @@ AFTER_VARIABLES = {
     "the variables that modules hold too": Item(variables_in_modules, put_back),
     "the state of the random generators": Item(_read_generators, _write_generators),
     "the text of earlier cells": Item(_read_cells, _write_cells),
-    "the links to variables that are still saved": Item(_read_held, _write_held),
+    "the links to variables that are still saved": Item(read_held, write_held),
 }
+
+
+def read_settings(shell: Any, watchdog: Watchdog, losses: Losses) -> list[Setting]:
+    """All of the setup, in the order in which it is put back. It changes nothing, since `%kernel` calls it too."""
+    settings = []
+
+    def read(name: str, item: Item) -> None:
+        settings.append(Setting(name, name, item.read(shell), name in BEFORE_VARIABLES))
+
+    for name, item in {**BEFORE_VARIABLES, **AFTER_VARIABLES}.items():
+        if error := watchdog.attempt(partial(read, name, item)):
+            losses.add([name], why_not_saved(error, None, None), error)
+    return settings
+
+
+def write_setting(shell: Any, kind: str, value: Any) -> None:
+    {**BEFORE_VARIABLES, **AFTER_VARIABLES}[kind].write(shell, value)
+
+
+def after_wake(shell: Any, watchdog: Watchdog, *, is_late: bool) -> list[str]:
+    """The last step of a restore. Returns sentences for the user."""
+    return []

@@ -13,9 +13,10 @@ from types import BuiltinMethodType, CellType, CodeType, FunctionType, MappingPr
 from typing import Any, Callable, ForwardRef, NamedTuple
 
 from eg_proxies.in_kernel import rebuild
-from eg_proxies.in_kernel.arrays import reduce_array, reduce_frame
+from eg_proxies.in_kernel.arrays import reducer_for
 from eg_proxies.in_kernel.cloudpickle import Pickler, _should_pickle_by_reference
 from eg_proxies.in_kernel.reasons import LeftOut, unsaveable
+from eg_proxies.in_kernel.regions import Regions
 
 PROTOCOL = 5  # which writes an array's memory as it is
 
@@ -31,11 +32,12 @@ _unsaveable: Callable[[type], str] = functools.lru_cache(maxsize=None)(unsaveabl
 class ValuePickler(Pickler):  # type: ignore[misc]
     """`reference` is pickle's `persistent_id`. It must take the namespace itself out of the pickle."""
 
-    def __init__(self, file: Any, namespace: dict[str, Any], reference: Callable[[Any], object]) -> None:
+    def __init__(
+        self, file: Any, namespace: dict[str, Any], reference: Callable[[Any], object], regions: Regions
+    ) -> None:
         self.persistent_id = reference
         self._namespace = namespace
-        self._numpy = sys.modules.get("numpy")
-        self._frames = tuple(getattr(sys.modules.get("pandas"), name, ()) for name in ("DataFrame", "Series"))
+        self._regions = regions
         self.last_met: object = None
         super().__init__(file, PROTOCOL)
 
@@ -47,10 +49,8 @@ class ValuePickler(Pickler):  # type: ignore[misc]
             return self._reduce_function(value)
         if issubclass(kind, type):
             return self._reduce_class(value)
-        if self._numpy and issubclass(kind, self._numpy.ndarray):
-            return reduce_array(self._numpy, value)
-        if issubclass(kind, self._frames):
-            return reduce_frame(value)
+        if reduce := reducer_for(kind):  # type: ignore[arg-type]
+            return reduce(value, self._regions)
         return _reduce_other(value, kind)
 
     def _reduce_function(self, function: FunctionType) -> Any:

@@ -14,59 +14,26 @@ import pickle
 import time
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython import get_ipython
 
 from eg_proxies.in_kernel import frames
-from eg_proxies.in_kernel.environment import AFTER_VARIABLES, BEFORE_VARIABLES, held_objects, still_held
+from eg_proxies.in_kernel.environment import after_wake, write_setting
 from eg_proxies.in_kernel.frames import Channel, Disconnected, encode
+from eg_proxies.in_kernel.held import held_objects, still_held
 from eg_proxies.in_kernel.module_objects import live_object
+from eg_proxies.in_kernel.parts import FrameReader
 from eg_proxies.in_kernel.reasons import MAX_NAME, LeftOut, Losses, why_not_loaded
 from eg_proxies.in_kernel.session import connected
 from eg_proxies.in_kernel.watchdog import Watchdog
 
+if TYPE_CHECKING:  # Saved bytes import these. Naming them here has the gateway send them.
+    from eg_proxies.in_kernel import cloudpickle, libraries, rebuild  # noqa: F401
+
 PATIENCE = 30.0  # a node that has just pulled the image may take long over one large library
 
 _IMPORTABLE = (ModuleType, type, FunctionType, BuiltinFunctionType)
-
-
-class FrameReader(io.RawIOBase):
-    """The pickle of one part."""
-
-    def __init__(self, channel: Channel, watchdog: Watchdog) -> None:
-        self._channel = channel
-        self._watchdog = watchdog
-        self._left = 0  # of the frame that is being read
-        self._ending = b""
-        self.size = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, target: Any) -> int:
-        with self._watchdog.moving_bytes():
-            while not (self._left or self._ending):
-                self._next_frame()
-            count = min(self._left, len(target))
-            self._channel.fill(memoryview(target)[:count])
-            self._left -= count
-        return count
-
-    def skip_rest(self) -> bool:
-        """Read to the part's end, and return whether it was written whole. If not, the save names its variables."""
-        while not self._ending:
-            self._channel.read(self._left)
-            self._next_frame()
-        return self._ending == frames.DONE
-
-    def _next_frame(self) -> None:
-        kind, self._left = self._channel.read_head()
-        if kind == frames.DATA:
-            self.size += self._left
-        else:
-            self._channel.read(self._left)
-            self._left, self._ending = 0, kind
 
 
 class Restoration:
@@ -103,6 +70,7 @@ class Restoration:
             "count": sum(type(value) is not ModuleType for value in self._bound.values()),
             "size": sum(self._sizes.values()) + shared_size,
             "missing": sorted(self._missing),
+            "remarks": after_wake(self._shell, self._watchdog, is_late=self._is_late),
             **self._with_earlier_losses(frame[1]),
         }
 
@@ -117,7 +85,7 @@ class Restoration:
             if error:
                 self._lost[range(*header["shared"])] = error
         elif error:
-            self._losses.add(header.get("names") or [header["item"]], why_not_loaded(error), error)
+            self._losses.add(header.get("names") or [header.get("label", header["item"])], why_not_loaded(error), error)
             if "names" in header:
                 self._missing.add(header["part"])
         elif is_wanted and "names" in header:
@@ -140,7 +108,7 @@ class Restoration:
             for number, value in enumerate(load(), header["shared"][0]):
                 self._shared.setdefault(number, value)
         elif "item" in header:
-            {**BEFORE_VARIABLES, **AFTER_VARIABLES}[header["item"]].write(self._shell, load())
+            write_setting(self._shell, header["item"], load())
         else:
             namespace = self._shell.user_ns
             taken = [name for name in header["names"] if self._is_late and self._is_bound(name)]
@@ -190,7 +158,9 @@ def _serves(header: dict[str, Any], parts: set[int]) -> bool:
     return not parts.isdisjoint(header.get("users", parts))
 
 
-def main(token: str, seconds: float, memory_limit: int, save: str, only: list[int] | None) -> None:
+def main(
+    token: str, seconds: float, memory_limit: int, save: str, only: list[int] | None, image: str, only_files: bool
+) -> None:
     """`seconds` is for the kernel's own work. The time for which it waits for the bytes does not count."""
     with connected(token, seconds) as channel:
         patience = min(PATIENCE, seconds / 4)

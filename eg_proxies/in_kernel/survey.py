@@ -11,13 +11,16 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from types import ModuleType
 from typing import Any, Callable
 
+from eg_proxies.in_kernel.environment import Setting
 from eg_proxies.in_kernel.module_objects import live_names
 from eg_proxies.in_kernel.pickling import ValuePickler
 from eg_proxies.in_kernel.reasons import Losses, NoRoom, is_by_nature, is_closed_file, why_not_saved
+from eg_proxies.in_kernel.regions import Regions
 from eg_proxies.in_kernel.watchdog import Watchdog
 
 SHARE_OF_TIME = 1 / 3  # a value that takes longer to try out could not be written in the rest either
@@ -37,6 +40,7 @@ class Variable:
     names: list[str] = field(default_factory=list)
     size: int = 0  # of its pickle, with all that it shares
     is_kept: bool = True
+    setting: Setting | None = None  # if it is one, and not a variable
 
     @property
     def is_import(self) -> bool:
@@ -64,11 +68,14 @@ class Counter:
 
 
 class Survey:
-    def __init__(self, shell: Any, watchdog: Watchdog, losses: Losses) -> None:
+    def __init__(self, shell: Any, settings: list[Setting], watchdog: Watchdog, losses: Losses) -> None:
         self._losses = losses
         self._namespace = shell.user_ns
         self._watchdog = watchdog
+        self._regions = Regions()
         self.variables = _variables(shell)
+        for each in settings:
+            self.variables.append(Variable(each.value, 1 << len(self.variables), [each.label], setting=each))
         self.kept_bits = sum(each.bit for each in self.variables)
         self._live = live_names(shell)
         self._shared: dict[int, tuple[int, int]] = {}  # each such object's number and users, by `id`
@@ -135,6 +142,9 @@ class Survey:
                 while len(objects) > known:  # or a value that used up the memory would cost those after it
                     users.pop(objects.popitem()[0], None)
             variable.size = counter.size
+        for region, spans in self._regions.merge():
+            objects[id(region)] = region
+            users[id(region)] = reduce(or_, (users.get(id(span), 0) for span in spans), 0)
         return objects, users
 
     def _divide(self, objects: dict[int, Any], users: dict[int, int]) -> list[Part]:
@@ -151,12 +161,13 @@ class Survey:
         for part in shared:
             self.dump(part, Counter(self._watchdog))
         parts: dict[Part, None] = {}  # in order, and each once
-        for number, variable in enumerate(sorted(self.kept, key=lambda each: (not each.is_import, each.size))):
+        for number, variable in enumerate(sorted(self.kept, key=_turn)):
             needed = [part for part in shared if part.users & variable.bit]
             for part in needed:
                 part.header.setdefault("users", []).append(number)
             size = max(0, variable.size - sum(part.size for part in needed))
-            own = Part({"names": variable.names, "part": number}, variable.value, variable.bit, size)
+            what = {"item": each.kind, "label": each.label} if (each := variable.setting) else {"names": variable.names}
+            own = Part({**what, "part": number}, variable.value, variable.bit, size)
             parts.update(dict.fromkeys([*needed, own]))
         for part in parts:
             if len(part.header.get("users", ())) > MAX_LISTED_USERS:
@@ -164,7 +175,7 @@ class Survey:
         return list(parts)
 
     def _pickle(self, content: Any, users: int, file: Any, reference: Callable[[Any], object], share: float) -> bool:
-        pickler = ValuePickler(file, self._namespace, reference)
+        pickler = ValuePickler(file, self._namespace, reference, self._regions)
         if error := self._watchdog.attempt(partial(pickler.dump, content), share):
             if isinstance(error, Exception) and not is_by_nature(error) and self._lacked_memory(pickler.last_met):
                 error = MemoryError()
@@ -180,6 +191,12 @@ class Survey:
         self._watchdog.attempt(lambda: sizes.append(int(culprit.nbytes)))
         self._watchdog.attempt(lambda: sizes.append(int(culprit.estimated_size())))
         return self._watchdog.was_short_of_memory(max(sizes))
+
+
+def _turn(variable: Variable) -> tuple[int, int]:
+    if variable.setting:
+        return 0 if variable.setting.is_early else 3, 0
+    return 1 if variable.is_import else 2, variable.size
 
 
 def _variables(shell: Any) -> list[Variable]:

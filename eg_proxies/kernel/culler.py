@@ -9,6 +9,7 @@ import asyncio
 from dataclasses import dataclass
 
 from eg_proxies.kernel.context import Context, IdleRule
+from eg_proxies.kernel.current_pod import CurrentPod
 from eg_proxies.model.variables import Variables
 from eg_proxies.sessions.record import PODLESS, State
 
@@ -37,8 +38,9 @@ class KeptAwake:
 
 
 class Culler:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, current: CurrentPod) -> None:
         self._context = context
+        self._current = current
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at: float | None = None
         self._kept: KeptAwake | None = None

@@ -133,7 +133,7 @@ class Kernel:
             log, tasks, recorder.metrics, pods, lambda: context.settings.kernel, self._is_exclusive, changed
         )
         self.current = current = CurrentPod(context, pods, launcher.connect)
-        self.culler = culler = Culler(context)
+        self.culler = culler = Culler(context, current)
         self.memory = memory = MemoryWatch(context, current)
         self.meter = UsageMeter(clock, lambda: machine.record, pods, lambda: memory.latest, recorder)
         self._saver = saver = Saver(context, current, saves)

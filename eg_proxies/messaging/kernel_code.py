@@ -6,9 +6,12 @@ The code travels as a user expression of a silent request, which no history, inp
 import asyncio
 import inspect
 import json
+import re
 import zlib
 from base64 import b64encode
+from collections.abc import Iterator
 from functools import partial
+from importlib.abc import Traversable
 from importlib.resources import files
 from typing import Any
 
@@ -23,39 +26,47 @@ PACKAGE = "eg_proxies.in_kernel"
 ABORTED_PAUSE = 0.05
 CANNOT = "this kind of kernel cannot do it"
 
-_HELPERS = ("frames", "watchdog", "reasons", "rebuild", "cloudpickle", "module_objects", "environment")
-_SHARED = (*_HELPERS, "lobby", "listen", "session")
-# Each entry point, after the modules that it needs.
-_MODULES = {
-    "close_ports": ("lobby", "keeper", "close_ports"),
-    "listen": ("lobby", "listen"),
-    "save": (*_SHARED, "arrays", "pickling", "survey", "save"),
-    "restore": (*_SHARED, "restore"),
-    "warm_imports": ("warm_imports",),
-    "claim": ("claim",),
-    "home": ("home",),
-}
+_IMPORT = re.compile(rf"from ({re.escape(PACKAGE)}[\w.]*) import (\([^)]*|.*)")
 
 
 class KernelCodeError(ExpectedError):
     """Its message is a clause."""
 
 
-def _source(name: str) -> str:
-    if name == "cloudpickle":
-        return inspect.getsource(cloudpickle.cloudpickle)
-    return (files(PACKAGE) / f"{name}.py").read_text("utf-8")
+def _sources(folder: Traversable, package: str) -> Iterator[tuple[str, str]]:
+    for each in folder.iterdir():
+        if each.is_dir():
+            yield from _sources(each, f"{package}.{each.name}")
+        elif each.name.endswith(".py"):
+            yield f"{package}.{each.name[:-3]}".removesuffix(".__init__"), each.read_text("utf-8")
 
 
-def _expression(names: tuple[str, ...]) -> str:
+_SOURCES = dict(_sources(files(PACKAGE), PACKAGE)) | {
+    f"{PACKAGE}.cloudpickle": inspect.getsource(cloudpickle.cloudpickle)
+}
+
+
+def _packed(entry: str) -> bytes:
+    """The source of that module, and of all that it may import. A subpackage is sent whole."""
+    needed, pending = {"eg_proxies": "", PACKAGE: ""}, [entry]
+    while pending:
+        if (name := pending.pop()) in _SOURCES and name not in needed:
+            needed[name] = _SOURCES[name]
+            pending += [name.rpartition(".")[0], *(each for each in _SOURCES if each.startswith(f"{name}."))]
+            for module, names in _IMPORT.findall(needed[name]):
+                pending += [module, *(f"{module}.{each}" for each in re.findall(r"\w+", names))]
+    return b64encode(zlib.compress(json.dumps(needed).encode(), 9))  # each request copies it several times
+
+
+def _expression(entry: str) -> str:
     """Up to its arguments. It uses no name of the notebook's, where even `exec` may have been redefined."""
-    sources = {"eg_proxies": "", PACKAGE: "", **{f"{PACKAGE}.{name}": _source(name) for name in names}}
-    packed = b64encode(zlib.compress(json.dumps(sources).encode(), 9))  # each request copies it several times
-    load = f"__import__('builtins').exec({_source('bootstrap')!r}, scope)"
-    return f"(lambda scope, arguments: {load} or scope['run']({packed!r}, arguments))({{}}, "
+    load = f"__import__('builtins').exec({_SOURCES[f'{PACKAGE}.bootstrap']!r}, scope)"
+    return f"(lambda scope, arguments: {load} or scope['run']({_packed(entry)!r}, {entry!r}, arguments))({{}}, "
 
 
-_EXPRESSIONS = {entry: _expression(names) for entry, names in _MODULES.items()}
+_EXPRESSIONS = {
+    name.removeprefix(f"{PACKAGE}."): _expression(name) for name, source in _SOURCES.items() if "\ndef main(" in source
+}
 
 
 def _request(entry: str, arguments: Json) -> Json:

@@ -18,6 +18,15 @@ class Shortfall(str, Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class Files:
+    """What a kernel has made, changed or removed outside its volumes."""
+
+    count: int = 0  # of files, without folders
+    size: int = 0
+    has_packages: bool = False  # whether pip or conda has changed any
+
+
+@dataclass(frozen=True, slots=True)
 class Variables:
     """With a `failure`, all are lost, and it is the sentence that says why."""
 
@@ -31,6 +40,10 @@ class Variables:
     is_restored: bool = False
     has_leftover: bool = False  # what the restore left out is still saved
     failure: str = ""
+    files: Files | None = None  # None if they are no part of the save. One that was left out is in `left_out`.
+    only_files: bool = False  # the variables were discarded, as by a restart
+    ended: tuple[str, ...] = ()  # the threads and child processes that end with the pod, as in "thread poller"
+    remarks: tuple[str, ...] = ()  # the kernel's own sentences about its restore
 
     @property
     def is_whole(self) -> bool:
@@ -47,6 +60,7 @@ class Save:
     size: int  # without its header and tags
     version: int  # of its file's format
     key: str = field(repr=False)  # which opens that one file. Version 1 has none.
+    only_files: bool = False  # after a restart, which has discarded whatever else the file holds
 
 
 def new_secret() -> str:

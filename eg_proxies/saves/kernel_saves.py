@@ -43,6 +43,11 @@ class Subject:
     memory_limit: int | None
     seconds: float
     settings: Settings
+    image: str = ""  # the id of its image, if that is known
+
+    @property
+    def image_for_files(self) -> str | None:
+        return self.image if self.settings.kernel.save_files else None
 
 
 class KernelSaves:
@@ -77,7 +82,7 @@ class KernelSaves:
             return _room(ledger.room(self._user), pod.settings)
 
         with self._transferring(pod, "save_timeout") as transfer:
-            variables = await transfer.trial(room)
+            variables = await transfer.trial(room, pod.image_for_files)
         return variables if store_is_well else replace(variables, shortfall=Shortfall.STORE)
 
     async def save(
@@ -94,7 +99,7 @@ class KernelSaves:
         with ledger.in_hand(name, self._user), self._transferring(pod, "save_timeout") as transfer:
             try:
                 save, variables = await self._write(
-                    transfer, ledger, name, new_secret(), pod.settings, must_be_whole=must_be_whole
+                    transfer, ledger, name, new_secret(), pod, must_be_whole=must_be_whole
                 )
                 if is_committed := await commit(save, variables):
                     await transfer.keep_waiting()
@@ -116,7 +121,7 @@ class KernelSaves:
             ledger.in_hand(name, self._user),
             self._transferring(pod, "all the time that the pod had left") as transfer,
         ):
-            rescued = await self._write(transfer, ledger, name, secret, pod.settings, must_be_whole=False)
+            rescued = await self._write(transfer, ledger, name, secret, pod, must_be_whole=False)
             await transfer.keep_waiting()
         return rescued
 
@@ -140,7 +145,9 @@ class KernelSaves:
         It fails for time only when nothing has moved for `seconds`. The error then says whether the store was at fault.
         """
         with self._transferring(pod, "save_timeout") as transfer:
-            variables, missing = await transfer.restore(self._stores.at(save.location), save, self._kernel_id, only)
+            variables, missing = await transfer.restore(
+                self._stores.at(save.location), save, self._kernel_id, only, pod.image
+            )
         return replace(variables, is_restored=True), missing
 
     def discard(self, save: Save) -> None:
@@ -158,7 +165,7 @@ class KernelSaves:
             transfer.close()
 
     async def _write(
-        self, transfer: Transfer, ledger: Ledger, name: str, secret: str, settings: Settings, *, must_be_whole: bool
+        self, transfer: Transfer, ledger: Ledger, name: str, secret: str, pod: Subject, *, must_be_whole: bool
     ) -> tuple[Save, Variables]:
         key = ""
 
@@ -174,9 +181,11 @@ class KernelSaves:
                     held = f"{ledger.location} holds {ledger.used} of {ledger.capacity:.0f} bytes"
                     raise StoreFailure(STORE_FULL, f"{held}. See save_store_limit and max_save_share", Shortfall.ROOM)
             ledger.writing[name] = stored_size(written)
-            return _room(ledger.room(self._user, name), settings)
+            return _room(ledger.room(self._user, name), pod.settings)
 
-        variables = await transfer.save(ledger.store, name, seal, room, must_be_whole=must_be_whole)
+        variables = await transfer.save(
+            ledger.store, name, seal, room, pod.image_for_files, must_be_whole=must_be_whole
+        )
         ledger.files[name], ledger.writing[name] = stored_size(transfer.done), 0
         return Save(ledger.location, name, transfer.done, VERSION, key), variables
 

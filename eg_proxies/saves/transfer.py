@@ -10,6 +10,7 @@ import json
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from eg_proxies.in_kernel import frames
@@ -18,7 +19,7 @@ from eg_proxies.messaging.kernel_code import CANNOT, KernelCodeError, printable,
 from eg_proxies.messaging.message import PROBE_PREFIX
 from eg_proxies.model.tasks import unless
 from eg_proxies.model.types import Json
-from eg_proxies.model.variables import Save, Shortfall, Variables
+from eg_proxies.model.variables import Files, Save, Shortfall, Variables
 from eg_proxies.saves.file_format import BLOCK_SIZE, DAMAGED, Header, sealed, verified
 from eg_proxies.saves.store import STORE_SILENT, Bytes, SaveError, SaveLost, SaveStore, StoreFailure
 
@@ -69,14 +70,16 @@ class Transfer:
         self._most = 0  # bytes that the save could hold, when the kernel last asked
         self.done = self.expected = 0  # bytes
 
-    async def trial(self, room: Room) -> Variables:
+    async def trial(self, room: Room, image: str | None) -> Variables:
         async def talk() -> Variables:
             await self._answer(room, await self._read_frame(frames.ROOM))
             return _variables(await self._read_frame(frames.REPORT))
 
-        return await self._converse("save", {"is_trial": True, "must_be_whole": False}, talk)
+        return await self._converse("save", {"is_trial": True, "must_be_whole": False, "image": image}, talk)
 
-    async def save(self, store: SaveStore, name: str, seal: Sealing, room: Room, *, must_be_whole: bool) -> Variables:
+    async def save(
+        self, store: SaveStore, name: str, seal: Sealing, room: Room, image: str | None, *, must_be_whole: bool
+    ) -> Variables:
         """Store the file. The kernel then runs nothing until `close`, or after `keep_waiting` until it is killed."""
 
         async def talk() -> Variables:
@@ -89,7 +92,8 @@ class Transfer:
             return _variables(await self._read_frame(frames.REPORT))
 
         self._has_hard_end = not must_be_whole
-        arguments, share = {"is_trial": False, "must_be_whole": must_be_whole}, 1 if must_be_whole else KERNEL_SHARE
+        arguments = {"is_trial": False, "must_be_whole": must_be_whole, "image": image}
+        share = 1 if must_be_whole else KERNEL_SHARE
         return await self._converse("save", arguments, talk, self._connection.saving_prefix, share)
 
     async def keep_waiting(self) -> None:
@@ -97,7 +101,7 @@ class Transfer:
             await self._send(frames.encode(frames.KEEP_WAITING, None))
 
     async def restore(
-        self, store: SaveStore, save: Save, kernel_id: str, only: tuple[int, ...] | None
+        self, store: SaveStore, save: Save, kernel_id: str, only: tuple[int, ...] | None, image: str
     ) -> tuple[Variables, tuple[int, ...]]:
         """Load the save. It may take any time in all, since `seconds` begins again whenever a block has moved."""
 
@@ -118,6 +122,7 @@ class Transfer:
             raise SaveLost(DAMAGED)
         self.expected, self._too_slow = save.size, ""
         arguments = {"seconds": self._seconds * KERNEL_SHARE, "save": save.name, "only": only and list(only)}
+        arguments |= {"image": image, "only_files": save.only_files}
         variables = _variables(report := await self._converse("restore", arguments, talk))
         missing = report.get("missing")
         if not isinstance(missing, list) or not all(map(_is_count, missing)):
@@ -270,17 +275,30 @@ def _kernels_fault() -> Iterator[None]:
 
 def _variables(report: object) -> Variables:
     match report:
-        case {"count": count, "size": size, "left_out": [*named], "unnamed": more, "shortfall": lacked} if all(
+        case {"count": count, "size": size, "left_out": [*named], "unnamed": more, "shortfall": lacked, **rest} if all(
             map(_is_count, (count, size, more))
         ) and lacked in (None, *_KERNELS_SHORTFALLS):
             pairs = (pair for pair in named[:MAX_NAMED] if isinstance(pair, list) and len(pair) == 2)
             left_out = tuple((_words(name), _words(why)) for name, why in pairs)
-            return Variables(count, size, left_out, more, shortfall=lacked and Shortfall(lacked))
+            ended, remarks = (_phrases(rest.get(key)) for key in ("ended", "remarks"))
+            variables = Variables(count, size, left_out, more, lacked and Shortfall(lacked))
+            return replace(variables, files=_files(rest.get("files")), ended=ended, remarks=remarks)
     raise SaveError(NO_ANSWER, "its report has the wrong shape")
+
+
+def _files(report: object) -> Files | None:
+    match report:
+        case {"count": count, "size": size, "has_packages": bool(has_packages)} if _is_count(count) and _is_count(size):
+            return Files(count, size, has_packages)
+    return None
 
 
 def _is_count(number: object) -> bool:
     return isinstance(number, int) and 0 <= number < 2**63
+
+
+def _phrases(texts: object) -> tuple[str, ...]:
+    return tuple(map(_words, texts[:MAX_NAMED])) if isinstance(texts, list) else ()
 
 
 def _words(text: object) -> str:

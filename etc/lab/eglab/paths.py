@@ -16,6 +16,7 @@ LAST_RELEASE = TOOLS / "last-release"  # an environment, for `Gateway(venv=...)`
 PYTHON_310 = TOOLS / "python-3.10"
 OLDEST_IPYTHON = TOOLS / "ipython-oldest"
 NEWEST_IPYTHON = TOOLS / "ipython-newest"
+SCIENCE = TOOLS / "science"  # IPython with the libraries whose values a sleep must keep
 SEAWEEDFS = TOOLS / "seaweedfs"
 SPARK = TOOLS / "spark"
 SPARK_HOME = "lib/python3.9/site-packages/pyspark"  # within SPARK

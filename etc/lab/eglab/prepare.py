@@ -22,6 +22,7 @@ from .paths import (
     OLDER_GATEWAY,
     OLDEST_IPYTHON,
     PYTHON_310,
+    SCIENCE,
     SEAWEEDFS,
     SPARK,
     TOOLS,
@@ -84,6 +85,13 @@ def other_ipythons() -> None:
     fetch.environment(NEWEST_IPYTHON, ["python=3.14", "pip"], ["ipython"])
 
 
+def libraries() -> None:
+    """For the tests and benchmarks of saves, which need no cluster."""
+    data = ["numpy", "pandas", "polars", "pyarrow", "duckdb", "scipy", "sqlalchemy", "pydantic", "tqdm"]
+    models_and_plots = ["scikit-learn", "xgboost-cpu", "torch==2.13.0", "matplotlib", "plotly", "ipywidgets"]
+    fetch.environment(SCIENCE, ["python=3.11", "pip"], ["ipykernel<7", *data, *models_and_plots])
+
+
 def older_gateway() -> None:
     """A version of Enterprise Gateway that we cannot run on."""
     wanted = "jupyter-enterprise-gateway==3.2.3"
@@ -134,6 +142,7 @@ STEPS: list[Callable[[], None]] = [
     older_gateway,
     python_310,
     other_ipythons,
+    libraries,
     shipping,
     browser,
     r,

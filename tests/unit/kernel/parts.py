@@ -207,7 +207,7 @@ class Parts:
         turns = Turns(tasks, session, None, lambda: 30, lambda: 0)
         cleaner = PodCleaner(LOG, tasks, recorder.metrics, pods, lambda: context.settings.kernel, lambda: True, changed)
         self.current = current = CurrentPod(context, pods, Sockets)
-        self.culler = culler = Culler(context)
+        self.culler = culler = Culler(context, current)
         self.memory = memory = MemoryWatch(context, current)
         self.saver = saver = Saver(context, current, self.saves)
         self.follower = follower = Follower(context, current, cleaner, turns)

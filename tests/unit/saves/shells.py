@@ -62,7 +62,9 @@ class Shell:
         assert reply.field("status") == "ok", f"{reply.field('error')} in:\n{code}"
 
     def pod(self, seconds=60, memory_limit=None, **settings):
-        return Subject(self.connection, memory_limit, seconds, resolve({}, settings, {}).checked())
+        """Files are off, since this process sees the whole machine's, and a restore of those would change them."""
+        settings = resolve({}, {"save_files": False} | settings, {}).checked()
+        return Subject(self.connection, memory_limit, seconds, settings)
 
     async def save(self, must_be_whole=False, **limits):
         """Returns the save, if there is one, and its variables. The shell carries on."""
