@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import gc
 import marshal
@@ -21,6 +22,10 @@ from eg_proxies.in_kernel.regions import Regions
 PROTOCOL = 5  # which writes an array's memory as it is
 
 _FUNCTION_PARTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
+_HOOKS = (
+    *("__new__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"),
+    *("__getnewargs__", "__getnewargs_ex__", "__getattr__", "__getattribute__"),
+)
 _DICT_VIEWS: dict[type, Any] = {type(view({})): view for view in (dict.keys, dict.values, dict.items)}
 _TYPE_ALIAS = getattr(typing, "TypeAliasType", None)  # from Python 3.12
 _STARS = {getattr(typing, "TypeVarTuple", None): "*", getattr(typing, "ParamSpec", None): "**"}
@@ -79,6 +84,17 @@ class ValuePickler(Pickler):  # type: ignore[misc]
             for body in (argument for argument in reduced[1] if isinstance(argument, dict)):
                 body["__slots__"] = vars(kind)["__slots__"]
         return reduced
+
+
+@functools.lru_cache(maxsize=None)
+def is_plain(kind: type) -> bool:
+    """Whether an instance is saved as `object.__new__(kind)` plus its `__dict__` and slots, by no reducer at all."""
+    if any(getattr(kind, name, None) is not getattr(object, name, None) for name in _HOOKS):
+        return False
+    pointers = len(copyreg._slotnames(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)  # type: ignore[attr-defined]
+    has_state_in_c = kind.__basicsize__ > object.__basicsize__ + pointers * tuple.__itemsize__
+    is_special = kind in (ForwardRef, functools.cached_property, *_STARS) or kind in Pickler.dispatch_table
+    return not (has_state_in_c or is_special or _unsaveable(kind) or reducer_for(kind))
 
 
 def _typing_parts(function: Any) -> list[str]:

@@ -36,6 +36,7 @@ class Shell:
     def __init__(self, process, folder):
         self.stores = stores_in(folder)
         self.process = process
+        self.has_died = False
         self._requests = asyncio.Queue()
         self.connection = KernelConnection(self._connect, {})
 
@@ -46,10 +47,13 @@ class Shell:
     async def _serve(self, on_message):
         while True:
             request = await self._requests.get()
-            self.process.stdin.write(request.frames[3] + b"\n")
-            if not (line := await self.process.stdout.readline()):
-                return
-            on_message(Message.make("shell", "execute_reply", json.loads(line), request.header))
+            if not self.has_died:
+                self.process.stdin.write(request.frames[3] + b"\n")
+                if not (line := await self.process.stdout.readline()):
+                    return
+                self.has_died = line == b"\n"  # says the process that had forked it
+            reply = {"status": "error", "error": "the kernel has died"} if self.has_died else json.loads(line)
+            on_message(Message.make("shell", "execute_reply", reply, request.header))
 
     def send(self, message):
         self._requests.put_nowait(message)
