@@ -19,6 +19,7 @@ from eg_proxies.kube.resize import NotInPlace
 from eg_proxies.messaging import command_notices as words
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.notices import Outlook
+from eg_proxies.messaging.variable_notices import sentences
 from eg_proxies.model.changes import CalledOff
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.notice import Notice
@@ -191,7 +192,9 @@ class Commands:
             left = (restored.leftover if each == leftover else each for each in self.record.leftovers)
             context.machine.amend(replace(self.record, leftovers=tuple(filter(None, left))))
             results.append(restored.variables)
-        return words.restored(results) if results else words.NOTHING_TO_RESTORE
+        if not results:
+            return words.nothing_to_restore(self.record.variables, is_running=self.record.state is State.RUNNING)
+        return words.restored(results)
 
     async def _show(self) -> Notice:
         record, is_running = self.record, self.record.state is State.RUNNING
@@ -201,15 +204,17 @@ class Commands:
         memory = words.memory_line(used, self.current.memory, wanted, is_running=is_running)
         if is_running:
             state, sleep = words.running(record.pod_name, record.since), self._sleep_line()
-            variables = words.would_survive(await self.saver.trial())
+            why_off = "" if self.saver.is_on else self.saver.why_off.failure
+            kept, earlier = words.would_keep(await self.saver.trial(), why_off, record.home), record.variables
         else:
             deadline = self.culler.deadline()
             state, sleep = (
                 words.podless(record.since, record.failure),
                 words.kept_until(deadline.at if deadline else None),
             )
-            variables = words.are_saved(record.variables)
-        return words.status(state, memory, sleep, variables + words.left_over(record.leftovers), USAGE)
+            kept, earlier = words.has_kept(record.variables), None
+        last_wake = sentences(words.losses(earlier), words.left_over(record.leftovers))
+        return words.status({"State": state, "Memory": memory, "Sleep": sleep, **kept, "Last wake": last_wake}, USAGE)
 
     def _sleep_line(self) -> str:
         context, rule, settings = self.context, self.culler.rule, self.context.settings.kernel

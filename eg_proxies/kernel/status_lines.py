@@ -71,17 +71,25 @@ class StatusLines:
         if not deadline or deadline.warn_at is None or context.clock() < deadline.warn_at:
             return None
         if self._warning is None or self._warning[0] != deadline:
-            saves = self.saver.is_on and self.culler.suspends
             warning = notices.cull_warning(
                 deadline.at,
                 max(0, deadline.at - context.clock()),
-                variable_notices.forecast(context.record.home, saves=saves, is_python=context.options.is_python),
+                self._forecast(),
                 max_age=deadline.limit if deadline.by_age else 0,
                 suspend=self.culler.suspends,
                 awaits_input=context.demand.awaits_input,
             )
             self._warning = deadline, warning
         return self._warning[1]
+
+    def _forecast(self) -> str:
+        saver, home = self.saver, self.context.record.home
+        if not self.culler.suspends:
+            return variable_notices.forecast(home, saves_variables=False, saves_files=False)
+        saves_files = saver.is_on and self.context.settings.kernel.save_files
+        return variable_notices.forecast(
+            home, saves_variables=saver.is_on, saves_files=saves_files, why_not=saver.why_off.failure
+        )
 
     def _about_state(self) -> Notice | None:
         record = self.context.record

@@ -9,10 +9,15 @@ from eg_proxies.config.policy import ResourceLimits
 from eg_proxies.messaging.notices import clock_time, day_and_time
 from eg_proxies.messaging.variable_notices import (
     amount,
+    cause_of_shortfall,
+    ended,
     fate,
+    files_amount,
+    has_files,
     needs_operator,
     not_kept,
-    summary,
+    remedy,
+    sentences,
     why_not_saved,
 )
 from eg_proxies.model.causes import Cause, Termination
@@ -24,7 +29,7 @@ REFUSED = "KernelCommandError"
 CALLED_OFF = Notice(Code.INTERRUPTED, "The command was interrupted, and nothing has changed.", "KeyboardInterrupt")
 ASKED_TO_SLEEP = Termination(Cause.CULLED, "This kernel was suspended by %kernel sleep.")
 ALREADY_ASLEEP = Notice(Code.ASLEEP, "This kernel has no pod already. Run any cell to wake it.")
-NOTHING_TO_RESTORE = Notice(Code.RESTORED, "No wake has left anything out, so there is nothing to restore.")
+_NO_FILES = "It has changed none outside volumes."
 
 
 def refused(refusal: Refusal) -> Notice:
@@ -47,7 +52,7 @@ def fell_asleep(variables: Variables | None, home: str) -> Notice:
 
 
 def stays_awake(variables: Variables) -> Notice:
-    lose = "all its variables" if variables.failure else "those"
+    lose = "all its variables" if variables.failure or variables.only_files else "those"
     text = f"{why_not_saved(variables)}\nSo this kernel stays awake, and nothing was lost."
     text += f" To sleep and lose {lose}, run `%kernel sleep force`."
     return Notice(Code.KEPT_AWAKE, text, REFUSED, needs_operator(variables))
@@ -56,11 +61,24 @@ def stays_awake(variables: Variables) -> Notice:
 def restored(results: list[Variables]) -> Notice:
     """It is an error while anything is still missing, so that no cell behind it runs without that."""
     notable = [each for each in results if each.count or each.left_out or each.failure] or results[:1]
-    lines = [each.failure or f"Restored {amount(each)}.{not_kept(each, 'Not restored')}" for each in notable]
+    lines = [
+        each.failure or sentences(f"Restored {amount(each)}.", not_kept(each, "Not restored", in_full=True))
+        for each in notable
+    ]
     if is_left := any(each.has_leftover for each in results):
         lines.append("What is missing is still saved. Mend the cause, and run `%kernel restore` again.")
     is_error = is_left or any(each.failure for each in results)
     return Notice(Code.RESTORED, "\n".join(lines), REFUSED if is_error else "", any(map(needs_operator, results)))
+
+
+def nothing_to_restore(last: Variables | None, *, is_running: bool) -> Notice:
+    """`last` is what became of the last pod's variables. What it lacks is in no save, so it is gone for good."""
+    lost = last.failure or not_kept(last, in_full=True) if last else ""
+    if lost:
+        text = f"{lost}\nThat is in no save, so it cannot be restored. Run the cells that made it again."
+    else:
+        text = "No wake has left anything in a save, so there is nothing to restore."
+    return Notice(Code.RESTORED, text if is_running else f"{text} Run any cell to wake this kernel.")
 
 
 # %kernel memory
@@ -142,9 +160,10 @@ def cannot_measure(limit: int, *, saves: bool) -> str:
 # %kernel: one line for each subject
 
 
-def status(state: str, memory: str, sleep: str, variables: str, usage: str) -> Notice:
-    text = f"State:     {state}\nMemory:    {memory}\nSleep:     {sleep}\nVariables: {variables}\n{usage}"
-    return Notice(Code.STATUS, text)
+def status(lines: dict[str, str], usage: str) -> Notice:
+    """A subject of which there is nothing to say gets no line."""
+    shown = (f"{f'{subject}:':<11}{line}" for subject, line in lines.items() if line)
+    return Notice(Code.STATUS, "\n".join((*shown, usage)))
 
 
 def running(pod: str, since: float) -> str:
@@ -185,22 +204,54 @@ def kept_until(at: float | None) -> str:
     return f"If it is not woken, it is shut down at {day_and_time(at)}." if at else "It is kept until it is shut down."
 
 
-def would_survive(variables: Variables) -> str:
-    if variables.shortfall:
-        return f"They cannot all be saved now, so the kernel would stay awake. {why_not_saved(variables)}"
-    if variables.failure:
-        return f"None would survive a sleep. {variables.failure}"
-    return f"{amount(variables)} would survive a sleep.{not_kept(variables)}"
+def would_keep(trial: Variables, why_off: str, home: str) -> dict[str, str]:
+    """The lines about a running kernel's state. A trial loads nothing, so they speak only of what can be saved.
+
+    `why_off` is the reason if the kernel saves no variables.
+    """
+    files = "Those outside volumes are not saved." + (f" Your home folder, {home}, is kept." if home else "")
+    if trial.files:
+        files = f"{files_amount(trial.files)} outside volumes can be saved." if trial.files.count else _NO_FILES
+    if why_off:
+        variables = f"None can be saved. {why_off}"
+    elif trial.failure:
+        variables = "They cannot be saved now."
+    else:
+        variables = f"{amount(trial)} can be saved."
+    obstacle = ""
+    if trial.shortfall:
+        cause = cause_of_shortfall(replace(trial, left_out=()))
+        obstacle = sentences("Not all can be saved now, so the kernel would stay awake.", cause, remedy(trial))
+    return {
+        "Variables": variables,
+        "Files": "" if trial.shortfall and not trial.files else files,
+        "Losses": sentences(
+            not_kept(trial, "These cannot be saved", in_full=True),
+            ended(trial.ended, "A sleep would end", in_full=True),
+        ),
+        "Obstacle": obstacle,
+    }
 
 
-def are_saved(variables: Variables | None) -> str:
-    if variables is None or variables.failure:
-        return f"None are saved. {variables.failure if variables else ''}".rstrip()
-    return summary(variables)
+def has_kept(saved: Variables | None) -> dict[str, str]:
+    """The same lines for a kernel with no pod."""
+    if saved is None or saved.failure or saved.only_files:
+        variables = sentences("None are saved.", saved.failure if saved else "")
+    else:
+        variables = f"Saved {amount(saved)}." if saved.is_counted else "They were saved."
+    files = "" if saved and has_files(saved) else "None outside volumes are saved."
+    if saved and saved.files:
+        files = f"Saved {files_amount(saved.files)}." if saved.files.count else _NO_FILES
+    return {"Variables": variables, "Files": files, "Losses": losses(saved)}
+
+
+def losses(variables: Variables | None) -> str:
+    """All that went with the last pod, of which its notice has shown only the first."""
+    return sentences(not_kept(variables, in_full=True), ended(variables.ended, in_full=True)) if variables else ""
 
 
 def left_over(leftovers: tuple[Leftover, ...]) -> str:
     names = ", ".join(
         dict.fromkeys(name for each in leftovers for name in each.names or ["some of an earlier pod's variables"])
     )
-    return f" Still saved, for `%kernel restore`: {names}." if names else ""
+    return f"Still saved, for `%kernel restore`: {names}." if names else ""

@@ -12,7 +12,15 @@ from enum import Enum
 from eg_proxies.config.parsing.durations import duration_label
 from eg_proxies.config.parsing.quantities import MAX_MEMORY, MIB, memory_text
 from eg_proxies.config.policy import ResourceLimits, memory_ceiling_name
-from eg_proxies.messaging.variable_notices import HOW_TO_RESTORE, fate, needs_operator, not_kept, why_not_saved
+from eg_proxies.messaging.variable_notices import (
+    HOW_TO_RESTORE,
+    ended,
+    fate,
+    needs_operator,
+    not_kept,
+    sentences,
+    why_not_saved,
+)
 from eg_proxies.model.causes import PLANNED, Cause, Remedy, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.news import Loss, News, loss_of
@@ -173,10 +181,10 @@ def shut_down(termination: Termination, home: str) -> Notice:
 
 def loss(termination: Termination, variables: Variables | None) -> str:
     """What a job has lost."""
-    if variables is None or variables.failure:
+    if variables is None or variables.failure or variables.only_files:
         return f"{termination.message} {fate(variables, '')}"
-    interrupted = " A running cell was interrupted." if variables.cell_was_interrupted else ""
-    return f"{termination.message}{interrupted}{not_kept(variables)}"
+    interrupted = "A running cell was interrupted." if variables.cell_was_interrupted else ""
+    return sentences(termination.message, interrupted, not_kept(variables, in_full=True), ended(variables.ended))
 
 
 def state_lost(what: str) -> Notice:
@@ -308,16 +316,22 @@ def day_and_time(moment: float) -> str:
 
 
 def _asides(news: Sequence[News], main: News) -> list[str]:
-    """What the other items add: a death, an operator's words, or further variables that were left out."""
-    named = set(main.variables.left_out) if main.variables else set()
+    """What the other items add: a death, an operator's words, or more that was left out or ended.
+
+    Their lists are given in full, since `%kernel` knows only the last pod's.
+    """
+    told = main.variables or Variables()
+    named: set[object] = {*told.left_out, *told.ended, *told.remarks}
     lines = []
     for each in news:
         if each.termination.cause not in (Cause.CULLED, Cause.RESIZED):
             lines.append(each.termination.message)
         if each.variables and loss_of(main.variables) is not Loss.ALL:
-            if others := tuple(pair for pair in each.variables.left_out if pair not in named):
-                lines.append(not_kept(replace(each.variables, left_out=others, unnamed=0)).strip())
-            named.update(others)
+            others = tuple(pair for pair in each.variables.left_out if pair not in named)
+            lines.append(not_kept(Variables(left_out=others), in_full=True))
+            lines.append(ended([what for what in each.variables.ended if what not in named], in_full=True))
+            lines += (remark for remark in each.variables.remarks if remark not in named)
+            named.update(others, each.variables.ended)
         if each.variables and each.variables.has_leftover and not (main.variables and main.variables.has_leftover):
             lines.append(HOW_TO_RESTORE)
     return [line for line in dict.fromkeys(lines) if line != main.termination.message]

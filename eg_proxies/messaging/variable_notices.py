@@ -1,21 +1,26 @@
-"""The sentences about a kernel's variables, of which the notices are made.
+"""The sentences about a kernel's variables and files, of which the notices are made.
 
 `home` is where the kernel's pods mount the user's home, and is empty for a kernel that has none.
 """
 
-from eg_proxies.model.causes import Cause
-from eg_proxies.model.variables import Shortfall, Variables
+from collections.abc import Sequence
 
-ONLY_PYTHON = "Only Python kernels can save their variables."
+from eg_proxies.model.causes import Cause
+from eg_proxies.model.variables import Files, Shortfall, Variables
+
+CANNOT_SAVE = "Only Python and R kernels can save their variables."
+ONLY_PYTHON = CANNOT_SAVE
 SAVING_IS_OFF = "This kernel does not save its variables (save_variables is off)."
 HOW_TO_RESTORE = "What could not be loaded is still saved. Mend the cause, and then run `%kernel restore`."
+MAX_SHOWN = 10  # of a list in a notice. `%kernel` shows all.
 
 _ALL = "Variables, background jobs and files outside volumes"
+_ALL_BUT_FILES = "Variables and background jobs"
 _REMEDIES = {
     Shortfall.STORE: "Tell an operator.",
     Shortfall.SESSION: "Tell an operator.",
-    Shortfall.ROOM: "Delete large variables, shut down sleeping kernels of yours, or ask an operator for more room.",
-    Shortfall.TIME: "Delete large variables, or ask an operator to raise save_timeout.",
+    Shortfall.ROOM: "Delete large {what}, shut down sleeping kernels of yours, or ask an operator for more room.",
+    Shortfall.TIME: "Delete large {what}, or ask an operator to raise save_timeout.",
     Shortfall.MEMORY: "Delete variables that you no longer need, to leave memory for the save.",
     Shortfall.VALUE: "Store what you need of them in a file, and then delete them.",
     Shortfall.KERNEL: "",
@@ -23,55 +28,96 @@ _REMEDIES = {
 
 
 def fate(variables: Variables | None, home: str, cause: Cause | None = None, verb: str = "are lost") -> str:
-    """What went with a pod, and what did not."""
+    """What went with a pod, and what did not. If nothing was lost, it speaks of no loss."""
     if variables is None:
         return f"{_ALL} {verb}.{_kept(home, cause)}"
-    if variables.failure:
-        what = f"{_ALL} {verb}.{_kept(home, cause)} {variables.failure}"
-        return f"{what}{' Tell an operator.' * needs_operator(variables)}{_how_to_restore(variables)}"
-    rest = f"Background jobs and files outside volumes ended with the old pod.{_kept(home, cause)}"
-    return f"{summary(variables)}{_how_to_restore(variables)}\n{rest}"
+    files = variables.files
+    if variables.failure or variables.only_files:
+        what = f"{_ALL_BUT_FILES} {verb}." if has_files(variables) else f"{_ALL} {verb}.{_kept(home, cause)}"
+        if not variables.failure:
+            what += f" {summary(variables)}"
+        elif files and files.count:
+            what += f" {_verb(variables)} {files_amount(files)}."
+        operator = "Tell an operator." if variables.failure and needs_operator(variables) else ""
+        return sentences(what, variables.failure, operator, _how_to_restore(variables), *variables.remarks)
+    lost_files = "" if has_files(variables) else f"Files outside volumes {verb}.{_kept(home, cause)}"
+    lines = sentences(summary(variables), _how_to_restore(variables)), sentences(ended(variables.ended), lost_files)
+    return "\n".join(filter(None, (*lines, *variables.remarks)))
 
 
-def forecast(home: str, *, saves: bool, is_python: bool) -> str:
-    """The same before a sleep."""
-    if saves:
+def forecast(home: str, *, saves_variables: bool, saves_files: bool, why_not: str = "") -> str:
+    """The same before a sleep or a shutdown. `why_not` is the reason for saving no variables."""
+    if saves_variables and saves_files:
+        return "Its variables and files will be saved. Any background job or widget will end."
+    if saves_variables:
         return f"Its variables will be saved. Background jobs and files outside volumes will be gone.{_kept(home)}"
-    return f"{_ALL} will be gone.{_kept(home)}{'' if is_python else f' {ONLY_PYTHON}'}"
+    if saves_files:
+        return sentences(f"Its files will be saved. {_ALL_BUT_FILES} will be gone.", why_not)
+    return sentences(f"{_ALL} will be gone.{_kept(home)}", why_not)
+
+
+def has_files(variables: Variables) -> bool:
+    """Whether nothing says that the files are lost. What another gateway's rescue holds is known only at the wake."""
+    return variables.files is not None or not (variables.is_counted or variables.failure)
 
 
 def summary(variables: Variables) -> str:
-    verb = "Restored" if variables.is_restored else "Saved"
-    return f"{verb} {amount(variables)}.{not_kept(variables)}" if variables.is_counted else "Its variables were saved."
+    """What was saved or restored, and what was left out."""
+    if not variables.is_counted:
+        return f"Its {'files' if variables.only_files else 'variables'} were saved."
+    parts = [] if variables.only_files else [amount(variables)]
+    if variables.files and variables.files.count:
+        parts.append(files_amount(variables.files))
+    return sentences(f"{_verb(variables)} {' and '.join(parts)}." if parts else "", not_kept(variables))
 
 
 def amount(variables: Variables) -> str:
     return f"{variables.count:,} variable{'' if variables.count == 1 else 's'} ({size_label(variables.size)})"
 
 
-def not_kept(variables: Variables, label: str = "Not kept") -> str:
-    more = f", and {variables.unnamed:,} more" if variables.unnamed else ""
-    named = ", ".join(f"{name} ({why})" for name, why in variables.left_out)
-    return f" {label}: {named}{more}." if named else ""
+def files_amount(files: Files) -> str:
+    packages = ", with installed packages" if files.has_packages else ""
+    return f"{files.count:,} file{'' if files.count == 1 else 's'} ({size_label(files.size)}{packages})"
+
+
+def not_kept(variables: Variables, label: str = "Not kept", *, in_full: bool = False) -> str:
+    return _listed(label, [f"{name} ({why})" for name, why in variables.left_out], variables.unnamed, in_full)
+
+
+def ended(what: Sequence[str], label: str = "Ended with the old pod", *, in_full: bool = False) -> str:
+    return _listed(label, what, 0, in_full)
+
+
+def sentences(*each: str) -> str:
+    """Join those that are not empty."""
+    return " ".join(filter(None, map(str.strip, each)))
 
 
 def cause_of_shortfall(variables: Variables) -> str:
     if variables.shortfall is Shortfall.STORE and not variables.failure:
         return "The store for saved variables does not answer."
-    return variables.failure or not_kept(variables, "These cannot be saved").strip()
+    return variables.failure or not_kept(variables, "These cannot be saved")
 
 
 def why_not_saved(variables: Variables) -> str:
     """Why a save is not whole, and what its user can do."""
-    return f"{cause_of_shortfall(variables)} {_REMEDIES[variables.shortfall] if variables.shortfall else ''}".strip()
+    return sentences(cause_of_shortfall(variables), remedy(variables))
+
+
+def remedy(variables: Variables) -> str:
+    """What its user can do about a save that fell short. Variables and files share its room and its time."""
+    if not variables.shortfall:
+        return ""
+    return _REMEDIES[variables.shortfall].format(what="files" if variables.only_files else "variables or files")
 
 
 def needs_operator(variables: Variables | None) -> bool:
     return variables is not None and variables.shortfall in (Shortfall.STORE, Shortfall.SESSION, Shortfall.ROOM)
 
 
-def progress(verb: str, done: int, total: int) -> str:
-    return f"{verb} variables: {size_label(done)} of {size_label(max(done, total))}" if total else f"{verb} variables"
+def progress(verb: str, done: int, total: int, only_files: bool = False) -> str:
+    what = f"{verb} {'files' if only_files else 'variables'}"
+    return f"{what}: {size_label(done)} of {size_label(max(done, total))}" if total else what
 
 
 def size_label(size: int) -> str:
@@ -81,8 +127,19 @@ def size_label(size: int) -> str:
     return f"{max(1, round(size / 1000))} kB"
 
 
+def _listed(label: str, items: Sequence[str], unnamed: int, in_full: bool) -> str:
+    shown = items if in_full else items[:MAX_SHOWN]
+    more = f", and {count:,} more" if (count := len(items) - len(shown) + unnamed) else ""
+    where = ", which `%kernel` lists" if len(shown) < len(items) else ""
+    return f"{label}: {', '.join(shown)}{more}{where}." if shown else ""
+
+
+def _verb(variables: Variables) -> str:
+    return "Restored" if variables.is_restored else "Saved"
+
+
 def _how_to_restore(variables: Variables) -> str:
-    return f" {HOW_TO_RESTORE}" if variables.has_leftover else ""
+    return HOW_TO_RESTORE if variables.has_leftover else ""
 
 
 def _kept(home: str, cause: Cause | None = None) -> str:

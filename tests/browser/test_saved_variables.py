@@ -16,7 +16,7 @@ def test_work_survives_a_sleep_and_a_drain_and_the_restart_button_empties_it(gat
     tab = jupyterlab.open(gateway.spec("science", image_name=SCIENCE_IMAGE))
     tab.run(WORK)
     tab.run(SLOW)
-    assert "would survive a sleep. Not kept: conn (a socket)." in tab.run("%kernel")
+    assert "These cannot be saved: conn (a socket)." in tab.run("%kernel")
     refused = tab.execute("%kernel memory 64Gi")
     tab.wait_for_output(refused, "above max_memory_limit, 8Gi")
     assert tab.red_output(refused)

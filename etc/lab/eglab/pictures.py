@@ -44,7 +44,7 @@ def memory(gateway: Gateway, tab: Tab) -> None:
 def status(gateway: Gateway, tab: Tab) -> None:
     """`%kernel` names a variable that would not survive a sleep."""
     tab.run(f"{LOAD}\nlog = open('/tmp/run.log', 'w')")
-    assert "Not kept: log" in tab.run("%kernel")
+    assert "These cannot be saved: log" in tab.run("%kernel")
 
 
 def operator(gateway: Gateway, tab: Tab) -> None:

@@ -5,12 +5,13 @@ import pytest
 
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.notice import Code
-from eg_proxies.model.variables import Leftover, Variables
+from eg_proxies.model.variables import Files, Leftover, Variables
+from eg_proxies.saves.store import SaveLost
 from eg_proxies.sessions.record import State
 
 from ..builders import GIB, MIB
 from ..messaging.ends import Page
-from .parts import NO_ROOM, SAVE, WHOLE, asleep, running
+from .parts import NO_ROOM, SAVE, SOCKET, WHOLE, asleep, running
 
 pytestmark = pytest.mark.looptime
 
@@ -112,3 +113,31 @@ async def test_restore_is_an_error_for_as_long_as_something_is_missing():
     )
     parts.saves.missing = ()
     assert (await run(parts, "restore"), parts.record.leftovers) == (("ok", [Code.RESTORED]), ())
+
+
+async def answer(parts, words=""):
+    page = Page(parts.router)
+    page.send(code=f"%kernel {words}")
+    await parts.commands.run_next()
+    return (await page.received("stream"))[-1].field("text")
+
+
+async def test_the_status_gives_the_files_and_what_a_sleep_would_end_and_later_what_it_has_ended():
+    parts = await running()
+    parts.saves.results = [replace(SOCKET, files=Files(2, 5 * 10**6), ended=("thread poll",))]
+    awake = await answer(parts)
+    assert "Files:     2 files (5 MB) outside volumes can be saved.\n" in awake
+    assert "Losses:    These cannot be saved: s (a socket). A sleep would end: thread poll.\n" in awake
+    await answer(parts, "sleep")
+    lost = "Not kept: s (a socket). Ended with the old pod: thread poll.\n"
+    assert f"Files:     Saved 2 files (5 MB).\nLosses:    {lost}" in await answer(parts)
+    await parts.steps.wake_pod()
+    assert f"Last wake: {lost}" in await answer(parts)
+
+
+async def test_after_a_damaged_save_restore_says_that_it_is_lost():
+    parts = await asleep()
+    parts.saves.results = [SaveLost("the save is damaged")]
+    await parts.steps.wake_pod()
+    text = await answer(parts, "restore")
+    assert "the save is damaged" in text and "cannot be restored" in text

@@ -89,3 +89,21 @@ async def test_a_death_during_an_outage_is_named_though_nothing_can_be_done_yet(
     parts.die()
     assert await shown(parts, page) is Code.WAITING
     assert parts.current.termination().message in parts.lines.trouble.text
+
+
+@pytest.mark.parametrize(
+    ("language", "settings", "forecast"),
+    [
+        ("python", {}, "Its variables and files will be saved."),
+        ("python", {"save_files": False}, "Its variables will be saved. Background jobs and files outside volumes"),
+        ("python", {"save_variables": False, "save_files": False}, "will be gone. This kernel does not save"),
+        ("python", {"idle_action": "shutdown"}, "files outside volumes will be gone. Run any cell"),
+        ("scala", {}, "files outside volumes will be gone. Only Python and R kernels"),
+    ],
+)
+async def test_the_warning_forecasts_what_the_settings_will_keep(language, settings, forecast):
+    parts = await running({"language": language}, **IDLE, **settings)
+    page = await parts.use()
+    assert await shown(parts, page, 300) is Code.IDLE_WARNING
+    [line] = await page.received("display_data")
+    assert forecast in line.field("data")["text/plain"]

@@ -5,15 +5,15 @@ import pytest
 from eg_proxies.config.policy import ResourceLimits
 from eg_proxies.config.settings import MessageLimits
 from eg_proxies.kube.diagnosis import diagnose
-from eg_proxies.messaging import notices
+from eg_proxies.messaging import command_notices, notices
 from eg_proxies.messaging.notices import Outlook
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
-from eg_proxies.messaging.variable_notices import forecast, size_label
+from eg_proxies.messaging.variable_notices import MAX_SHOWN, fate, forecast, size_label, why_not_saved
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.news import News
 from eg_proxies.model.notice import Code
-from eg_proxies.model.variables import Shortfall, Variables
+from eg_proxies.model.variables import Files, Shortfall, Variables
 
 from ..builders import GIB, MIB, disruption, pod, terminated
 
@@ -27,7 +27,7 @@ def told(termination, outlook, memory, home, variables=None):
 
 
 def warning(at, home="", *, max_age=0, suspend=True, awaits_input=False):
-    outlook = forecast(home, saves=False, is_python=True)
+    outlook = forecast(home, saves_variables=False, saves_files=False)
     return notices.cull_warning(at, 300, outlook, max_age=max_age, suspend=suspend, awaits_input=awaits_input)
 
 
@@ -192,3 +192,57 @@ def test_a_limit_that_was_raised_since_the_death_needs_no_further_remedy(limit_n
 def test_a_later_sleep_that_kept_everything_hides_nothing_that_came_before(earlier, code):
     news = [earlier, News(CULLED, Variables(3, is_restored=True))]
     assert notices.of_news(news, Outlook.RESTARTED, ResourceLimits(), "").code is code
+
+
+WHOLE = Variables(3, 2000, is_restored=True, files=Files())
+PACKAGES = Files(12, 3 * 10**6, has_packages=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        ({}, "Restored 3 variables (2 kB)."),
+        ({"files": PACKAGES}, "Restored 3 variables (2 kB) and 12 files (3 MB, with installed packages)."),
+        (
+            {"files": None},
+            "Restored 3 variables (2 kB).\n"
+            "Files outside volumes are lost. Files in your home folder, /home/jo, are kept.",
+        ),
+        (
+            {"ended": ("thread poll", "process sleep 9"), "remarks": ("on_wake() raised KeyError.",)},
+            "Restored 3 variables (2 kB).\nEnded with the old pod: thread poll, process sleep 9.\n"
+            "on_wake() raised KeyError.",
+        ),
+        ({"only_files": True}, "Variables and background jobs are lost."),
+        (
+            {"only_files": True, "files": Files(1, 5000), "left_out": (("/tmp/pipe", "a pipe"),)},
+            "Variables and background jobs are lost. Restored 1 file (5 kB). Not kept: /tmp/pipe (a pipe).",
+        ),
+        (
+            {"failure": "It is off.", "files": Files(1, 5000)},
+            "Variables and background jobs are lost. Restored 1 file (5 kB). It is off.",
+        ),
+        ({"is_counted": False, "files": None}, "Its variables were saved."),
+    ],
+)
+def test_a_notice_says_what_was_kept_and_speaks_only_of_real_losses(changes, text):
+    assert fate(replace(WHOLE, **changes), "/home/jo") == text
+
+
+def test_a_second_sleep_does_not_hide_what_the_first_has_ended():
+    news = [News(CULLED, replace(WHOLE, ended=("thread poll",), remarks=("A remark.",))), News(CULLED, WHOLE)]
+    text = notices.of_news(news, Outlook.RESTARTED, ResourceLimits(), "").text
+    assert (text.count("thread poll"), text.count("A remark.")) == (1, 1)
+
+
+def test_a_notice_shortens_a_long_list_and_the_command_that_it_names_does_not():
+    many = replace(WHOLE, left_out=tuple((f"s{number}", "a socket") for number in range(MAX_SHOWN + 25)))
+    assert fate(many, "").endswith("(a socket), and 25 more, which `%kernel` lists.")
+    for line in (command_notices.losses(many), command_notices.would_keep(many, "", "")["Losses"]):
+        assert (line.count("a socket"), "more" in line) == (MAX_SHOWN + 25, False)
+
+
+@pytest.mark.parametrize("shortfall", [Shortfall.ROOM, Shortfall.TIME])
+def test_the_remedy_names_files_where_they_may_be_the_cause(shortfall):
+    assert "Delete large variables or files" in why_not_saved(Variables(shortfall=shortfall))
+    assert "Delete large files" in why_not_saved(Variables(shortfall=shortfall, only_files=True))
