@@ -15,7 +15,7 @@ def main(variables: dict[str, str]) -> None:
     waited_as, kernel_id = os.environ["KERNEL_ID"], variables["KERNEL_ID"]
     os.environb.update({name.encode(): value.encode() for name, value in variables.items()})
     # For environment.py, which must not save these as changes that the notebook has made.
-    get_ipython().meta["eg_proxies_environ"] = {name: os.environ[name] for name in variables}
+    get_ipython().meta.setdefault("eg_proxies_environ", {}).update({name: os.environ[name] for name in variables})
     sys.argv[:] = [word.replace(waited_as, kernel_id) for word in sys.argv]
 
     # Libraries read a kernel's id from this file's name. The first name stays, for the pod's preStop hook.

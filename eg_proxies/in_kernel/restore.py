@@ -1,4 +1,4 @@
-"""Loads a save that the gateway streams, one part after another.
+"""Loads a save that the gateway streams, one part after another. The files come first.
 
 A first restore fills a kernel that has run no cell. A late one brings the parts that an earlier one could not load into
 a kernel that is in use. It changes no name that is bound, and nothing of the notebook's setup.
@@ -30,6 +30,7 @@ from eg_proxies.in_kernel.watchdog import Watchdog
 
 if TYPE_CHECKING:  # Saved bytes import these. Naming them here has the gateway send them.
     from eg_proxies.in_kernel import cloudpickle, libraries, rebuild  # noqa: F401
+    from eg_proxies.in_kernel.files.unpacking import Unpacker
 
 PATIENCE = 30.0  # a node that has just pulled the image may take long over one large library
 
@@ -39,8 +40,19 @@ _IMPORTABLE = (ModuleType, type, FunctionType, BuiltinFunctionType)
 class Restoration:
     """`only` is None for a first restore. For a late one it has the numbers of the parts to load, or none for all."""
 
-    def __init__(self, shell: Any, channel: Channel, watchdog: Watchdog, save: str, only: list[int] | None) -> None:
+    def __init__(
+        self,
+        shell: Any,
+        channel: Channel,
+        watchdog: Watchdog,
+        save: str,
+        only: list[int] | None,
+        image: str,
+        only_files: bool,
+    ) -> None:
         self._shell = shell
+        self._image, self._only_files = image, only_files
+        self._files: Unpacker | None = None
         self._channel = channel
         self._watchdog = watchdog
         self._save = save
@@ -66,17 +78,24 @@ class Restoration:
             raise
         self._hold_shared()
         shared_size = sum(size for header, size in self._shared_parts if _serves(header, set(self._sizes)))
+        at_save, files = frame[1] or {}, self._files
+        no_files = {"count": 0, "size": 0, "has_packages": False} if at_save.get("files") else None
+        remarks = [] if self._only_files else after_wake(self._shell, self._watchdog, is_late=self._is_late)
         return {
             "count": sum(type(value) is not ModuleType for value in self._bound.values()),
             "size": sum(self._sizes.values()) + shared_size,
             "missing": sorted(self._missing),
-            "remarks": after_wake(self._shell, self._watchdog, is_late=self._is_late),
-            **self._with_earlier_losses(frame[1]),
+            "files": files.report() if files else no_files,
+            "remarks": (files.remarks() if files else []) + remarks,
+            **self._with_earlier_losses(at_save.get("files") if self._only_files else at_save),
         }
 
     def _read_part(self, header: dict[str, Any]) -> None:
         reader = FrameReader(self._channel, self._watchdog)
         is_wanted = self._wants(header)
+        if is_wanted and "files" in header:
+            self._restore_files(header, reader)
+            return
         error = self._watchdog.attempt(partial(self._load, header, reader)) if is_wanted else None
         if not reader.skip_rest():
             return
@@ -91,7 +110,22 @@ class Restoration:
         elif is_wanted and "names" in header:
             self._sizes[header["part"]] = reader.size
 
+    def _restore_files(self, header: dict[str, Any], reader: FrameReader) -> None:
+        """No code of the user's can hang in this, so it takes as long as the disk needs."""
+        from eg_proxies.in_kernel.files.restoring import restore_files
+
+        began = time.monotonic() - self._channel.waited
+        self._files = restore_files(header, reader, self._image, self._losses, self._is_late)
+        reader.skip_rest()
+        self._watchdog.extend(time.monotonic() - self._channel.waited - began)
+        if self._files.is_missing:
+            self._missing.add(header["part"])
+
     def _wants(self, header: dict[str, Any]) -> bool:
+        if "files" in header:
+            return not self._only or header["part"] in self._only
+        if self._only_files:
+            return False
         if not self._is_late or "item" in header:
             return not self._is_late
         if "names" in header:
@@ -168,5 +202,5 @@ def main(
             seconds, patience, memory_limit, channel.is_closed, lambda: time.monotonic() - channel.waited
         )
         with watchdog.running():
-            report = Restoration(get_ipython(), channel, watchdog, save, only).run()
+            report = Restoration(get_ipython(), channel, watchdog, save, only, image, only_files).run()
         channel.send(encode(frames.REPORT, report))

@@ -1,14 +1,19 @@
-"""Streams a notebook's variables to the gateway, or only reports what would be saved."""
+"""Streams a notebook's files and variables to the gateway, or only reports what would be saved."""
 
 from __future__ import annotations
 
+import os
 import time
+from itertools import accumulate
 from typing import Any
 
 from IPython import get_ipython
 
 from eg_proxies.in_kernel import frames
 from eg_proxies.in_kernel.environment import read_settings
+from eg_proxies.in_kernel.files.disk import disk_of
+from eg_proxies.in_kernel.files.open_files import flush_open_files
+from eg_proxies.in_kernel.files.saving import SavedFiles
 from eg_proxies.in_kernel.frames import Channel, encode
 from eg_proxies.in_kernel.parts import FrameWriter
 from eg_proxies.in_kernel.reasons import Losses, NoRoom, NotWhole
@@ -29,27 +34,41 @@ def main(token: str, seconds: float, memory_limit: int, is_trial: bool, must_be_
         with watchdog.running():
             try:
                 with watchdog.refusing_large_allocations():
-                    count, size = _save(get_ipython(), channel, watchdog, losses, is_trial)
+                    kept = _save(get_ipython(), channel, watchdog, losses, is_trial, image)
             except NotWhole:
                 channel.send(encode(frames.REPORT, {"count": 0, "size": 0, **losses.summary()}))
                 return
-            channel.send(encode(frames.REPORT, {"count": count, "size": size, **losses.summary()}))
+            channel.send(encode(frames.REPORT, {**kept, **losses.summary()}))
             # A cell that ran between the save and the end of the pod would be lost without a word.
             if not is_trial and channel.read_json()[0] == frames.KEEP_WAITING:
                 time.sleep(KILL_WAIT)
 
 
-def _save(shell: Any, channel: Channel, watchdog: Watchdog, losses: Losses, is_trial: bool) -> tuple[int, int]:
-    """Return how many variables were kept, and their size."""
+def _save(
+    shell: Any, channel: Channel, watchdog: Watchdog, losses: Losses, is_trial: bool, image: str | None
+) -> dict[str, Any]:
+    """Return what was kept, for the report."""
+    if not is_trial:
+        watchdog.attempt(flush_open_files)  # for those on volumes too
+    files = SavedFiles(None if image is None else disk_of(os.getpid()), image or "", watchdog, losses)
     survey = Survey(shell, read_settings(shell, watchdog, losses), watchdog, losses)
     overhead = PART_OVERHEAD * len(survey.parts)
-    writer = FrameWriter(channel, watchdog, survey.size + overhead, earns_time=losses.must_be_whole)
-    survey.fit(writer.room - overhead, writer.why_full)
+    writer = FrameWriter(channel, watchdog, files.stored_size + survey.size + overhead, earns_time=losses.must_be_whole)
+    files.fit(writer.room - overhead - _kept_for_variables(survey, writer.room), writer.why_full)
+    survey.fit(writer.room - overhead - files.stored_size, writer.why_full)
     if not is_trial:
+        files.write(writer, rest=survey.size)
         for part in survey.parts:
             _write_part(writer, survey, part)
-        writer.mark(frames.END, losses.summary())
-    return sum(len(each.names) for each in survey.kept if not (each.is_import or each.setting)), survey.size
+        writer.mark(frames.END, {**losses.summary(), "files": files.closing()})
+    count = sum(len(each.names) for each in survey.kept if not (each.is_import or each.setting))
+    return {"count": count, "size": survey.size, "files": files.report()}
+
+
+def _kept_for_variables(survey: Survey, room: int) -> int:
+    """If not everything fits, the smallest variables get up to half of the room before the files get any."""
+    totals = accumulate(sorted(each.size for each in survey.kept))
+    return min(survey.size, max((total for total in totals if total <= room // 2), default=0))
 
 
 def _write_part(writer: FrameWriter, survey: Survey, part: Part) -> None:

@@ -1,0 +1,106 @@
+"""The container's own file system: when the kernel began to use it, and which paths are not the kernel's to save."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+SECOND = 10**9
+HEAD_START = 5 * SECOND  # a runtime may write to a container's root shortly before it starts the first process
+BYTECODE = b"__pycache__"
+
+_UUID = rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# Each is the end of a folder's path, and a name in it.
+_NEVER_SAVED = (
+    (rb"", rb"kernel-" + _UUID + rb"\w*\.json|(spark|blockmgr|artifacts)-" + _UUID),
+    (rb"/tmp", rb"kernel-.+_\w{8,}\.json|hsperfdata_.+|lib(lz4|zstd)-j.+\.so.*|snappy-.+libsnappyjava\.so"),
+    (rb"/tmp", rb"ipykernel_\d+|pymp-\w{8}|joblib_memmapping_folder_.+|torchinductor_.+"),
+    (rb"/\.cache", rb"pip|uv|conda|matplotlib|fontconfig|jedi|parso"),
+    (rb"/\.nv", rb"ComputeCache"),
+    (rb"/jupyter", rb"runtime"),
+    (rb"/profile_[^/]+", rb"history\.sqlite(-\w+)?"),
+)
+_MAY_BE_IGNORED = re.compile(b"|".join([b"pkgs", *(name for _, name in _NEVER_SAVED)])).fullmatch
+_IS_SCAFFOLDING = re.compile(rb"/(\.ipython(/profile_[^/]+(/\w+)?)?|__pycache__)\Z").search
+
+
+class Disk(NamedTuple):
+    """Times are those of files, in nanoseconds."""
+
+    root: bytes  # empty in a pod
+    mounts: frozenset[bytes]
+    container_began: int  # what is older belongs to the image
+    kernel_began: int  # what lies between is the work of an entrypoint, which the next pod does again
+    is_overlay: bool
+
+    @property
+    def untouched_before(self) -> int:
+        """A folder that is older has no change anywhere below it, since overlayfs copies each ancestor of one."""
+        return self.container_began - HEAD_START if self.is_overlay else 0
+
+    def is_ignored(self, folder: bytes, name: bytes) -> bool:
+        """Whether it belongs to one process, or is a cache that rebuilds itself."""
+        if not _MAY_BE_IGNORED(name):
+            return False
+        if name == b"pkgs":  # conda's downloads
+            return os.path.exists(self.root + folder + b"/pkgs/urls.txt")
+        return any(re.search(end + rb"\Z", folder) and re.fullmatch(names, name) for end, names in _NEVER_SAVED)
+
+
+def is_scaffolding(folder: bytes) -> bool:
+    """Whether Python or IPython makes that folder unasked, so that it matters only for the files in it."""
+    return bool(_IS_SCAFFOLDING(folder))
+
+
+def shown(path: bytes, longest: int = 60) -> str:
+    """Word a path for a notice. Its end says most."""
+    text = path.decode(errors="replace")
+    return text if len(text) <= longest else "..." + text[3 - longest :]
+
+
+def disk_of(kernel: int) -> Disk:
+    """Describe the disk of the kernel with that process id, which is in the caller's container."""
+    table = [line.split(b" ") for line in _read("/proc/self/mountinfo").split(b"\n") if line]
+    kinds = {_unescaped(row[4]): row[row.index(b"-") + 1] for row in table}
+    is_overlay = kinds.pop(b"/", b"") == b"overlay"
+    first = min(_processes_with(b" ".join(table[0])), key=_start_of, default=f"/proc/{kernel}")
+    boot = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+    with suppress(OSError):  # If the clock has been put forward since, the process's folder still has the old time.
+        boot = min(boot, os.stat(first).st_ctime_ns - _start_of(first))
+    grain = 1 if os.stat("/").st_ctime_ns % SECOND else SECOND
+    container_began, kernel_began = ((boot + each) // grain * grain for each in (_start_of(first), _ready(kernel)))
+    return Disk(b"", frozenset(kinds), container_began, kernel_began, is_overlay)
+
+
+def _ready(kernel: int) -> int:
+    """When the kernel opened its sockets. Its process may be older: an entrypoint that ends in `exec` hands it on."""
+    threads = [f"/proc/{kernel}/task/{each}" for each in os.listdir(f"/proc/{kernel}/task")]
+    starts = [_start_of(each) for each in threads if _read(f"{each}/comm").startswith(b"ZMQbg")]
+    return min(starts, default=_start_of(f"/proc/{kernel}"))
+
+
+def _processes_with(first_mount: bytes) -> list[str]:
+    """Those of this container. A pod's containers may see each other's."""
+    folders = [f"/proc/{each}" for each in os.listdir("/proc") if each.isdigit()]
+    return [each for each in folders if _read(f"{each}/mountinfo", len(first_mount)) == first_mount]
+
+
+def _start_of(process: str) -> int:
+    """Nanoseconds since the boot. One that has just ended counts as starting now."""
+    fields = _read(f"{process}/stat").rpartition(b")")[2].split()
+    if not fields:
+        return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+    return int(fields[19]) * SECOND // os.sysconf("SC_CLK_TCK")
+
+
+def _read(path: str, size: int = -1) -> bytes:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(size)
+    return b""
+
+
+def _unescaped(path: bytes) -> bytes:
+    return re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), path)
