@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 PAYLOAD = "eg-proxies"
+OUTCOME = b"J"  # the kind of the frame that ends a job
 
 
 class Sources:
@@ -50,3 +51,13 @@ def run(packed: bytes, entry: str, arguments: dict[str, Any]) -> None:
     """The same in a kernel, where the result is a payload of the `execute_reply`."""
     payloads = sys.modules["IPython"].get_ipython().payload_manager
     payloads.write_payload({"source": PAYLOAD, "result": call(packed, entry, arguments)})
+
+
+def run_job(packed: bytes, entry: str, arguments: dict[str, Any], connection: int) -> None:
+    """The same in a child of the keeper, where the result or the error is the last frame on that connection."""
+    try:
+        outcome = json.dumps({"result": call(packed, entry, arguments)})
+    except Exception as error:
+        outcome = json.dumps({"error": f"{type(error).__name__}: {error}"})
+    with open(connection, "wb") as stream:
+        stream.write(OUTCOME + len(outcome).to_bytes(4, "big") + outcome.encode())

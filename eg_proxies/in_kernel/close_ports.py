@@ -23,7 +23,7 @@ from typing import Any, Callable, Iterator
 
 from eg_proxies.in_kernel import keeper, lobby
 
-NAME = "eg-proxies-keeper"  # of its process, of the thread that looks after it, and of the mark in the shell's `meta`
+NAME = keeper.NAME  # of its process, of the thread that looks after it, and of the mark in the shell's `meta`
 NOT_IPYKERNEL, FOREIGN_LISTENER = "not ipykernel", "foreign listener"
 THREAD_WAIT = 10.0
 LAST_OUTPUT_WAIT = 5.0
@@ -124,6 +124,7 @@ def _close(app: Any, end_listener: Callable[[], None]) -> Minder:
         arguments = {
             "servers": [each.fileno() for each in servers.values()],
             "password": keeper.password_for(app.session.key),
+            "job_secret": keeper.job_secret_for(app.session.key),
             "inner": inner,
             "iopub_port": app.iopub_port,
             "cancels_jobs": getattr(signal.getsignal(signal.SIGUSR2), "__name__", "") == "cancel_spark_jobs",

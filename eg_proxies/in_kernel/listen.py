@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import socket
-from contextlib import suppress
 from threading import Thread
 
 from IPython import get_ipython
 
-from eg_proxies.in_kernel.lobby import Lobby
+from eg_proxies.in_kernel.lobby import Lobby, open_port
 
 SERVERS = "eg_proxies_servers"  # in the shell's `meta`, by token, until the gateway's next request takes one
 
@@ -17,8 +15,8 @@ SERVERS = "eg_proxies_servers"  # in the shell's `meta`, by token, until the gat
 class Server:
     """Takes callers from the start, on a thread, so that strangers can neither fill the queue nor stall the gateway."""
 
-    def __init__(self, port: int, token: str) -> None:
-        self._server = socket.create_server(("", port))
+    def __init__(self, token: str) -> None:
+        self._server = open_port()
         self._connection: socket.socket | None = None
         self._ending, self._end = socket.socketpair()
         self._lobby = Lobby([self._server], token.encode(), len(token), self._admit)
@@ -40,15 +38,11 @@ class Server:
 
 
 def main(token: str, is_wanted: bool) -> int:
-    """Return the port. Like the kernel's own, it is within the gateway's `port_range`."""
+    """Return the port."""
     servers = get_ipython().meta.setdefault(SERVERS, {})
     if not is_wanted:
         if token in servers and (unused := servers.pop(token).close(after=0)):
             unused.close()
         return 0
-    first, _, last = os.environ.get("PORT_RANGE", "0..0").partition("..")
-    for port in range(int(first), int(last) + 1):
-        with suppress(OSError):
-            servers[token] = server = Server(port, token)
-            return server.port
-    raise OSError(f"no port from {first} to {last} is free")
+    servers[token] = server = Server(token)
+    return server.port

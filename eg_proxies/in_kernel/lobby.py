@@ -6,12 +6,22 @@ It needs nothing but the standard library, since the keeper uses it too.
 from __future__ import annotations
 
 import hmac
+import os
 import selectors
 import socket
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 MOST_WAITING = 256  # the gateway needs one round trip, so it is the oldest caller that makes room
+
+
+def open_port() -> socket.socket:
+    """Listen on a free port. Like the kernel's own, it is within the gateway's `port_range`."""
+    first, _, last = os.environ.get("PORT_RANGE", "0..0").partition("..")
+    for port in range(int(first), int(last) + 1):
+        with suppress(OSError):
+            return socket.create_server(("", port))
+    raise OSError(f"no port from {first} to {last} is free")
 
 
 class Lobby:

@@ -11,8 +11,13 @@ from eg_proxies.messaging.message import PROBE_PREFIX, Message
 from eg_proxies.model.types import Json
 
 KERNEL_PORTS = ("shell_port", "iopub_port", "stdin_port", "hb_port", "control_port")
+KEEPER_PORT = "keeper_port"  # in the address of a pod whose keeper has a port of its own
 PROBE_EVERY = 0.02
 SAVING_PREFIX = f"{PROBE_PREFIX}saving-"  # by which other replicas know to hold their cells
+
+
+class PodUnreachable(OSError):
+    """No connection could be made, so the pod has ended or its node is cut off."""
 
 
 class Stream(Protocol):
@@ -44,6 +49,12 @@ class Transport(Protocol):
 
     async def open_stream(self, port: int) -> Stream:
         """Raises OSError."""
+
+    async def open_job(self, program: bytes) -> Stream | None:
+        """Have the keeper run that program, and return its connection, or None if the pod has no keeper.
+
+        Raises PodUnreachable, or else OSError or asyncio.TimeoutError if the pod is there and does not take the job.
+        """
 
     def drain(self) -> None:
         """Pass on at once what has arrived, such as a kernel's last output."""

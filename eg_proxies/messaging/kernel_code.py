@@ -10,7 +10,7 @@ import re
 import zlib
 from base64 import b64encode
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from importlib.abc import Traversable
 from importlib.resources import files
 from typing import Any
@@ -46,6 +46,7 @@ _SOURCES = dict(_sources(files(PACKAGE), PACKAGE)) | {
 }
 
 
+@cache
 def _packed(entry: str) -> bytes:
     """The source of that module, and of all that it may import. A subpackage is sent whole."""
     needed, pending = {"eg_proxies": "", PACKAGE: ""}, [entry]
@@ -72,6 +73,12 @@ _EXPRESSIONS = {
 def _request(entry: str, arguments: Json) -> Json:
     content = {"code": "", "silent": True, "store_history": False, "allow_stdin": False, "stop_on_error": False}
     return content | {"user_expressions": {entry: f"{_EXPRESSIONS[entry]}{arguments!r})"}}
+
+
+def program_for(runner: str, entry: str, *arguments: object) -> str:
+    """The source of a whole program, which hands that module to that function of `bootstrap.py`."""
+    name = f"{PACKAGE}.{entry}"
+    return f"{_SOURCES[f'{PACKAGE}.bootstrap']}\n{runner}(*{(_packed(name), name, *arguments)!r})"
 
 
 def start_in_kernel(connection: KernelConnection, entry: str, arguments: Json) -> None:

@@ -16,7 +16,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import cache
 from logging import Logger
 
@@ -26,6 +26,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, w
 
 from eg_proxies.in_kernel import keeper
 from eg_proxies.messaging import output_notices
+from eg_proxies.messaging.connection import KEEPER_PORT, PodUnreachable
 from eg_proxies.messaging.losses import LossWatch
 from eg_proxies.messaging.message import Frame, Message
 from eg_proxies.messaging.shell_nudge import ShellNudge
@@ -36,6 +37,8 @@ from eg_proxies.model.types import Json
 MAX_SOCKETS = 60_000
 SIGNAL_TIMEOUT = 3.0
 PROBE_TIMEOUT = 5.0
+CONNECT_TIMEOUT = 3.5  # which allows for two lost packets
+JOB_TIMEOUT = 10.0  # for a keeper whose pod is short of CPU
 KEEPER_PAUSE = 0.1
 STDIN_WAIT = 3.0
 TURN = 0.002  # seconds that one socket may keep the event loop
@@ -194,6 +197,32 @@ class ZmqTransport:
 
     async def open_stream(self, port: int) -> TcpStream:
         return await TcpStream.open(self._address["ip"], port)
+
+    async def open_job(self, program: bytes) -> TcpStream | None:
+        async def receive(size: int) -> bytes:
+            await stream.fill(memoryview(data := bytearray(size)))
+            return bytes(data)
+
+        async def hand_over() -> bool:
+            if await receive(len(keeper.SIGNATURE)) != keeper.SIGNATURE:
+                return False
+            await stream.send(b"job " + self._password)
+            said = await receive(keeper.IOPUB_GREETING_SIZE - len(keeper.SIGNATURE) + keeper.NONCE_SIZE)
+            secret = keeper.job_secret_for(self._address["key"])
+            await stream.send(keeper.signed_job(program, said[-keeper.NONCE_SIZE :], secret))
+            return True
+
+        try:
+            port = self._address.get(KEEPER_PORT) or self._address["iopub_port"]
+            stream = await within(CONNECT_TIMEOUT, self.open_stream(port))
+        except (OSError, asyncio.TimeoutError) as error:
+            raise PodUnreachable(repr(error)) from None
+        with ExitStack() as undo:
+            undo.callback(stream.close)
+            if not await within(JOB_TIMEOUT, hand_over()):
+                return None
+            undo.pop_all()
+        return stream
 
     def drain(self) -> None:
         for channel in list(self._channels.values()):

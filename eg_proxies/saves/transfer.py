@@ -31,7 +31,7 @@ STEPS, MIN_STEP, MAX_STEP = 16, 2 * frames.MAX_PAYLOAD, 64 * 2**20
 MAX_BUFFERED = 24 * 2**20  # what a store may have taken before it has written any of it
 GROWTH = 2  # how many times its kernel's memory a save may well take
 MAX_SMALL_FRAMES, SMALL_FRAME = 500_000, 2**14  # a variable takes three frames
-MAX_NAMED = 40  # of those left out at a save and at its restore together
+MAX_NAMED = 400  # of those left out at a save and at its restore together
 MAX_WORDS = 200
 
 NO_ANSWER = "the kernel stopped answering"

@@ -15,6 +15,7 @@ import msgspec
 
 from eg_proxies.config.policy import Adjustments, Policy
 from eg_proxies.kube.lock import Holder
+from eg_proxies.messaging.connection import KEEPER_PORT
 from eg_proxies.messaging.inherited import UnansweredCell
 from eg_proxies.model.causes import Termination
 from eg_proxies.model.errors import ExpectedError
@@ -140,7 +141,7 @@ def our_part(stored: StoredSession) -> Json:
     fields: Json = msgspec.to_builtins(replace(stored, record=replace(stored.record, address={})))
     fields |= fields.pop("record")
     del fields["address"], fields["kernelspec"]  # EG's own part holds these
-    return {"version": VERSION, **fields}
+    return {"version": VERSION, **fields, **_keeper_port(stored.record.address)}
 
 
 def write_session(session: Json, stored: StoredSession) -> Json:
@@ -152,6 +153,7 @@ def write_session(session: Json, stored: StoredSession) -> Json:
         "kernel_ns": record.namespace,
         "delete_ns": record.owns_namespace,
     }
+    connection_info.pop(KEEPER_PORT, None)
     process_info = session["process_info"] | stock | {KEY: our_part(stored)}
     return session | {"connection_info": connection_info, "process_info": process_info}
 
@@ -168,11 +170,17 @@ def read_session(session: Json) -> StoredSession:
         if (version := int(info[KEY]["version"])) > VERSION:
             raise UnreadableSessionError(f"a newer eg-proxies stored it, in format version {version}")
         ours = _from_format_1(info[KEY]) if version == 1 else info[KEY]
+        address |= _keeper_port(ours)
         stored = msgspec.convert(ours | {"record": ours | {"state": ours["state"]}}, StoredSession)
     except (LookupError, TypeError, ValueError, AttributeError, msgspec.ValidationError) as error:
         raise UnreadableSessionError(f"the stored session is damaged ({type(error).__name__}: {error})") from None
     record = _with_rescue_secret(replace(stored.record, address=address))
     return replace(stored, record=record, kernelspec=str(session.get("kernel_name", "")))
+
+
+def _keeper_port(source: Json) -> Json:
+    """EG's own part of the session has no place for it."""
+    return {KEEPER_PORT: source[KEEPER_PORT]} if KEEPER_PORT in source else {}
 
 
 def _with_rescue_secret(record: KernelRecord) -> KernelRecord:

@@ -7,9 +7,10 @@ import asyncio
 from collections import deque
 from contextlib import suppress
 
+from eg_proxies.messaging.connection import PodUnreachable
 from eg_proxies.messaging.message import Message
 
-from .fake_saves import StreamEnd, run_in_kernel
+from .fake_saves import StreamEnd, run_in_kernel, run_job
 from .virtual_time import later, now
 
 LATENCY = 0.001
@@ -27,7 +28,7 @@ class FakeKernel:
         self.transfer_time = 0.05  # for a save or a restore
         self.save_size, self.values, self.modules = 0, {}, set()  # which fake_saves.py explains
         self.listening = None  # for the gateway's stream
-        self.streams = []
+        self.streams, self.jobs = [], []
         self._own_request = None  # the task that runs one of the gateway's
         self.cut_until = 0  # nothing reaches it, or leaves it, before that
         self.transports = []
@@ -49,6 +50,8 @@ class FakeKernel:
         self._alive = alive
         if self._own_request:
             self._own_request.cancel()
+        for job in self.jobs:
+            job.cancel()
         for stream in self.streams:
             stream.close()
 
@@ -199,6 +202,18 @@ class FakeTransport:
         self._kernel.streams.append(stream)
         if not self._kernel.listening.done():
             self._kernel.listening.set_result(stream.other)
+        return stream
+
+    async def open_job(self, program):
+        try:
+            await self.probe()
+        except (OSError, asyncio.TimeoutError):
+            raise PodUnreachable from None
+        if not self._kernel.has_keeper:
+            return None
+        self.streams.append(stream := StreamEnd(self._kernel))
+        self._kernel.streams.append(stream)
+        self._kernel.jobs.append(asyncio.ensure_future(run_job(self._kernel, program, stream.other)))
         return stream
 
     closed_for_good = False  # its gateway has been killed

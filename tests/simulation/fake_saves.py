@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from eg_proxies.in_kernel import frames
+from eg_proxies.in_kernel.bootstrap import OUTCOME
 from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, NotWhole
 from eg_proxies.in_kernel.watchdog import OutOfTime
 from eg_proxies.model.variables import Shortfall
@@ -155,6 +156,18 @@ async def run_in_kernel(kernel, expressions):
         )
     stream.close()
     return None
+
+
+async def run_job(kernel, program, stream):
+    """A child of the keeper."""
+    _, entry, arguments, _ = ast.literal_eval(program.rpartition(b"\nrun_job(*")[2][:-1].decode())
+    with suppress(ConnectionResetError):
+        result = await JOBS[entry.rpartition(".")[2]](kernel, stream, arguments)
+        await stream.send(frames.encode(OUTCOME, {"result": result}))
+    stream.close()
+
+
+JOBS = {}  # by entry point
 
 
 class _Save:

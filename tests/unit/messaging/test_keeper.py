@@ -37,7 +37,7 @@ class Pod:
             each.bind(f"ipc://@{inner}-{self.ports[name]}")
         self.address = {f"{name}_port": port for name, port in self.ports.items()} | {"ip": IP, "key": KEY}
         monkeypatch.setattr(os, "kill", lambda _, number: self.signals.append(number))
-        made = keeper.Keeper(0, inner, self.ports["iopub"], cancels_jobs=True)
+        made = keeper.Keeper(0, keeper.job_secret_for(KEY), inner, self.ports["iopub"], cancels_jobs=True)
         waiting = lobby.Lobby(servers.values(), PASSWORD, keeper.LONGEST_OPENING, made.on_admitted, made.on_arrived)
         ending, end = map(stack.enter_context, socket.socketpair())
         (thread := threading.Thread(target=waiting.serve, args=[ending.fileno()])).start()
@@ -149,7 +149,7 @@ async def test_a_kernel_with_no_keeper_gets_its_signal_through_the_launcher_and_
 
 def test_strangers_who_come_first_do_not_keep_the_gateway_from_a_saves_port(monkeypatch):
     monkeypatch.setattr(lobby, "MOST_WAITING", 20)
-    server = Server(0, "token")
+    server = Server("token")
     with ExitStack() as stack:
         *strangers, gateway = (stack.enter_context(socket.create_connection((IP, server.port), 30)) for _ in range(200))
         strangers[-1].sendall(b"guess")
@@ -157,4 +157,4 @@ def test_strangers_who_come_first_do_not_keep_the_gateway_from_a_saves_port(monk
         with server.close(after=30) as connection:
             assert connection.recv(100) == b" and more"
         assert all(map(is_hung_up, strangers))
-    assert Server(0, "token").close(after=0) is None
+    assert Server("token").close(after=0) is None
