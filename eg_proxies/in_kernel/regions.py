@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Any, Iterable
 
 
 class Regions:
     """One save's. Every value is pickled before `merge`, and again after it."""
 
-    def merge(self) -> Iterable[tuple[object, Iterable[object]]]:
-        """Each region, with the objects that stood for parts of it in the first pickles. Later ones hold the region."""
+    def __init__(self) -> None:
+        self.user: Any = None  # on whose behalf the next value is pickled
+        self.changed: list[tuple[Any, str]] = []  # each user, and what one of its values comes back without
+
+    def merge(self, met: Iterable[object]) -> Iterable[tuple[object, list[Any], int]]:
+        """Each region, with its users and its size."""
         return ()

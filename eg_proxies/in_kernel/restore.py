@@ -13,8 +13,10 @@ import io
 import pickle
 import time
 from functools import partial
+from itertools import compress, repeat
+from operator import is_
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 from IPython import get_ipython
 
@@ -26,6 +28,7 @@ from eg_proxies.in_kernel.module_objects import live_object
 from eg_proxies.in_kernel.parts import FrameReader
 from eg_proxies.in_kernel.reasons import MAX_NAME, LeftOut, Losses, why_not_loaded
 from eg_proxies.in_kernel.session import connected
+from eg_proxies.in_kernel.tables import Table
 from eg_proxies.in_kernel.watchdog import Watchdog
 
 if TYPE_CHECKING:  # Saved bytes import these. Naming them here has the gateway send them.
@@ -35,6 +38,13 @@ if TYPE_CHECKING:  # Saved bytes import these. Naming them here has the gateway 
 PATIENCE = 30.0  # a node that has just pulled the image may take long over one large library
 
 _IMPORTABLE = (ModuleType, type, FunctionType, BuiltinFunctionType)
+_ABSENT = object()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: Any, resolve: Callable[[Any], Any]) -> None:
+        self.persistent_load = resolve  # type: ignore[method-assign]
+        super().__init__(file)
 
 
 class Restoration:
@@ -57,7 +67,8 @@ class Restoration:
         self._watchdog = watchdog
         self._save = save
         self._is_late, self._only = only is not None, set(only or ())
-        self._shared: dict[int, Any] = still_held(shell, save) if self._is_late else {}
+        self._held = still_held(shell, save) if self._is_late else {}
+        self._shared: list[Any] = []  # by number
         self._lost: dict[range, BaseException] = {}  # the numbers of each shared part that did not load, and why
         self._shared_parts: list[tuple[dict[str, Any], int]] = []  # each header, and the size that was loaded
         self._sizes: dict[int, int] = {}  # of each variable's part that was loaded
@@ -77,7 +88,8 @@ class Restoration:
                 self._shell.user_ns.pop(name, None)
             raise
         self._hold_shared()
-        shared_size = sum(size for header, size in self._shared_parts if _serves(header, set(self._sizes)))
+        loaded = set(self._sizes)
+        shared_size = sum(size for header, size in self._shared_parts if _serves(header, loaded))
         at_save, files = frame[1] or {}, self._files
         no_files = {"count": 0, "size": 0, "has_packages": False} if at_save.get("files") else None
         remarks = [] if self._only_files else after_wake(self._shell, self._watchdog, is_late=self._is_late)
@@ -97,6 +109,8 @@ class Restoration:
             self._restore_files(header, reader)
             return
         error = self._watchdog.attempt(partial(self._load, header, reader)) if is_wanted else None
+        if "shared" in header and (error or not is_wanted):
+            self._share(header, repeat(_ABSENT))
         if not reader.skip_rest():
             return
         if "shared" in header:
@@ -130,17 +144,17 @@ class Restoration:
             return not self._is_late
         if "names" in header:
             return not self._only or header["part"] in self._only
-        is_held = all(number in self._shared for number in range(*header["shared"]))
+        is_held = all(number in self._held for number in range(*header["shared"]))
         return not is_held and (not self._only or _serves(header, self._only))
 
     def _load(self, header: dict[str, Any], reader: FrameReader) -> None:
-        class Unpickler(pickle.Unpickler):
-            persistent_load = self._resolve
+        file = io.BufferedReader(reader)
 
-        load = Unpickler(io.BufferedReader(reader)).load
+        def load() -> Any:
+            return _Unpickler(file, self._resolve).load()
+
         if "shared" in header:
-            for number, value in enumerate(load(), header["shared"][0]):
-                self._shared.setdefault(number, value)
+            self._share(header, Table(self._resolve_all).load(load) if header.get("is_table") else load())
         elif "item" in header:
             write_setting(self._shell, header["item"], load())
         else:
@@ -160,12 +174,24 @@ class Restoration:
         namespace, hidden = self._shell.user_ns, self._shell.user_ns_hidden
         return name in namespace and not (name in hidden and hidden[name] is namespace[name])
 
+    def _share(self, header: dict[str, Any], values: Iterable[Any]) -> None:
+        """An object that the kernel has held since an earlier restore stays in use."""
+        first, end = header["shared"]
+        self._shared += repeat(_ABSENT, first - len(self._shared))
+        self._shared[first:] = map(self._held.get, range(first, end), values)
+
     def _resolve(self, reference: int | str) -> Any:
         if isinstance(reference, str):
             return live_object(self._shell, reference)
-        if reference not in self._shared:
-            raise next(error for numbers, error in self._lost.items() if reference in numbers)
-        return self._shared[reference]
+        value = self._shared[reference]
+        return self._resolve_all([reference]) if value is _ABSENT else value
+
+    def _resolve_all(self, numbers: list[int]) -> list[Any]:
+        values = list(map(self._shared.__getitem__, numbers))
+        for number in compress(numbers, map(is_, values, repeat(_ABSENT))):
+            errors = (error for lost, error in self._lost.items() if number in lost)
+            raise next(errors, LeftOut("something that it holds was not saved"))
+        return values
 
     def _hold_shared(self) -> None:
         held = held_objects(self._shell)
@@ -173,7 +199,9 @@ class Restoration:
         if self._missing:
             needed = (header["shared"] for header, _ in self._shared_parts if _serves(header, self._missing))
             numbers = (number for bounds in needed for number in range(*bounds))
-            held[self._save] = {number: self._shared[number] for number in numbers if number in self._shared}
+            held[self._save] = {
+                number: self._shared[number] for number in numbers if self._shared[number] is not _ABSENT
+            }
 
     def _with_earlier_losses(self, at_save: dict[str, Any] | None) -> dict[str, Any]:
         at_load = self._losses.summary()

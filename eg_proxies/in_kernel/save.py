@@ -15,8 +15,9 @@ from eg_proxies.in_kernel.files.disk import disk_of
 from eg_proxies.in_kernel.files.open_files import flush_open_files
 from eg_proxies.in_kernel.files.saving import SavedFiles
 from eg_proxies.in_kernel.frames import Channel, encode
+from eg_proxies.in_kernel.graph import Failure
 from eg_proxies.in_kernel.parts import FrameWriter
-from eg_proxies.in_kernel.reasons import Losses, NoRoom, NotWhole
+from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, NotWhole
 from eg_proxies.in_kernel.session import connected
 from eg_proxies.in_kernel.survey import Part, Survey
 from eg_proxies.in_kernel.watchdog import Watchdog
@@ -52,10 +53,14 @@ def _save(
         watchdog.attempt(flush_open_files)  # for those on volumes too
     files = SavedFiles(None if image is None else disk_of(os.getpid()), image or "", watchdog, losses)
     survey = Survey(shell, read_settings(shell, watchdog, losses), watchdog, losses)
+    if is_trial:
+        survey.rehearse()
     overhead = PART_OVERHEAD * len(survey.parts)
     writer = FrameWriter(channel, watchdog, files.stored_size + survey.size + overhead, earns_time=losses.must_be_whole)
     files.fit(writer.room - overhead - _kept_for_variables(survey, writer.room), writer.why_full)
     survey.fit(writer.room - overhead - files.stored_size, writer.why_full)
+    for names, words in survey.kept_in_part:
+        losses.add(names, words, LeftOut(words))
     if not is_trial:
         files.write(writer, rest=survey.size)
         for part in survey.parts:
@@ -72,10 +77,10 @@ def _kept_for_variables(survey: Survey, room: int) -> int:
 
 
 def _write_part(writer: FrameWriter, survey: Survey, part: Part) -> None:
-    if part.users & survey.kept_bits:
+    if part.is_kept:
         try:
             writer.begin(part.header)
         except NoRoom as error:
-            survey.leave_out(part.users, str(error), error)
+            survey.leave_out(part, Failure(error, None))
         else:
             writer.mark(frames.DONE if survey.dump(part, writer) else frames.ABORT)

@@ -1,34 +1,33 @@
 """Tries out each variable before anything is written, and divides those that can be saved into parts.
 
-Each part is a pickle of its own, so that one that fails costs no other. Objects that several variables reach go into a
-shared part, one for each such set of variables, and the pickles after it refer to them by number. Whatever an object
-reaches is reached by the same variables or by more. So a cycle stays within one part, and the parts can be written
-in order of how many variables use them.
+Each part loads by itself, so that one that fails costs only the variables that need it. What a single part refers to
+lies within that part. What several refer to goes into a *shared* part before them, and they refer to it by number. A
+cycle stays within one part. Large plain data goes into a *table*, which is much quicker than a pickle.
 """
 
 from __future__ import annotations
 
-import sys
-from collections import defaultdict
+import pickle
+from bisect import bisect
 from dataclasses import dataclass, field
-from functools import partial, reduce
-from operator import or_
+from functools import partial
+from itertools import count, repeat
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Iterable, Iterator
 
+from eg_proxies.in_kernel.columns import steps
 from eg_proxies.in_kernel.environment import Setting
+from eg_proxies.in_kernel.graph import Counter, Failure, Unit, components, explained, explore
+from eg_proxies.in_kernel.loading_code import has_loading_code, names_read_by
 from eg_proxies.in_kernel.module_objects import live_names
-from eg_proxies.in_kernel.pickling import ValuePickler
-from eg_proxies.in_kernel.reasons import Losses, NoRoom, is_by_nature, is_closed_file, why_not_saved
-from eg_proxies.in_kernel.regions import Regions
+from eg_proxies.in_kernel.pickling import PROTOCOL, ValuePickler
+from eg_proxies.in_kernel.reasons import Losses, NoRoom, is_closed_file, why_not_saved
 from eg_proxies.in_kernel.watchdog import Watchdog
 
-SHARE_OF_TIME = 1 / 3  # a value that takes longer to try out could not be written in the rest either
-MAX_LISTED_USERS = 10_000  # in a shared part's header, which is one frame
-WORTH_SHARING = 1024  # a shorter string or tuple is simply written again
-
-_SCALARS = frozenset({type(None), bool, int, float})
-_IMMUTABLE = frozenset({str, bytes, tuple})
+TABLE_WEIGHT = 512  # objects. Fewer are not worth a part of their own.
+MAX_LISTED_USERS = 64  # in a shared part's header
+SMALL_WRITE = 2**16
+TEXT_AT_ONCE = 2**20  # characters
 
 
 @dataclass(eq=False)
@@ -36,11 +35,10 @@ class Variable:
     """One value, with all the names that are bound to it."""
 
     value: Any
-    bit: int  # a set of variables is the sum of their bits
     names: list[str] = field(default_factory=list)
-    size: int = 0  # of its pickle, with all that it shares
-    is_kept: bool = True
     setting: Setting | None = None  # if it is one, and not a variable
+    size: int = 0  # an estimate, with all that it shares
+    is_kept: bool = True
 
     @property
     def is_import(self) -> bool:
@@ -49,154 +47,261 @@ class Variable:
 
 @dataclass(eq=False)
 class Part:
-    header: dict[str, Any]
-    content: Any
-    users: int  # the variables that need it
+    variable: Variable | None = None  # None for a shared part
+    is_table: bool = False
+    header: dict[str, Any] = field(default_factory=dict)
+    objects: list[Any] = field(default_factory=list)  # of a shared part: those that others refer to
+    needs: dict[Part, None] = field(default_factory=dict)
+    needed_by: dict[Part, None] = field(default_factory=dict)  # of those that are kept
+    classes: set[type] = field(default_factory=set)  # the notebook's, whose own code runs when it is loaded
+    caveats: dict[str, None] = field(default_factory=dict)  # what its values come back without
     size: int = 0  # an estimate, until it has been written
-
-
-class Counter:
-    """A file that keeps only its size."""
-
-    def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog = watchdog
-        self.size = 0
-
-    def write(self, data: Any) -> None:
-        with self._watchdog.moving_bytes():
-            self.size += memoryview(data).nbytes
+    is_kept: bool = True
 
 
 class Survey:
+    """`parts` are in the order for writing. `size` is an estimate for all that is kept."""
+
     def __init__(self, shell: Any, settings: list[Setting], watchdog: Watchdog, losses: Losses) -> None:
         self._losses = losses
         self._namespace = shell.user_ns
         self._watchdog = watchdog
-        self._regions = Regions()
-        self.variables = _variables(shell)
-        for each in settings:
-            self.variables.append(Variable(each.value, 1 << len(self.variables), [each.label], setting=each))
-        self.kept_bits = sum(each.bit for each in self.variables)
         self._live = live_names(shell)
-        self._shared: dict[int, tuple[int, int]] = {}  # each such object's number and users, by `id`
-        self.parts = self._divide(*self._try_out())
-
-    @property
-    def size(self) -> int:
-        """An estimate for all that is kept, in which a shared object counts once."""
-        return sum(part.size for part in self.parts if part.users & self.kept_bits)
+        self.variables = [*_variables(shell), *(Variable(each.value, [each.label], each) for each in settings)]
+        graph = explore([each.value for each in self.variables], self._namespace, self._live, watchdog)
+        self._regions = graph.regions
+        roots = {}
+        for variable, root in zip(self.variables, graph.roots):
+            if root.failure:
+                self._lose(variable, root.failure)
+            else:
+                roots[root] = Part(variable)
+        divided = _divide(roots)
+        _inherit(divided)
+        self._own = {part.variable: part for part in roots.values()}
+        self.parts = list(_in_order(_by_turn(self._own, self._namespace)))
+        self.size = sum(part.size for part in self.parts)
+        self._shared = [part for part in self.parts if not part.variable]
+        self._numbers: dict[int, int] = {}  # of each shared object, by `id`
+        self._starts: list[int] = []  # each shared part's first number
+        self._label()
 
     @property
     def kept(self) -> list[Variable]:
         return [each for each in self.variables if each.is_kept]
 
-    def leave_out(self, users: int, why: str, error: BaseException) -> None:
-        lost = [variable for variable in self.kept if variable.bit & users]
-        self.kept_bits &= ~users
-        for variable in lost:
-            variable.is_kept = False
-        if lost:
-            self._losses.add((name for variable in lost for name in variable.names), why, error)
+    @property
+    def kept_in_part(self) -> Iterator[tuple[list[str], str]]:
+        """The names of each variable that comes back without something, and the words for that."""
+        for variable in self.kept:
+            if caveats := self._own[variable].caveats:
+                yield variable.names, f"kept without {' and '.join(caveats)}"
+
+    def leave_out(self, part: Part, failure: Failure) -> None:
+        """Drop the variables that need it, and then the parts that only they needed."""
+        dropped = [part] if part.is_kept else []
+        part.is_kept = False
+        for each in dropped:
+            self.size -= each.size
+            for needed in each.needs:
+                del needed.needed_by[each]
+            for other in (*each.needed_by, *(needed for needed in each.needs if not needed.needed_by)):
+                if other.is_kept:
+                    other.is_kept = False
+                    dropped.append(other)
+        for each in dropped:
+            if each.variable:
+                self._lose(each.variable, failure)
 
     def dump(self, part: Part, file: Any) -> bool:
         """Returns whether it worked. If not, the variables that need the part are left out."""
-        live, shared, own = self._live, self._shared, part.users
+        live, numbers, starts, shared, needs = self._live, self._numbers, self._starts, self._shared, part.needs
 
         def reference(value: object) -> object:
-            if (key := id(value)) not in shared:
-                return live.get(key)
+            if (key := id(value)) in live:
+                return live[key]
             # Pickling can add to an object, as it does to a class. So not all that is met now is sure to come earlier.
-            number, users = shared[key]
-            return number if users != own and users & own == own else None
+            return numbers[key] if key in numbers and shared[bisect(starts, numbers[key]) - 1] in needs else None
 
-        began = file.size
-        is_whole = self._pickle(part.content, part.users, file, reference, 1)
-        part.size = file.size - began
-        return is_whole
+        began, buffer = file.size, _Buffer(file)
+        pickler = ValuePickler(buffer, self._namespace, reference, self._regions)
+
+        def write() -> None:
+            if part.is_table:
+                self._write_table(part, buffer, pickler)
+            else:
+                pickler.dump(part.variable.value if part.variable else part.objects)
+            buffer.flush()
+
+        if error := self._watchdog.attempt(write):
+            culprit, pickler = pickler.last_met, None  # type: ignore[assignment]
+            self.leave_out(part, explained(error, culprit, self._watchdog))
+        else:
+            self.size, part.size = self.size - part.size + file.size - began, file.size - began
+        return error is None
+
+    def rehearse(self) -> None:
+        """Write every part to nowhere, which gives the true sizes, and shows what fails only as a whole."""
+        for part in self.parts:
+            if part.is_kept:
+                self.dump(part, Counter(self._watchdog))
 
     def fit(self, room: int, why: str) -> None:
         """Leave out the largest variables until the rest take no more than that."""
         for largest in sorted(self.kept, key=lambda each: -each.size):
             if self.size <= room:
                 return
-            self.leave_out(largest.bit, why, NoRoom())
+            self.leave_out(self._own[largest], Failure(NoRoom(why), None))
 
-    def _try_out(self) -> tuple[dict[int, Any], dict[int, int]]:
-        """The objects that were met, and the variables that reach each, by `id`. Holding them keeps ids unique."""
-        large = (each for each in self.variables if type(each.value) in _IMMUTABLE and len(each.value) >= WORTH_SHARING)
-        objects = {id(each.value): each.value for each in large}
-        users: dict[int, int] = {}
-        live = self._live
+    def _lose(self, variable: Variable, failure: Failure) -> None:
+        variable.is_kept = False
+        self._losses.add(variable.names, why_not_saved(failure.error, variable.value, failure.culprit), failure.error)
 
-        def note(bit: int, value: object) -> object:
-            if (kind := type(value)) in _SCALARS or (kind in _IMMUTABLE and id(value) not in objects):
-                return None
-            if (key := id(value)) in live:
-                return live[key]
-            objects[key], users[key] = value, users[key] | bit if key in users else bit
-            return None
-
-        for variable in self.variables:
-            counter, known = Counter(self._watchdog), len(objects)
-            if not self._pickle(variable.value, variable.bit, counter, partial(note, variable.bit), SHARE_OF_TIME):
-                while len(objects) > known:  # or a value that used up the memory would cost those after it
-                    users.pop(objects.popitem()[0], None)
-            variable.size = counter.size
-        for region, spans in self._regions.merge():
-            objects[id(region)] = region
-            users[id(region)] = reduce(or_, (users.get(id(span), 0) for span in spans), 0)
-        return objects, users
-
-    def _divide(self, objects: dict[int, Any], users: dict[int, int]) -> list[Part]:
-        """Imports come first, as a value's own loading code may use them. Then the smallest, in case time runs out."""
-        groups = defaultdict(list)
-        for key, bits in users.items():
-            if (bits := bits & self.kept_bits) & (bits - 1):
-                groups[bits].append(objects[key])
-        shared = []
-        for bits in sorted(groups, key=lambda bits: -bin(bits).count("1")):
-            first = len(self._shared)
-            self._shared.update((id(value), (number, bits)) for number, value in enumerate(groups[bits], first))
-            shared.append(Part({"shared": [first, len(self._shared)]}, groups[bits], bits))
-        for part in shared:
-            self.dump(part, Counter(self._watchdog))
-        parts: dict[Part, None] = {}  # in order, and each once
-        for number, variable in enumerate(sorted(self.kept, key=_turn)):
-            needed = [part for part in shared if part.users & variable.bit]
-            for part in needed:
-                part.header.setdefault("users", []).append(number)
-            size = max(0, variable.size - sum(part.size for part in needed))
+    def _label(self) -> None:
+        """Give each part its header. A late restore learns from `users` which shared parts it needs."""
+        users: dict[Part, set[int] | None] = {}
+        for number, (part, variable) in enumerate((part, part.variable) for part in self.parts if part.variable):
             what = {"item": each.kind, "label": each.label} if (each := variable.setting) else {"names": variable.names}
-            own = Part({**what, "part": number}, variable.value, variable.bit, size)
-            parts.update(dict.fromkeys([*needed, own]))
-        for part in parts:
-            if len(part.header.get("users", ())) > MAX_LISTED_USERS:
-                del part.header["users"]
-        return list(parts)
+            part.header, users[part] = {**what, "part": number}, {number}
+        for part in reversed(self._shared):
+            theirs = [users[each] for each in part.needed_by]
+            all_users = None if None in theirs else set().union(*filter(None, theirs))
+            users[part] = all_users if all_users and len(all_users) <= MAX_LISTED_USERS else None
+        for part in self._shared:
+            self._starts.append(first := len(self._numbers))
+            self._numbers.update(zip(map(id, part.objects), count(first)))
+            part.header = {"shared": [first, len(self._numbers)], "is_table": part.is_table}
+            if listed := users[part]:
+                part.header["users"] = sorted(listed)
 
-    def _pickle(self, content: Any, users: int, file: Any, reference: Callable[[Any], object], share: float) -> bool:
-        pickler = ValuePickler(file, self._namespace, reference, self._regions)
-        if error := self._watchdog.attempt(partial(pickler.dump, content), share):
-            if isinstance(error, Exception) and not is_by_nature(error) and self._lacked_memory(pickler.last_met):
-                error = MemoryError()
-            self.leave_out(users, why_not_saved(error, content, pickler.last_met), error)
-        return error is None
+    def _write_table(self, part: Part, file: _Buffer, pickler: ValuePickler) -> None:
+        write, first = partial(pickle.dump, file=file, protocol=PROTOCOL), part.header["shared"][0]
+        number_of: Callable[[int, int], int] = self._numbers.get
+        for step in steps(part.objects, self._live):
+            kind, column = step[:2]
+            if kind == "nodes" and max(numbers := list(map(number_of, map(id, column), repeat(first)))) < first:
+                write(("numbers", numbers))
+            elif kind in ("nodes", "pickled"):
+                pickler.dump(("column", column))
+                pickler.clear_memo()
+            elif kind != "atoms":
+                write(step)
+            elif type(column[0]) is not str or all(map(str.isascii, column)):
+                write(("column", column))
+            else:
+                for each in _text_steps(column):
+                    write(each)
+        write(("end",))
 
-    def _lacked_memory(self, culprit: Any) -> bool:
-        """Whether the last failure was for memory. torch and polars turn a refused copy into errors of their own."""
-        if self._watchdog.was_short_of_memory(0):
-            return True
-        sizes = [0]
-        self._watchdog.attempt(lambda: sizes.append(sys.getsizeof(culprit)))
-        self._watchdog.attempt(lambda: sizes.append(int(culprit.nbytes)))
-        self._watchdog.attempt(lambda: sizes.append(int(culprit.estimated_size())))
-        return self._watchdog.was_short_of_memory(max(sizes))
+
+class _Buffer:
+    """Joins small writes, each of which would be a frame."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self._waiting = bytearray()
+
+    def write(self, data: Any) -> None:
+        is_small = type(data) is bytes and len(data) < SMALL_WRITE
+        if is_small:
+            self._waiting += data
+        if not is_small or len(self._waiting) >= 4 * SMALL_WRITE:
+            self.flush()
+        if not is_small:
+            self._file.write(data)
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, bytearray()
+        self._file.write(waiting)
 
 
-def _turn(variable: Variable) -> tuple[int, int]:
-    if variable.setting:
-        return 0 if variable.setting.is_early else 3, 0
-    return 1 if variable.is_import else 2, variable.size
+def _text_steps(texts: list[str]) -> Iterator[tuple[Any, ...]]:
+    """Pickle would leave a copy in UTF-8 attached to each text that is not ASCII, for as long as that lives."""
+    at_once = max(1, len(texts) * TEXT_AT_ONCE // sum(map(len, texts)))
+    yield "empty", 1
+    for start in range(0, len(texts), at_once):
+        yield "texts", list(map(str.encode, texts[start : start + at_once], repeat("utf-8"), repeat("surrogatepass")))
+        yield "extend", 1
+
+
+def _divide(roots: dict[Unit, Part]) -> list[Part]:
+    """Give each unit its part. Returns the parts, each before all that it needs."""
+    parts, part_of = list(roots.values()), dict(roots)
+    shared: dict[frozenset[Part], Part] = {}  # by the parts that refer to it
+    for units in reversed(components(roots)):
+        if (part := roots.get(units[0])) is None:
+            users = dict.fromkeys(part_of[each] for unit in units for each in unit.needed_by if each in part_of)
+            part = next(iter(users))
+            if len(units) == 1 and units[0].weight >= TABLE_WEIGHT and units[0] not in units[0].needs:
+                parts.append(part := Part(is_table=True))
+            elif len(users) > 1 or part.is_table:
+                if frozenset(users) not in shared:
+                    parts.append(shared.setdefault(frozenset(users), Part()))
+                part = shared[frozenset(users)]
+            if part not in users:
+                entries = (unit for unit in units if any(each in part_of for each in unit.needed_by))
+                part.objects += (member for unit in entries for member in unit.members)
+                part.needed_by.update(users)
+                for user in users:
+                    user.needs[part] = None
+        part_of.update(dict.fromkeys(units, part))
+        for unit in units:
+            part.size += unit.size
+            part.caveats.update(unit.caveats)
+            if issubclass(type(unit.members[0]), type):
+                part.classes.update(filter(has_loading_code, unit.members))
+    return parts
+
+
+def _inherit(parts: list[Part]) -> None:
+    """Add to each part what holds for those that it needs. A size may count some of them twice."""
+    everything, sizes = sum(part.size for part in parts), {}
+    for part in reversed(parts):
+        sizes[part] = part.size
+        for needed in part.needs:
+            sizes[part] = min(everything, sizes[part] + sizes[needed])
+            part.classes |= needed.classes
+            part.caveats.update(needed.caveats)
+        if part.variable:
+            part.variable.size = sizes[part]
+
+
+def _by_turn(own: dict[Any, Part], namespace: dict[str, Any]) -> Iterator[Part]:
+    """Imports come first, and then the smallest, in case time runs out. But a value follows those that it reads."""
+
+    def turn(variable: Variable) -> tuple[int, int]:
+        if variable.setting:
+            return 0 if variable.setting.is_early else 3, 0
+        return 1 if variable.is_import else 2, variable.size
+
+    variables = sorted(own, key=turn)
+    by_name = {name: own[each] for each in variables if not each.setting for name in each.names}
+    read: dict[type, Iterator[Part]] = {}  # each is used up by the first value of its class
+
+    def first(part: Part) -> Iterator[Part]:
+        for kind in part.classes:
+            if kind not in read:
+                names = names_read_by(kind, namespace)
+                read[kind] = (by_name[name] for name in (by_name if names is None else names) if name in by_name)
+            yield from read[kind]
+
+    return _after(first, map(own.__getitem__, variables))
+
+
+def _in_order(variables: Iterable[Part]) -> Iterator[Part]:
+    return _after(lambda part: iter(part.needs), variables)
+
+
+def _after(earlier: Callable[[Part], Iterator[Part]], parts: Iterable[Part]) -> Iterator[Part]:
+    """Each part once, after those that `earlier` gives for it, unless they in turn wait for it."""
+    seen: set[Part] = set()
+    path: list[tuple[Part | None, Iterator[Part]]] = [(None, iter(parts))]
+    while path:
+        if other := next((each for each in path[-1][1] if each not in seen), None):
+            seen.add(other)
+            path.append((other, earlier(other)))
+        elif part := path.pop()[0]:
+            yield part
 
 
 def _variables(shell: Any) -> list[Variable]:
@@ -206,5 +311,5 @@ def _variables(shell: Any) -> list[Variable]:
     for name, value in list(shell.user_ns.items()):
         is_special = not isinstance(name, str) or (name.startswith("__") and name.endswith("__"))
         if not (is_special or (name in hidden and hidden[name] is value) or is_closed_file(value)):
-            found.setdefault(id(value), Variable(value, 1 << len(found))).names.append(name)
+            found.setdefault(id(value), Variable(value)).names.append(name)
     return list(found.values())

@@ -53,7 +53,7 @@ def names(variables):
             {"seconds": 5},
             Shortfall.TIME,
         ),
-        ("value = []\nfor _ in range(10**5): value = [value]", {}, Shortfall.VALUE),
+        ("value = []\nfor _ in range(10**5): value = [iter(value)]", {}, Shortfall.VALUE),
         (ENDLESS, {}, Shortfall.VALUE),
         (  # which takes the most stack for each call
             "class Sorts:\n def __reduce__(self): sorted([self], key=Sorts.__reduce__)\nvalue = Sorts()",

@@ -194,7 +194,7 @@ LEFT_OUT = {
     "mapped": ("mapped = np.memmap('map', 'u1', 'w+', shape=9)[2:]", "a memory-mapped file"),
     "raises": ("class Raises:\n def __reduce__(self): 1 / 0\nraises = Raises()", "saving it raised ZeroDivisionError"),
     "exits": ("class Exits:\n def __reduce__(self): raise SystemExit\nexits = Exits()", "saving it raised SystemExit"),
-    "deep": ("deep = []\nfor _n in range(10**5): deep = [deep]", "nested too deeply"),
+    "deep": ("deep = []\nfor _n in range(10**5): deep = [iter(deep)]", "nested too deeply"),
     "unloadable": (
         "class Bad:\n def __reduce__(self): return int, ('x',)\nunloadable = [one, Bad()]",
         "loading it raised ValueError",
