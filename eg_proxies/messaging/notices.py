@@ -68,6 +68,10 @@ class Outlook(Enum):
 
 
 ASLEEP = "This kernel is asleep. Run any cell to wake it."
+DEAD_WIDGET = Notice(
+    Code.DEAD_WIDGET,
+    "Widgets from before the kernel slept or restarted no longer work. Run the cells that made them again.",
+)
 INTERRUPTED = Notice(Code.INTERRUPTED, "The cell was interrupted before it began.", "KeyboardInterrupt")
 RESTARTED = Notice(Code.RESTARTED, "The kernel was restarted before this cell had ended.")
 TOO_MUCH_WAITING = Notice(
@@ -224,6 +228,10 @@ def kept_awake(variables: Variables, forced_at: float | None, too_old_at: float 
         then += f" At {day_and_time(at)} it sleeps with what can be saved ({setting})."
     text = f"This kernel is idle, but stays awake so that nothing is lost. {why_not_saved(variables)} {then}"
     return Notice(Code.KEPT_AWAKE, text, needs_operator=needs_operator(variables))
+
+
+def at_work(clause: str, at: float) -> str:
+    return f"At {clock_time(at)}, {clause}."
 
 
 def asleep(since: float, termination: Termination | None, variables: Variables | None, home: str) -> Notice:

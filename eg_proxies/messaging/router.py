@@ -29,6 +29,7 @@ from eg_proxies.messaging.outbox import Client
 from eg_proxies.messaging.pages import Pages
 from eg_proxies.messaging.requests import Request, needs_pod
 from eg_proxies.messaging.synthetic_replies import StatusLine, SyntheticReplies, reply_content
+from eg_proxies.messaging.widgets import Widgets
 from eg_proxies.model.causes import Cause
 from eg_proxies.model.changes import Changes
 from eg_proxies.model.news import Heard, News
@@ -78,6 +79,7 @@ class MessageRouter:
         self._traffic = Traffic(clock, replies, limits.max_waiting_messages)
         self._held, self._commands = self._traffic.held, self._traffic.commands
         self._pages = Pages(replies)
+        self._widgets = Widgets(tasks, replies, self._pages)
         self._debugger = DebugSession()
         self._banner, self._progress = StatusLine(replies), StatusLine(replies)
         self._banner_notice: Notice | None = None
@@ -165,6 +167,10 @@ class MessageRouter:
         if self._control is None:
             self._traffic.inherited.end_all(notices.OUTCOME_UNKNOWN)
 
+    def note_work(self) -> None:
+        """Count it as activity that a thread or a process is at work, though no message shows it."""
+        self._traffic.activity.touch()
+
     def take_over(self, kernel_info: Json, last_active: float) -> None:
         """Begin where another gateway's pod, or its sleep, has left off."""
         self._kernel_info, self._traffic.activity.last_active = kernel_info, last_active
@@ -199,6 +205,7 @@ class MessageRouter:
         if traffic.sent.cells:  # a command ends with the cells before it
             unfinished += self._commands.clear()
         traffic.forget_pod()
+        self._widgets.pod_ended()
         if traffic.inherited.running:
             is_told = cause not in (None, Cause.RESTARTED)
             traffic.inherited.end_all(self._describe(news[-1:], outlook) if is_told else notices.RESTARTED)
@@ -407,12 +414,15 @@ class MessageRouter:
             if "subshell_id" in message.header and str(message.header["subshell_id"]) not in self._traffic.subshells:
                 # A page keeps the subshells of an earlier pod, and this one would refuse their messages.
                 message = message.with_header({k: v for k, v in message.header.items() if k != "subshell_id"})
+            self._widgets.from_notebook(message, self._control.connection)
             self._control.connection.transport.send(message)
             self._traffic.sent.add(replace(request, message=message) if message is not request.message else request)
         elif message.is_cell:
             self._replies.end_cell(request, notices.NOT_SENT)
         else:
-            self._answer(request, asleep=self._mode is Mode.ANSWER)
+            if asleep := self._mode is Mode.ANSWER:
+                self._widgets.from_notebook(message, None)
+            self._answer(request, asleep=asleep)
 
     def _take_news(self, cell: Request, outlook: Outlook) -> Notice | None:
         """What that cell's page has not heard, which counts as told from now on."""
@@ -470,6 +480,7 @@ class MessageRouter:
     def _relay_output(self, message: Message) -> None:
         traffic, state = self._traffic, message.execution_state
         traffic.prompt.keep_output(message)
+        self._widgets.from_kernel(message)
         if message.kind not in ("status", "execute_input", "error"):
             self._pages.relay(message)
             return

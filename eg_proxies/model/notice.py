@@ -23,6 +23,7 @@ class Code(str, Enum):
     SAVING = "saving"
     RESTORING = "restoring"
     UNREACHABLE = "unreachable"
+    DEAD_WIDGET = "dead_widget"
     # Why a cell did not run
     INTERRUPTED = "interrupted"
     NOT_SENT = "not_sent"
