@@ -203,7 +203,7 @@ class Commands:
         used, wanted = await self.current.memory_used(), record.adjustments.memory_limit
         memory = words.memory_line(used, self.current.memory, wanted, is_running=is_running)
         if is_running:
-            state, sleep = words.running(record.pod_name, record.since), self._sleep_line()
+            state, sleep = words.running(record.pod_name, record.since), await self._sleep_line()
             why_off = "" if self.saver.is_on else self.saver.why_off.failure
             kept, earlier = words.would_keep(await self.saver.trial(), why_off, record.home), record.variables
         else:
@@ -216,15 +216,17 @@ class Commands:
         last_wake = sentences(words.losses(earlier), words.left_over(record.leftovers))
         return words.status({"State": state, "Memory": memory, "Sleep": sleep, **kept, "Last wake": last_wake}, USAGE)
 
-    def _sleep_line(self) -> str:
+    async def _sleep_line(self) -> str:
         context, rule, settings = self.context, self.culler.rule, self.context.settings.kernel
         may_ask = "idle_timeout" in settings.client_may_choose
+        work = await self.culler.work.glance(rule.timeout)
         line = words.sleep_line(
             rule.timeout,
             idle_ceiling(settings, context.options.gateway_culler.timeout) if may_ask else 0,
             context.clock(),
             suspends=self.culler.suspends,
             only_when_closed=not rule.culls_connected,
+            work=notices.at_work(work.why, work.at) if work else "",
         )
         if settings.max_age:
             line += words.age_line(self.record.since + settings.max_age, suspends=self.culler.suspends)

@@ -2,7 +2,8 @@
 
 The deadline is derived from the record and the activity each time that it is asked for. Activity only moves it later,
 so the timer is left to fire, and the kernel then looks again. An idle kernel whose save falls short keeps its pod, and
-its deadline becomes the next try.
+its deadline becomes the next try. Background work is activity that no message shows, so a warning and an idle deadline
+both wait for a look by `work_watch.py`.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 from eg_proxies.kernel.context import Context, IdleRule
 from eg_proxies.kernel.current_pod import CurrentPod
+from eg_proxies.kernel.work_watch import WorkWatch
 from eg_proxies.model.variables import Variables
 from eg_proxies.sessions.record import PODLESS, State
 
@@ -44,6 +46,7 @@ class Culler:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at: float | None = None
         self._kept: KeptAwake | None = None
+        self.work = WorkWatch(context, current)
 
     @property
     def rule(self) -> IdleRule:
@@ -90,7 +93,13 @@ class Culler:
 
     def due(self) -> Deadline | None:
         deadline = self.deadline()
-        return deadline if deadline and deadline.at <= self._context.clock() else None
+        return deadline if deadline and self.has_come(deadline, deadline.at) else None
+
+    def has_come(self, deadline: Deadline, moment: float | None) -> bool:
+        """Whether that moment of the deadline has passed, with no work going on that would put it off."""
+        if moment is None or self._context.clock() < moment:
+            return False
+        return deadline.by_age or self.work.has_looked_since(moment)
 
     def exemption(self, *, counts_cell: bool = True) -> str:
         """Why a running kernel's idle clock does not run, or "" if it does."""
@@ -106,8 +115,10 @@ class Culler:
     def update(self) -> Deadline | None:
         """Bring the timer in line with the deadline, and return that."""
         deadline, now = self.deadline(), self._context.clock()
-        moments = (deadline.warn_at, deadline.at) if deadline and not self._context.events.last else ()
-        self._set_timer(next((at for at in moments if at is not None and at > now), None))
+        moments = [at for at in (deadline.warn_at, deadline.at) if at is not None] if deadline else []
+        look_at = self.work.update(self.rule.timeout, [] if deadline and deadline.by_age else moments)
+        coming = [at for at in (*moments, look_at) if at is not None and at > now and not self._context.events.last]
+        self._set_timer(min(coming, default=None))
         return deadline
 
     def _idle_deadline(self) -> Deadline | None:

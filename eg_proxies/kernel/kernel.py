@@ -273,7 +273,9 @@ class Kernel:
     def not_asleep(self) -> NotAsleep | None:
         """Why an idle kernel has kept its pod."""
         kept = self.culler.kept_awake
-        return NotAsleep(kept.at, variable_notices.cause_of_shortfall(kept.variables)) if kept else None
+        return (
+            NotAsleep(kept.at, variable_notices.cause_of_shortfall(kept.variables)) if kept else self.culler.work.latest
+        )
 
     @property
     def saves_variables(self) -> bool:

@@ -68,7 +68,7 @@ class StatusLines:
         if kept := self.culler.kept_awake:
             max_age = context.settings.kernel.max_age
             return notices.kept_awake(kept.variables, kept.forced_at, max_age and context.record.since + max_age)
-        if not deadline or deadline.warn_at is None or context.clock() < deadline.warn_at:
+        if not (deadline and self.culler.has_come(deadline, deadline.warn_at)):
             return None
         if self._warning is None or self._warning[0] != deadline:
             warning = notices.cull_warning(

@@ -187,13 +187,17 @@ def memory_line(used: int | None, memory: ResourceLimits, next_limit: int | None
     return f"{use} {limit}, and {'it is fixed' if memory.is_fixed else ceiling}."
 
 
-def sleep_line(timeout: float, most: float, now: float, *, suspends: bool, only_when_closed: bool) -> str:
+def sleep_line(timeout: float, most: float, now: float, *, suspends: bool, only_when_closed: bool, work: str) -> str:
+    """`work` is the sentence about a thread or a process that keeps the kernel awake, if one does."""
     if not timeout:
         return "It has no idle timeout."
     what = f"It {'sleeps' if suspends else 'is shut down'} after {duration_label(timeout)} idle"
     at = clock_time(now + timeout) if timeout < 12 * 3600 else day_and_time(now + timeout)
     when = "once its notebook is closed" if only_when_closed else f"at {at} if nothing more is run"
-    return f"{what}: {when}." + (f" You can ask for up to {duration_label(most)}." if timeout < most < math.inf else "")
+    if work:
+        when = f"once {'its notebook is closed and ' * only_when_closed}its background work has been over for that long"
+    more = f"You can ask for up to {duration_label(most)}." if timeout < most < math.inf else ""
+    return sentences(f"{what}: {when}.", work, more)
 
 
 def age_line(at: float, *, suspends: bool) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from eg_proxies.config.policy import ResourceLimits
 from eg_proxies.kernel.kernel import Kernel
+from eg_proxies.messaging.notices import at_work
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.memory import MemorySample, latest_of
 from eg_proxies.model.types import Clock, Json
@@ -13,7 +14,7 @@ from eg_proxies.sessions.record import PODLESS, KernelRecord, NotAsleep, State, 
 from eg_proxies.sessions.store import SessionStore, answered_within
 
 STORE_WAIT = 5.0
-UNSAVED = "unsaved variables"
+UNSAVED, WORK = "unsaved variables", "background work"
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def kernel_row(kernel: Kernel, now: float, stored: StoredSession | None = None) 
         "connections": kernel.connections,
         "idle": 0 if busy else _seconds(now - max(kernel.last_active, stored.last_active if stored else 0)),
         "time_left": _seconds(deadline.at - now) if deadline else None,
-        "kept_by": UNSAVED if not_asleep else kernel.culler.exemption(),
+        "kept_by": kernel.culler.exemption() or _kept_by(not_asleep),
         "stuck": bool(kernel.cleaner.stuck_pods),
         "reason": kernel.reason or _why_awake(not_asleep) or row["reason"],
     }
@@ -94,7 +95,7 @@ def _stored_row(kernel_id: str, stored: StoredSession, now: float) -> Json:
         "connections": stored.connections(now),
         "idle": 0 if busy else _seconds(now - stored.last_active),
         "time_left": _seconds(stored.forget_at - now) if stored.forget_at else None,
-        "kept_by": UNSAVED if is_kept else "",
+        "kept_by": _kept_by(kept if is_kept else None),
         "reason": _why_awake(kept if is_kept else None) or row["reason"],
         "stuck": False,
     }
@@ -121,7 +122,13 @@ def _common(kernel_id: str, kernelspec: str, record: KernelRecord, *samples: Mem
     }
 
 
+def _kept_by(kept: NotAsleep | None) -> str:
+    return "" if kept is None else WORK if kept.is_work else UNSAVED
+
+
 def _why_awake(kept: NotAsleep | None) -> str:
+    if kept and kept.is_work:
+        return f"Not idle. {at_work(kept.why, kept.at)}"
     return f"Idle, but kept awake. {kept.why}" if kept else ""
 
 

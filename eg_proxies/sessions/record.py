@@ -105,10 +105,11 @@ class Presence:
 
 @dataclass(frozen=True, slots=True)
 class NotAsleep:
-    """Why an idle kernel kept its pod. It holds until the kernel is next active."""
+    """Why a kernel that runs no cell has kept its pod. It holds until the kernel is next active."""
 
     at: float
     why: str
+    is_work: bool = False  # `why` is then a clause about a thread or a process, and not about a save
 
 
 @dataclass(frozen=True, slots=True)

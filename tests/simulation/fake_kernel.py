@@ -29,6 +29,7 @@ class FakeKernel:
         self.save_size, self.values, self.modules = 0, {}, set()  # which fake_saves.py explains
         self.listening = None  # for the gateway's stream
         self.streams, self.jobs = [], []
+        self.bursts, self.looks, self.looks_stall_until = [], [], 0  # of background work, and the looks for it
         self._own_request = None  # the task that runs one of the gateway's
         self.cut_until = 0  # nothing reaches it, or leaves it, before that
         self.transports = []

@@ -167,7 +167,16 @@ async def run_job(kernel, program, stream):
     stream.close()
 
 
-JOBS = {}  # by entry point
+async def _look_for_work(kernel, stream, arguments):
+    """Its counters are the time. It has worked if one of `kernel.bursts`, each a start and an end, lies since those."""
+    kernel.looks.append(now())
+    await stream.work_for(max(0.03, kernel.looks_stall_until - now()))
+    since = float(arguments["before"] or "inf")
+    has_worked = any(start < now() and end > since for start, end in kernel.bursts)
+    return {"counters": str(now()), "work": "process train was computing" * has_worked}
+
+
+JOBS = {"work": _look_for_work}  # by entry point
 
 
 class _Save:

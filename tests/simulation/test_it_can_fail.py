@@ -93,7 +93,7 @@ BUGS = {
     ),
     "a claimed pod goes back to the pool": (
         (WarmPool, "claimed", lambda pool, pod: pool.put_back(pod)),
-        "claimed twice|deleted from under its gateway",
+        "claimed twice|deleted from under its gateway|reflector.remove",  # the last, when it is deleted twice
     ),
     "replicas go unlocked": (
         (KernelLock, "_take_in_session", _no_lock),

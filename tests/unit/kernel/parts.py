@@ -1,7 +1,7 @@
 """One kernel's real parts around a `Context`, with no cluster and no session store.
 
 No `Kernel` joins them, so nothing happens by itself: a test calls the part that it is about. Only the edges are fakes,
-namely the API server, the pod's sockets, the launch and the saves. It needs the `looptime` mark.
+namely the API server, the pod's sockets, the launch, the saves and the looks for work. It needs the `looptime` mark.
 """
 
 import asyncio
@@ -208,6 +208,7 @@ class Parts:
         cleaner = PodCleaner(LOG, tasks, recorder.metrics, pods, lambda: context.settings.kernel, lambda: True, changed)
         self.current = current = CurrentPod(context, pods, Sockets)
         self.culler = culler = Culler(context, current)
+        culler.work = Mock(update=lambda *_: None, glance=AsyncMock(return_value=None))  # it has looked, and seen none
         self.memory = memory = MemoryWatch(context, current)
         self.saver = saver = Saver(context, current, self.saves)
         self.follower = follower = Follower(context, current, cleaner, turns)
