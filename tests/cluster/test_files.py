@@ -1,7 +1,9 @@
 """Files and packages that outlast a pod. tests/unit/files has each kind of file."""
 
-from eglab import kube
-from eglab.waiting import until
+import pytest
+from eglab.kernelspecs import SCIENCE_IMAGE
+from eglab.layers import SITE_PACKAGES, add_layer, distribution, own_tag, wheel
+from eglab.scenes import sleep
 
 UNTIDY = r"""import gzip, os, stat
 os.makedirs('out/empty'); os.chdir('out')
@@ -18,6 +20,21 @@ def described():
 before = described()
 log = open('/tmp/log', 'w'); log.write('unflushed')
 packed = gzip.open('/tmp/rows.gz', 'wt'); packed.write('a,b')"""
+DEMO_1 = distribution("demo", "1", {"demo/__init__.py": "V = 1", "demo/old/__init__.py": ""})
+DEMO_2 = distribution("demo", "2", {"demo/__init__.py": "V = 2"})
+DEMO_3 = distribution("demo", "3", {"demo/__init__.py": "V = 3", "demo/later/__init__.py": ""})
+DOOMED = distribution("doomed", "1", {"doomed/__init__.py": ""})
+TOOL = distribution(
+    "tool",
+    "1",
+    {"tool.py": "def main(): print('ran')", "tool.pth": "tool_src", "tool_src/linked.py": ""},
+    "[console_scripts]\ntool = tool:main",
+)
+NEWER_PLATFORMDIRS = distribution("platformdirs", "99", {"platformdirs/__init__.py": "__version__ = '99'"})
+PACKAGES = """import importlib.metadata, importlib.util, os, demo
+print(demo.V, [each.version for each in importlib.metadata.distributions(name='demo')], os.popen('tool').read().strip(),
+      [name for name in ('demo.old', 'demo.later', 'doomed', 'linked') if importlib.util.find_spec(name)],
+      os.path.exists('sample.txt'))"""
 
 
 def opened(gateway, code, **settings):
@@ -27,18 +44,97 @@ def opened(gateway, code, **settings):
     return kernel, notebook
 
 
-def slept(kernel, notebook):
-    assert notebook.run("%kernel sleep").reply["status"] == "ok"
-    until(lambda: not kube.pods(kernel), what="the pod to go")
+def in_image(*distributions):
+    """Enterprise Gateway's images let their user write to /opt/conda."""
+    files = {f"{SITE_PACKAGES}/{path}": text for each in distributions for path, text in each.items()}
+    return files | {"opt/conda/bin/.keep": "", "home/jovyan/sample.txt": "sample"}
+
+
+def pip_install(*distributions, options=""):
+    names = [
+        f"/tmp/{next(each for each in files if 'METADATA' in each)[:-19]}-py3-none-any.whl" for files in distributions
+    ]
+    writes = (f"open({name!r}, 'wb').write({wheel(files)!r})" for name, files in zip(names, distributions, strict=True))
+    return "\n".join([*writes, f"%pip install -q --no-index --disable-pip-version-check {options} {' '.join(names)}"])
+
+
+@pytest.fixture
+def tag():
+    with own_tag() as made:
+        yield made
 
 
 def test_untidy_and_open_files_are_the_same_after_two_sleeps(gateway):
     kernel, notebook = opened(gateway, UNTIDY)
     for _ in range(2):
-        slept(kernel, notebook)
+        sleep(gateway, kernel, notebook)
         cell = notebook.run(
             "assert described() == before\n"
             "print(open('/tmp/log').read(), gzip.open('/tmp/rows.gz', 'rt').read(), open(b'\\xff\\xfe').read(),"
             " open('/tmp/scratch').read(), os.path.getsize('sparse'), os.stat('sparse').st_blocks < 100)"
         )
         assert (cell.errors, cell.text) == ([], r"unflushed a,b b'\xff\xfe' '/tmp/scratch' 4294967299 True")
+
+
+def test_a_notebooks_own_module_is_back_before_its_instances(gateway):
+    kernel, notebook = opened(gateway, "%%writefile helper.py\nRATE = 1\nclass Model:\n    def fee(self): return RATE")
+    notebook.run("import helper; results = {'model': helper.Model()}; helper.RATE = 2")
+    assert "1 file" in notebook.run("%kernel").text
+    sleep(gateway, kernel, notebook)
+    assert notebook.run("print(results['model'].fee(), type(results['model']) is helper.Model)").text == "2 True"
+
+
+def test_installs_upgrades_and_uninstalls_outlast_sleeps_and_a_restart(gateway, tag):
+    add_layer(tag, in_image(DEMO_1, DOOMED))
+    changes = f"{pip_install(DEMO_2, TOOL)}\n%pip uninstall -qy doomed\n%rm sample.txt"
+    kernel, notebook = opened(gateway, changes, image_name=tag)
+    sleep(gateway, kernel, notebook)
+    assert notebook.run(PACKAGES).text == "2 ['2'] ran ['linked'] False"
+    gateway.restart(kernel)
+    assert notebook.run("print('demo' in dir(), end=' ')\n" + PACKAGES).text == "False 2 ['2'] ran ['linked'] False"
+
+
+def test_a_changed_image_gets_the_packages_and_loses_nothing_by_guess(gateway, tag):
+    add_layer(tag, in_image(DEMO_1, DOOMED))
+    kernel, notebook = opened(gateway, f"{pip_install(DEMO_2, TOOL)}\n%pip uninstall -qy doomed", image_name=tag)
+    sleep(gateway, kernel, notebook)
+    add_layer(tag, in_image(DEMO_3, DOOMED))
+    cell = notebook.run(PACKAGES)
+    assert cell.text == "2 ['2'] ran ['doomed', 'linked'] True"
+    assert "removals were not repeated. It has doomed, doomed-1.dist-info." in cell.stderr
+
+
+def test_pip_install_user_works_at_once_and_hides_what_the_next_kernel_has_imported(gateway):
+    kernel, notebook = opened(gateway, "import sys; assert 'platformdirs' in sys.modules")
+    notebook.run(pip_install(TOOL, NEWER_PLATFORMDIRS, options="--user"))
+    assert notebook.run("import os, tool; print(os.popen('tool').read())").text == "ran"
+    sleep(gateway, kernel, notebook)
+    cell = notebook.run("import linked, platformdirs; print(platformdirs.__version__, os.popen('tool').read())")
+    assert cell.text == "99 ran"
+
+
+def test_what_an_entrypoint_makes_is_fresh_in_each_pod(gateway, tag):
+    add_layer(tag, {"home/jovyan/sample.txt": ""}, Entrypoint=["sh", "-c", 'hostname >/tmp/token; exec "$@"', "-"])
+    kernel, notebook = opened(gateway, "open('/tmp/mine', 'w').close()", image_name=tag)
+    sleep(gateway, kernel, notebook)
+    cell = notebook.run(
+        "import os; print(os.path.exists('/tmp/mine'), open('/tmp/token').read() == os.uname()[1] + '\\n')"
+    )
+    assert cell.text == "True True"
+
+
+def test_imports_and_plots_leave_no_file_to_save(gateway):
+    code = "import pandas, matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()"
+    kernel, notebook = opened(gateway, code, image_name=SCIENCE_IMAGE)
+    for _ in range(2):
+        sleep(gateway, kernel, notebook)
+        cell = notebook.run("plt.plot([2, 1]); plt.show()")
+        assert ("state_kept" in cell.notices, " file" in cell.stderr) == (True, False)
+
+
+def test_a_file_that_does_not_fit_keeps_the_kernel_awake_and_costs_nothing_else_by_force(gateway):
+    code = "from pathlib import Path; Path('big').write_bytes(bytes(2**23)); Path('small').write_text('s'); x = 1"
+    kernel, notebook = opened(gateway, code, max_save_size="4Mi")
+    assert "/home/jovyan/big" in notebook.run("%kernel sleep").reply["evalue"]
+    assert "/home/jovyan/big" in sleep(gateway, kernel, notebook, force=True)
+    assert notebook.run("print(x, Path('small').read_text(), Path('big').exists())").text == "1 s False"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import struct
 
+ALL = "the files"  # what a notice calls it
 PART = 2**40  # its number among a save's parts, which no variable has
 HEAD = struct.Struct("!cHIIqIII")  # kind, mode, owner, group, mtime in seconds and nanoseconds, and the two lengths
 EXTENT = struct.Struct("!qI")  # where in the file the bytes that follow belong, and how many they are

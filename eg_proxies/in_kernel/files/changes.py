@@ -26,7 +26,9 @@ class Changes:
         self.files: list[tuple[int, bytes]] = []  # each regular file's bytes on the disk, and its path
         self.specials = 0  # how many symlinks and FIFOs there are
         self.unreadable: dict[bytes, OSError] = {}
-        self.package_folders: list[bytes] = []  # the changed ones in which pip and conda describe what they installed
+        self.package_folders: list[
+            bytes
+        ] = []  # the changed ones in which pip, conda and R describe what they installed
 
     def find(self, on_progress: Callable[[], object]) -> None:
         pending = [_Folder(b"", os.stat(self._disk.root + b"/"), None)]
@@ -72,7 +74,8 @@ class Changes:
         folder.sources = {name for name in changed if name.endswith(b".py")}
         if folder.status.st_ctime_ns >= began and not is_scaffolding(folder.path):
             self._record(folder, archive.FOLDER, archive.listing(changed, others))
-            if folder.path.endswith((b"/site-packages", b"/dist-packages", b"/conda-meta")):
+            is_from_r = folder.path.endswith(b"/Meta") and b"package.rds" in changed
+            if is_from_r or folder.path.endswith((b"/site-packages", b"/dist-packages", b"/conda-meta")):
                 self.package_folders.append(folder.path)
         elif found:
             self._record(folder, archive.ANCESTOR)

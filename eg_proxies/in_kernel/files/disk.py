@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 SECOND = 10**9
+TICK = SECOND // os.sysconf("SC_CLK_TCK")
 HEAD_START = 5 * SECOND  # a runtime may write to a container's root shortly before it starts the first process
 BYTECODE = b"__pycache__"
 
@@ -16,7 +17,8 @@ _UUID = rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # Each is the end of a folder's path, and a name in it.
 _NEVER_SAVED = (
     (rb"", rb"kernel-" + _UUID + rb"\w*\.json|(spark|blockmgr|artifacts)-" + _UUID),
-    (rb"/tmp", rb"kernel-.+_\w{8,}\.json|hsperfdata_.+|lib(lz4|zstd)-j.+\.so.*|snappy-.+libsnappyjava\.so"),
+    (rb"/tmp(/Rtmp\w+)?", rb"kernel-.+_\w{8,}\.json"),
+    (rb"/tmp", rb"hsperfdata_.+|lib(lz4|zstd)-j.+\.so.*|snappy-.+libsnappyjava\.so"),
     (rb"/tmp", rb"ipykernel_\d+|pymp-\w{8}|joblib_memmapping_folder_.+|torchinductor_.+"),
     (rb"/\.cache", rb"pip|uv|conda|matplotlib|fontconfig|jedi|parso"),
     (rb"/\.nv", rb"ComputeCache"),
@@ -79,7 +81,7 @@ def _ready(kernel: int) -> int:
     """When the kernel opened its sockets. Its process may be older: an entrypoint that ends in `exec` hands it on."""
     threads = [f"/proc/{kernel}/task/{each}" for each in os.listdir(f"/proc/{kernel}/task")]
     starts = [_start_of(each) for each in threads if _read(f"{each}/comm").startswith(b"ZMQbg")]
-    return min(starts, default=_start_of(f"/proc/{kernel}"))
+    return min(starts, default=_start_of(f"/proc/{kernel}")) + TICK  # Linux rounds down
 
 
 def _processes_with(first_mount: bytes) -> list[str]:
@@ -93,7 +95,7 @@ def _start_of(process: str) -> int:
     fields = _read(f"{process}/stat").rpartition(b")")[2].split()
     if not fields:
         return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-    return int(fields[19]) * SECOND // os.sysconf("SC_CLK_TCK")
+    return int(fields[19]) * TICK
 
 
 def _read(path: str, size: int = -1) -> bytes:

@@ -58,15 +58,16 @@ def _end_stream(each: Any, numbers: set[int]) -> None:
     module = next((kind.__module__ for kind in type(each).__mro__ if kind.__module__ in _ENDINGS), "")
     file = getattr(each, _ENDINGS[module][0])
     if file.fileno() in numbers and file.writable():
+        file.flush()
         _ENDINGS[module][1](each, file)
         file.flush()
 
 
 def _end_gzip(each: Any, file: Any) -> None:
     """The ending lies beyond the file's position, so whatever is written next takes its place."""
-    if not fcntl.fcntl(file.fileno(), fcntl.F_GETFL) & os.O_APPEND:
-        ending = each.compress.copy().flush(zlib.Z_FINISH) + struct.pack("<II", each.crc, each.size % 2**32)
-        os.pwrite(file.fileno(), ending, file.tell())
+    ending = each.compress.copy().flush(zlib.Z_FINISH) + struct.pack("<II", each.crc, each.size % 2**32)
+    fcntl.fcntl(file.fileno(), fcntl.F_SETFL, fcntl.fcntl(file.fileno(), fcntl.F_GETFL) & ~os.O_APPEND)
+    os.pwrite(file.fileno(), ending, file.tell())
 
 
 def _end_zip(each: Any, file: Any) -> None:
@@ -77,10 +78,21 @@ def _end_zip(each: Any, file: Any) -> None:
             each._write_end_record()
 
 
-def _end_bz2(each: Any, file: Any) -> None:
-    """One stream may follow another."""
+def _end_xz(each: Any, file: Any) -> None:
+    with open(f"/proc/self/fd/{file.fileno()}", "rb") as start:
+        if start.read(6) == b"\xfd7zXZ\0":  # the older formats of that module hold only one stream
+            _begin_another(each, file)
+
+
+def _begin_another(each: Any, file: Any) -> None:
+    """In these formats one stream may follow another."""
     file.write(each._compressor.flush())
     each._compressor = type(each._compressor)()
 
 
-_ENDINGS = {"gzip": ("fileobj", _end_gzip), "zipfile": ("fp", _end_zip), "bz2": ("_fp", _end_bz2)}
+_ENDINGS = {
+    "gzip": ("fileobj", _end_gzip),
+    "zipfile": ("fp", _end_zip),
+    "bz2": ("_fp", _begin_another),
+    "lzma": ("_fp", _end_xz),
+}

@@ -18,7 +18,6 @@ from eg_proxies.in_kernel.parts import FrameWriter
 from eg_proxies.in_kernel.reasons import Losses, NoRoom, NotWhole, why_not_saved
 from eg_proxies.in_kernel.watchdog import Watchdog
 
-ALL = "the files"  # what a notice calls them
 BATCH = 2**18  # bytes of small files that are sent together. A larger file goes in extents.
 PART_OVERHEAD = 1024
 MOST_OF_TIME = 0.9
@@ -39,7 +38,7 @@ class SavedFiles:
         self._unread: dict[bytes, OSError] = {}
         if disk and (error := watchdog.attempt(partial(self._changes.find, self._on_progress))):
             self._changes = Changes(self._disk)
-            self.leave_out([ALL], why_not_saved(error, None, None), error)
+            self.leave_out([archive.ALL], why_not_saved(error, None, None), error)
         self._name_unreadable(self._changes.unreadable)
         self._files = self._changes.files
         self._files.sort(key=lambda each: each[0] if each[0] > BATCH else 0)
@@ -112,7 +111,7 @@ class SavedFiles:
         del self._files[keep:]
         if not keeps_records:
             self._changes = Changes(self._disk)
-        self.leave_out(lost if keeps_records else [ALL], why, error)
+        self.leave_out(lost if keeps_records else [archive.ALL], why, error)
 
     def _name_unreadable(self, errors: dict[bytes, OSError]) -> None:
         for path, error in errors.items():

@@ -15,7 +15,7 @@ from typing import Any, Callable, NamedTuple
 
 from eg_proxies.in_kernel.files import archive
 from eg_proxies.in_kernel.files.disk import BYTECODE, Disk, shown
-from eg_proxies.in_kernel.reasons import LeftOut, Losses
+from eg_proxies.in_kernel.reasons import LeftOut, Losses, why_not_loaded
 
 MAX_LISTED = 3
 MOUNTED = "a volume is mounted there now"
@@ -65,7 +65,8 @@ class Unpacker:
         if not extra:
             return []
         more = f" and {len(extra) - MAX_LISTED} more" if len(extra) > MAX_LISTED else ""
-        return [f"The image may have changed, so nothing was removed from it. It adds {', '.join(extra[:3])}{more}."]
+        listed = ", ".join(extra[:MAX_LISTED]) + more
+        return [f"The image is not known to be the same, so removals were not repeated. It has {listed}."]
 
     def unpack(self, source: io.RawIOBase) -> None:
         self._source = io.BufferedReader(source, 2**16)
@@ -73,11 +74,13 @@ class Unpacker:
             with suppress(_Cut):
                 while True:
                     self._restore(self._next_entry())
+        except Exception as error:  # which must not cost the variables
+            self.is_missing = True
+            self._losses.add([archive.ALL], why_not_loaded(error), error)
         finally:
             self._source.detach()
             for entry in reversed(self._to_finish):
-                with suppress(OSError):  # it belongs to another user, so the kernel has not changed these
-                    self._set_attributes(self._disk.root + entry.path + b"/", entry)
+                self._finish(entry)
         for path in self._expected:
             if not self._status(path):
                 self._losses.add([shown(path)], "it was older than the kernel, and the new pod lacks it", LeftOut())
@@ -104,7 +107,7 @@ class Unpacker:
             if path in self._skipped or folder in self._skipped:
                 self._skipped.add(path)
             elif path and folder not in self._real:
-                raise self._refused[folder]
+                raise self._refused.get(folder) or LeftOut("its folder could not be read")
             elif path in self._disk.mounts:
                 raise LeftOut(MOUNTED)
             elif is_folder:
@@ -165,13 +168,16 @@ class Unpacker:
         elif status.st_uid == self._owner[0] and ~status.st_mode & 0o700:
             os.chmod(full, status.st_mode | 0o700)
         self._real.add(entry.path)
-        if status is None or (is_changed and not self._is_newer_work(status)):
-            self._to_finish.append(entry)
-        elif ~status.st_mode & 0o700:
-            owner = status.st_uid, status.st_gid
-            self._to_finish.append(entry._replace(mode=status.st_mode & 0o7777, owner=owner, time=status.st_mtime_ns))
+        keeps_its_own = status and (not is_changed or self._is_newer_work(status))
+        self._to_finish.append(_with_attributes(entry, status) if status and keeps_its_own else entry)
         if is_changed:
             self._apply_listing(entry.path, *archive.names_in(entry.body), was_there=bool(status))
+
+    def _finish(self, folder: _Entry) -> None:
+        with suppress(OSError):  # it belongs to another user, so the kernel has not set these
+            status = os.stat(full := self._disk.root + folder.path + b"/")
+            if _with_attributes(folder, status) != folder:
+                self._set_attributes(full, folder)
 
     def _apply_listing(self, folder: bytes, changed: set[bytes], others: set[bytes], *, was_there: bool) -> None:
         if not was_there:
@@ -318,6 +324,10 @@ class Unpacker:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES):
                 return None
             raise
+
+
+def _with_attributes(entry: _Entry, status: os.stat_result) -> _Entry:
+    return entry._replace(mode=status.st_mode & 0o7777, owner=(status.st_uid, status.st_gid), time=status.st_mtime_ns)
 
 
 def _write(file: int, data: bytes, offset: int) -> int:
