@@ -1,4 +1,4 @@
-"""Saving and restoring files beside `tar` between the pod and the store's folder, and a restart with no file to save."""
+"""Saving and restoring files beside `tar` to the same store, and a restart with no file to save."""
 
 import shutil
 import socket

@@ -51,6 +51,7 @@ class Unpacker:
         self._to_finish: list[_Entry] = []  # folders, whose mode and time are set once they are full
         self._expected: list[bytes] = []  # what the save took for the image's own, in folders that the image lacks
         self._extra: list[bytes] = []  # what another image has, and the kernel had not
+        self._linked: set[int] = set()  # the image's files of several names, which look new once one name has gone
         self.written: set[bytes] = set()
         self.removed: set[bytes] = set()
         self.count = self.size = 0
@@ -192,16 +193,15 @@ class Unpacker:
 
     def _is_from_image(self, path: bytes, status: os.stat_result) -> bool:
         """Bytecode goes with its source, although the new kernel may have written it."""
-        return status.st_ctime_ns < self._disk.container_began or BYTECODE in path
+        return status.st_ctime_ns < self._disk.container_began or status.st_ino in self._linked or BYTECODE in path
 
     def _is_newer_work(self, status: os.stat_result) -> bool:
         return self._is_late and status.st_ctime_ns >= self._disk.kernel_began
 
     def _remove_from_image(self, paths: list[bytes]) -> None:
-        """All are chosen first, since removing one name of a file makes its other names look new."""
-        for path, tree in [(path, self._tree(path, self._is_from_image)) for path in paths]:
+        for path in paths:
             try:
-                self._remove(tree)
+                self._remove(self._tree(path, self._is_from_image))
             except OSError as error:
                 self._name(path, "it cannot be removed again", error)
 
@@ -235,8 +235,8 @@ class Unpacker:
         try:
             size = self._make(full, entry)
         except FileExistsError:
-            status = os.lstat(full)
-            if self._is_newer_work(status):
+            status = self._status(entry.path)
+            if not status or self._is_newer_work(status):
                 self._skipped.add(entry.path)
                 return
             size = self._replace(full, self._disk.root + folder + self._spare_name, entry, status)
@@ -319,11 +319,14 @@ class Unpacker:
 
     def _status(self, path: bytes) -> os.stat_result | None:
         try:
-            return os.lstat(self._disk.root + (path or b"/"))
+            status = os.lstat(self._disk.root + (path or b"/"))
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES):
                 return None
             raise
+        if status.st_nlink > 1 and stat.S_ISREG(status.st_mode) and status.st_ctime_ns < self._disk.container_began:
+            self._linked.add(status.st_ino)
+        return status
 
 
 def _with_attributes(entry: _Entry, status: os.stat_result) -> _Entry:

@@ -41,7 +41,7 @@ def act(root, chance):
         chance.choice(actions)()
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", [*range(15), 33, 302])
 def test_random_work_on_a_random_image_outlasts_three_pods(pod, seed):
     def image(root):
         chance = random.Random(seed)
