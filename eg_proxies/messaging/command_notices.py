@@ -197,7 +197,7 @@ def sleep_line(timeout: float, most: float, now: float, *, suspends: bool, only_
     if work:
         when = f"once {'its notebook is closed and ' * only_when_closed}its background work has been over for that long"
     more = f"You can ask for up to {duration_label(most)}." if timeout < most < math.inf else ""
-    return sentences(f"{what}: {when}.", work, more)
+    return sentences(f"{what}: {when}.", work, "" if suspends else "Nothing is saved then.", more)
 
 
 def age_line(at: float, *, suspends: bool) -> str:

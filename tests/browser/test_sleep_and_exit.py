@@ -21,6 +21,17 @@ SLIDER = """import ipywidgets
 slider, label = ipywidgets.IntSlider(), ipywidgets.Label('unmoved')
 slider.observe(lambda change: setattr(label, 'value', f'the kernel saw {change.new}'), 'value')
 ipywidgets.VBox([slider, label])"""
+INTERACT = "ipywidgets.interact(lambda x=2: f'square {x * x}', x=(0, 10));"
+DEAD = "no longer work"
+GREYED_SLIDER = ".jupyter-widgets-disconnected .noUi-target[disabled]"
+# It changes the page's own model, as a message from the kernel would, and sends nothing.
+ENABLE_SLIDER = """async cell => {
+    const output = jupyterapp.shell.currentWidget.content.widgets[cell].outputArea.widgets[0].widgets[1];
+    const id = jupyterapp.shell.currentWidget.model.cells.get(cell).outputs.get(0).data;
+    const manager = await output._manager.promise;
+    const box = await manager.get_model(id['application/vnd.jupyter.widget-view+json'].model_id);
+    box.get('children')[0].set_state({disabled: false, _dom_classes: []});
+}"""
 TWO_LINES = "a = 6\nprint(a * 7)"
 
 on_both_ipykernels = pytest.mark.parametrize(
@@ -60,6 +71,14 @@ def kept_awake(gateway, kernel):
 def await_sleep(gateway, kernel):
     await_state(gateway, kernel, "suspended")
     until(lambda: not kube.pods(kernel), what="the pod to go")
+
+
+def use_as_if_the_sleep_was_missed(tab, cell):
+    """Move the slider of an `interact` in a page that was offline as the pod ended. It must be disabled again."""
+    tab.page.evaluate(ENABLE_SLIDER, cell)
+    expect(tab.under(cell).locator(GREYED_SLIDER)).to_have_count(0)
+    tab.move_slider(cell)
+    expect(tab.under(cell).locator(GREYED_SLIDER)).to_be_visible()
 
 
 def debugged_cell(tab):
@@ -188,25 +207,32 @@ def test_a_tooltip_wakes_nothing_and_tab_does_and_the_next_cell_is_told_though_i
 
 
 @on_both_ipykernels
-def test_a_widget_wakes_nothing_a_new_one_responds_and_exit_gives_a_fresh_kernel(gateway, open_sleepy, image):
+def test_old_widgets_show_as_dead_a_new_one_responds_and_exit_gives_a_fresh_kernel(gateway, open_sleepy, image):
     tab = open_sleepy(image)
     kernel = tab.kernel_id
     with kept_awake(gateway, kernel):
         before = tab.execute(SLIDER)
         tab.move_slider(before)
         tab.wait_for_output(before, "the kernel saw 1")
+        tab.wait_for_output(interact := tab.execute(INTERACT), "square 4")
         last = tab.execute("x = 1")
         tab.result(last)
     await_sleep(gateway, kernel)
+    for cell in (before, interact):
+        expect(tab.under(cell).locator(GREYED_SLIDER)).to_be_visible()
+    tab.move_slider(interact)
+    expect(tab.under(interact)).to_have_text("x2'square 4'")
 
-    tab.move_slider(before)
-    tab.move_slider(before)
-    assert tab.wait_for_output(last, ASLEEP, SOON).count(ASLEEP) == 1
+    use_as_if_the_sleep_was_missed(tab, interact)
+    assert tab.wait_for_output(last, ASLEEP, SOON).count(ASLEEP) == tab.wait_for_output(last, DEAD).count(DEAD) == 1
     assert (row(gateway, kernel)["state"], kube.pods(kernel)) == ("suspended", [])
 
     after = tab.execute(f"%kernel idle 1h\n{SLIDER}")
     tab.move_slider(after)
-    tab.wait_for_output(after, "the kernel saw 1", SOON)
+    shown = tab.wait_for_output(after, "the kernel saw 1", SOON)
+    assert ("widget IntSlider x" in shown, DEAD in shown, DEAD in tab.output(last)) == (True, False, False)
+    use_as_if_the_sleep_was_missed(tab, interact)
+    tab.wait_for_output(after, DEAD, SOON)
 
     with never_two_pods(kernel):
         exiting = tab.execute("exit()")

@@ -216,7 +216,7 @@ class Tab:
 
     def under(self, cell: int) -> Locator:
         """A cell's output area, with its widgets and its `input()` prompt."""
-        return self._cells.nth(cell).locator(".jp-OutputArea")
+        return self._cells.nth(cell).locator(".jp-Cell-outputArea")
 
     def move_slider(self, cell: int) -> None:
         """Move the slider under a cell one step to the right."""

@@ -38,6 +38,12 @@ before = look('')['counters']
 exec(sys.argv[1])
 print(look(before)['work'])
 """
+# Into a network device that leads nowhere. No process's counters show what `send` has moved.
+UPLOAD = """import socket
+os.system('ip link add a type veth peer b; ip address add 10.0.0.1/24 dev a; ip link set a up; ip link set b up')
+(out := socket.socket(type=socket.SOCK_DGRAM)).setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+for _ in range(30): out.sendto(bytes(60000), ('10.0.0.255', 9))
+"""
 CHILD = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\ntime.sleep(99)"
 
 
@@ -52,8 +58,19 @@ CHILD = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\n
         ("subprocess.Popen([sys.executable, 'wait.py', '--key=1'], stdout=-1).stdout.readline()", "wait.py was comp"),
         ("subprocess.Popen(f'{sys.executable} wait.py &', shell=True, stdout=-1).stdout.readline()", "wait.py was"),
         ("open('/dev/zero', 'rb', 0).read(10**7)", "a thread of the kernel was moving data"),
+        (UPLOAD, "a background job was moving data"),
     ],
-    ids=["our looks", "a poller", "bursts", "an ended thread", "an ended child", "a child", "an orphan", "a copy"],
+    ids=[
+        "our looks",
+        "a poller",
+        "bursts",
+        "an ended thread",
+        "an ended child",
+        "a child",
+        "an orphan",
+        "a read",
+        "an upload",
+    ],
 )
 def test_what_counts_as_work(tmp_path, code, work):
     (tmp_path / "wait.py").write_text(CHILD)
