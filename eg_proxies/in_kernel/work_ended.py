@@ -28,6 +28,7 @@ _MACHINERY = {
 _HELPERS = (
     *("multiprocessing.resource_tracker", "multiprocessing.forkserver", "loky.backend", "debugpy/adapter"),
     *("org.apache.spark.deploy.SparkSubmit", "torch_shm_manager", "_inductor/compile_worker"),
+    "setup_server_listener",  # of Enterprise Gateway's launcher for R
 )
 _SHELLS = ("sh", "bash", "dash")
 
@@ -47,8 +48,10 @@ def child_processes(kernel: int) -> Iterator[str]:
     by_pid = {each.pid: each for each in processes()}
     own, parents = by_pid[kernel], {each.parent for each in by_pid.values()}
     is_in_pod = "KERNEL_ID" in os.environ  # anywhere else, an orphan may be anybody's
+    earlier = {each.pid for each in by_pid.values() if each.started < own.started}
+    earlier |= {each.pid for each in lineage(own, by_pid) if each is not own}  # which may be of the same tick
     for each in by_pid.values():
-        line = [one for one in lineage(each, by_pid) if one.started >= own.started]
+        line = [one for one in lineage(each, by_pid) if one.pid not in earlier]
         is_orphan = is_in_pod and bool(line) and line[-1].parent == 1
         if each is own or not each.words[0] or not (own in line or is_orphan):
             continue

@@ -40,7 +40,8 @@ print(look(before)['work'])
 """
 # Into a network device that leads nowhere. No process's counters show what `send` has moved.
 UPLOAD = """import socket
-os.system('ip link add a type veth peer b; ip address add 10.0.0.1/24 dev a; ip link set a up; ip link set b up')
+os.system('ip link add v0 type veth peer name v1; ip address add 10.0.0.1/24 dev v0; ip link set v0 up')
+os.system('ip link set v1 up')
 (out := socket.socket(type=socket.SOCK_DGRAM)).setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
 for _ in range(30): out.sendto(bytes(60000), ('10.0.0.255', 9))
 """
