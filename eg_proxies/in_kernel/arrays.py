@@ -1,74 +1,55 @@
-"""Pickles numpy's arrays with no copy, and so that a view still shares its memory with the array that it shows."""
+"""Finds the adapter for a value that holds bulk data. regions.py explains what an adapter does."""
 
 from __future__ import annotations
 
-import mmap
+import importlib
 import sys
 from functools import lru_cache
-from pickle import PickleBuffer
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
-from eg_proxies.in_kernel import rebuild
-from eg_proxies.in_kernel.reasons import LeftOut
 from eg_proxies.in_kernel.regions import Regions
+
+if TYPE_CHECKING:  # Naming it here has the gateway send it.
+    from eg_proxies.in_kernel import libraries  # noqa: F401
+
+# Each adapter's module in `libraries`, and its functions for the subclasses of these. The first that fits is used.
+_ADAPTERS = {
+    "buffers": {"builtins:memoryview": "reduce_view", "array:array": "reduce_array", "mmap:mmap": "reduce_map"},
+    "numpy_arrays": {"numpy:ndarray": "reduce_array"},
+    "pandas_frames": {
+        "pandas.core.generic:NDFrame": "reduce_frame",
+        "pandas.core.internals.managers:SingleBlockManager": "reduce_series_manager",
+        "pandas.core.internals.blocks:Block": "reduce_block",
+        "pandas._libs.internals:BlockValuesRefs": "reduce_references",
+        "pandas:Index": "reduce_index",
+        "pandas.arrays:ArrowExtensionArray": "reduce_arrow_array",
+    },
+    "pyarrow_buffers": {"pyarrow:Buffer": "reduce_buffer"},
+    "polars_frames": {"polars:Series": "reduce_series", "polars:DataFrame": "reduce_frame"},
+    "polars_plans": {"polars:LazyFrame": "reduce_plan", "polars:Expr": "reduce_expression"},
+    "torch_tensors": {
+        "torch:Tensor": "reduce_tensor",
+        "torch:UntypedStorage": "reduce_storage",
+        "torch:TypedStorage": "reduce_typed_storage",
+        "torch.optim:Optimizer": "reduce_optimizer",
+        "torch.nn:Module": "reduce_module",
+    },
+}
 
 
 @lru_cache(maxsize=None)
 def reducer_for(kind: type) -> Callable[[Any, Regions], Any] | None:
     """How to pickle a value of that type, if it holds bulk data. NotImplemented leaves it to its own `__reduce__`."""
-    if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
-        return reduce_array
-    if issubclass(kind, tuple(getattr(sys.modules.get("pandas"), name, ()) for name in ("DataFrame", "Series"))):
-        return reduce_frame
+    for adapter, functions in _ADAPTERS.items():
+        for place, function in functions.items():
+            module, _, name = place.partition(":")
+            base = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+            if any(each is base for each in kind.__mro__):
+                return getattr(importlib.import_module(f"eg_proxies.in_kernel.libraries.{adapter}"), function)  # type: ignore[no-any-return]
     return None
 
 
-def reduce_array(array: Any, regions: Regions) -> Any:
-    np = sys.modules["numpy"]
-    if not _is_understood(np, array):
-        return NotImplemented
-    owner, kind, items = _owner(np, array), type(array), []
-    plain = np.asarray(array)
-    order = "C" if plain.flags.c_contiguous else "F"
-    made: tuple[Any, ...]
-    if owner is not None and owner is not array:
-        offset = _address(array) - _address(owner)
-        made = rebuild.view, (owner, kind, offset, array.shape, array.strides, array.dtype)
-    elif array.dtype.hasobject:
-        made, items = (rebuild.empty_array, (kind, array.shape, array.dtype, order)), plain.ravel(order).tolist()
-    else:
-        data = plain.ravel(order).view("u1")  # a copy only if its memory has gaps
-        made = rebuild.array, (PickleBuffer(data), kind, array.shape, array.dtype, order)
-    state = items, getattr(array, "__dict__", {}), array.flags.writeable
-    return (*made, state, None, None, rebuild.finish_array)
-
-
-def reduce_frame(frame: Any, regions: Regions) -> Any:
-    """pandas 3 lets frames share memory until one is written to. Its pickles forget which of them do."""
-    references = (getattr(block, "refs", None) for block in frame._mgr.blocks)
-    if not any(each and each.has_reference() for each in references):
-        return NotImplemented
-    return (*frame.__reduce_ex__(5)[:3], None, None, rebuild.finish_lazy_copy)
-
-
-def _is_understood(np: Any, array: Any) -> bool:
-    kind, dtype = type(array), array.dtype
-    is_plain = kind.__reduce__ is np.ndarray.__reduce__ and kind.__reduce_ex__ is np.ndarray.__reduce_ex__
-    has_own_memory = dtype.hasobject and dtype.kind != "O"  # as strings of any length do
-    return bool(array.nbytes and not has_own_memory and (is_plain or kind.__name__ == "MaskedArray"))
-
-
-def _owner(np: Any, array: Any) -> Any:
-    """The outermost array, with no gaps, whose memory this one lies in. None if there is no such array."""
-    owner, holder = None, array
-    while holder is not None:
-        if isinstance(holder, mmap.mmap):
-            raise LeftOut("a memory-mapped file")
-        if isinstance(holder, np.ndarray) and holder.flags.forc and _is_understood(np, holder):
-            owner = holder if holder.dtype.hasobject == array.dtype.hasobject else owner
-        holder = holder.obj if isinstance(holder, memoryview) else getattr(holder, "base", None)
-    return owner
-
-
-def _address(array: Any) -> int:
-    return int(array.__array_interface__["data"][0])
+def pickles_like(value: object, base: type) -> bool:
+    """Whether its class, which derives from that one, has no pickling code of its own."""
+    names = "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"
+    return all(getattr(type(value), name, None) is getattr(base, name, None) for name in names)

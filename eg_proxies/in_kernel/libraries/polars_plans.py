@@ -1,0 +1,117 @@
+"""polars' lazy frames and expressions. Only polars can write a plan, and it copies the plan's frames into that."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import marshal
+import pickle
+import sys
+import threading
+from contextlib import contextmanager
+from importlib.util import MAGIC_NUMBER
+from types import FunctionType, ModuleType
+from typing import Any, Iterator
+
+import polars as pl
+
+from eg_proxies.in_kernel.arrays import pickles_like
+from eg_proxies.in_kernel.libraries.polars_frames import COPIES, wrapped
+from eg_proxies.in_kernel.reasons import LeftOut
+from eg_proxies.in_kernel.regions import Call, Regions
+from eg_proxies.in_kernel.watchdog import unrefused
+
+# polars loads a function only when it runs the plan, and by then no module of ours is left to call.
+_FUNCTION = """lambda code, module, closure: __import__('types').FunctionType(
+    __import__('marshal').loads(code), vars(module), None, None,
+    closure and tuple(map(__import__('types').CellType, closure)))"""
+
+
+def reduce_plan(plan: Any, regions: Regions) -> Any:
+    if not pickles_like(plan, pl.LazyFrame):
+        return NotImplemented
+    with unrefused(0):
+        frames, is_bare = _frames_in(plan)
+        size = sum(each.estimated_size() for each in frames)
+    if is_bare:
+        return wrapped(plan, "_ldf", Call(pl.DataFrame.lazy, frames[0]))
+    with unrefused(COPIES * size), _functions_with_live_globals():
+        return wrapped(plan, "_ldf", Call(deserialized, pl.LazyFrame, plan.serialize(), size, MAGIC_NUMBER))
+
+
+def reduce_expression(expression: Any, regions: Regions) -> Any:
+    if type(expression) is not pl.Expr:
+        return NotImplemented
+    with unrefused(0), _functions_with_live_globals():
+        return deserialized, (pl.Expr, expression.meta.serialize(), 0, MAGIC_NUMBER)
+
+
+def _frames_in(plan: Any) -> tuple[list[Any], bool]:
+    """The frames in memory that it reads, and whether it does nothing else. A plan with an error shows none."""
+    frames, steps = [], 0
+    try:
+        walker = plan._ldf.with_optimizations(pl.QueryOptFlags.none()._pyoptflags).visit()
+    except Exception:
+        return [], False
+    pending = [walker.get_node()]
+    while pending:
+        walker.set_node(pending.pop())
+        pending, steps = pending + walker.get_inputs(), steps + 1
+        try:
+            node = walker.view_current_node()
+        except Exception:  # polars shows only some kinds of step
+            continue
+        if type(node).__name__ == "DataFrameScan":
+            frames.append(pl.DataFrame._from_pydf(node.df))
+    return frames, steps == len(frames) == 1 and frames[0].schema == plan.collect_schema()
+
+
+def deserialized(kind: Any, data: bytes, size: int, magic: bytes) -> Any:
+    """`size` is that of the frames in it."""
+    if magic != MAGIC_NUMBER and b"__import__('marshal')" in data:
+        raise LeftOut("its code is for another version of Python")
+    with unrefused(COPIES * size):
+        return kind.deserialize(io.BytesIO(data))
+
+
+class _FunctionPickler(pickle.Pickler):
+    """It writes the notebook's functions, and the inner ones that polars wraps them in, for `_FUNCTION` to load."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):
+            return importlib.import_module, (value.__name__,)
+        if type(value) is not FunctionType:
+            return NotImplemented
+        module = sys.modules.get(value.__globals__.get("__name__", ""))
+        has_name = (
+            value.__globals__.get("__name__") != "__main__" and "<" not in value.__code__.co_name + value.__qualname__
+        )
+        if has_name or module is None or vars(module) is not value.__globals__:
+            return NotImplemented
+        closure = value.__closure__ and [cell.cell_contents for cell in value.__closure__]
+        parts = {name: getattr(value, name) for name in ("__defaults__", "__kwdefaults__", "__dict__")}
+        return _Maker(eval, _FUNCTION, {}), (marshal.dumps(value.__code__), module, closure), (None, parts)
+
+
+class _Maker(Call):
+    def __call__(self) -> None:
+        """Pickle wants the first item of a reduction to be callable."""
+
+
+@contextmanager
+def _functions_with_live_globals() -> Iterator[None]:
+    """polars tries `pickle.dumps` on a function, and then cloudpickle, which gives it a copy of its globals."""
+
+    def dumps(value: Any, *_: Any, **__: Any) -> bytes:
+        _FunctionPickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+
+    def for_polars(*arguments: Any, **options: Any) -> bytes:
+        return (dumps if threading.get_ident() == thread else original)(*arguments, **options)
+
+    original, thread = pickle.dumps, threading.get_ident()
+    pickle.dumps = for_polars
+    try:
+        yield
+    finally:
+        pickle.dumps = original
