@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import socket
+import sys
 from threading import Thread
-
-from IPython import get_ipython
 
 from eg_proxies.in_kernel.lobby import Lobby, open_port
 
-SERVERS = "eg_proxies_servers"  # in the shell's `meta`, by token, until the gateway's next request takes one
+_WITHOUT_SHELL: dict[str, Server] = {}  # in an R kernel's helper, whose modules outlast a request
 
 
 class Server:
@@ -37,9 +36,17 @@ class Server:
         self._lobby.stop()
 
 
+def open_servers() -> dict[str, Server]:
+    """Each by its token, until the gateway's next request takes it."""
+    if "IPython" not in sys.modules:
+        return _WITHOUT_SHELL
+    servers: dict[str, Server] = sys.modules["IPython"].get_ipython().meta.setdefault("eg_proxies_servers", {})
+    return servers
+
+
 def main(token: str, is_wanted: bool) -> int:
     """Return the port."""
-    servers = get_ipython().meta.setdefault(SERVERS, {})
+    servers = open_servers()
     if not is_wanted:
         if token in servers and (unused := servers.pop(token).close(after=0)):
             unused.close()

@@ -16,15 +16,18 @@ STOPPING_ID = "eg-proxies-probe-pod-is-stopping"
 
 
 def main() -> None:
-    file = max(Path(tempfile.gettempdir()).glob(f"kernel-{os.environ['KERNEL_ID']}_*.json"), key=os.path.getmtime)
+    # R has its file in a folder of its own, and IRkernel sends no status for a request on the control channel.
+    folder, port = ("Rtmp*/", "shell_port") if os.environ["KERNEL_LANGUAGE"].lower() == "r" else ("", "control_port")
+    files = Path(tempfile.gettempdir()).glob(f"{folder}kernel-{os.environ['KERNEL_ID']}_*.json")
+    file = max(files, key=os.path.getmtime)
     address = json.loads(file.read_bytes())
     header = {"msg_id": STOPPING_ID, "msg_type": "kernel_info_request", "session": "", "version": "5.3"}
     parts = [json.dumps(header).encode(), b"{}", b"{}", b"{}"]
     signature = hmac.new(address["key"].encode(), b"".join(parts), "sha256").hexdigest().encode()
-    with zmq.Context() as context, context.socket(zmq.DEALER) as control:
-        control.linger = 1000
-        control.connect(f"tcp://127.0.0.1:{address['control_port']}")
-        control.send_multipart([b"<IDS|MSG>", signature, *parts])
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger = 1000
+        socket.connect(f"tcp://127.0.0.1:{address[port]}")
+        socket.send_multipart([b"<IDS|MSG>", signature, *parts])
 
 
 if __name__ == "__main__":

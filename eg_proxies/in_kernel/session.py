@@ -5,10 +5,8 @@ from __future__ import annotations
 from contextlib import contextmanager, suppress
 from typing import Iterator
 
-from IPython import get_ipython
-
 from eg_proxies.in_kernel.frames import Channel, Disconnected
-from eg_proxies.in_kernel.listen import SERVERS
+from eg_proxies.in_kernel.listen import open_servers
 
 ACCEPT_WAIT = 10.0
 COMMIT_WAIT = 60.0  # for the gateway to put a complete save's name in the session
@@ -17,7 +15,7 @@ COMMIT_WAIT = 60.0  # for the gateway to put a complete save's name in the sessi
 @contextmanager
 def connected(token: str, seconds: float) -> Iterator[Channel]:
     """Accept on the port that `listen.py` opened. Only the gateway knows the token, which came in a signed message."""
-    if (connection := get_ipython().meta[SERVERS].pop(token).close(after=ACCEPT_WAIT)) is None:
+    if (connection := open_servers().pop(token).close(after=ACCEPT_WAIT)) is None:
         raise TimeoutError("the gateway did not connect")
     with connection, suppress(Disconnected):
         connection.settimeout(2 * seconds + COMMIT_WAIT)

@@ -18,6 +18,7 @@ from eg_proxies.launch.attempts import ReplacePodError
 from eg_proxies.launch.launcher import Launched
 from eg_proxies.messaging import notices, variable_notices
 from eg_proxies.messaging.connection import KernelConnection
+from eg_proxies.messaging.kernel_code import WHAT_R_NEEDS, is_saving_r
 from eg_proxies.model.causes import TAKEN_AWAY, Remedy, Termination
 from eg_proxies.model.changes import CalledOff
 from eg_proxies.model.errors import Failure, Refusal
@@ -69,14 +70,23 @@ class Saver:
 
     @property
     def is_on(self) -> bool:
-        options = self._context.options
-        return self._context.settings.kernel.save_variables and options.is_python and options.can_wake
+        return self._context.settings.kernel.save_variables and self._is_able and self._context.options.can_wake
+
+    @property
+    def _is_able(self) -> bool:
+        """Whether its language can save. For R that depends on the image of its latest pod."""
+        control = self._current.control
+        address = control.connection.address if control else self._context.record.address
+        return self._context.options.is_python or is_saving_r(address)
 
     @property
     def why_off(self) -> Variables:
         """What becomes of the variables of a kernel that saves none."""
-        is_python = self._context.options.is_python
-        return Variables(failure=variable_notices.SAVING_IS_OFF if is_python else variable_notices.ONLY_PYTHON)
+        if self._is_able:
+            return Variables(failure=variable_notices.SAVING_IS_OFF)
+        return Variables(
+            failure=WHAT_R_NEEDS if self._context.options.language == "r" else variable_notices.CANNOT_SAVE
+        )
 
     @property
     def progress(self) -> Notice | None:

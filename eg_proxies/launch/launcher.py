@@ -41,7 +41,15 @@ from eg_proxies.manifests.spark import TOTAL_MEMORY_ANNOTATION
 from eg_proxies.manifests.templates import PER_POD_KINDS
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import KERNEL_PORTS, Connect, KernelConnection
-from eg_proxies.messaging.kernel_code import KernelCodeError, printable, run_in_kernel
+from eg_proxies.messaging.jobs import lone_keeper_program
+from eg_proxies.messaging.kernel_code import (
+    WHAT_R_NEEDS,
+    KernelCodeError,
+    is_saving_r,
+    printable,
+    run_in_kernel,
+    start_r,
+)
 from eg_proxies.messaging.ports import close_ports
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.tasks import Tasks, unless, within
@@ -245,6 +253,8 @@ class Launch:
         connection = self._connection = KernelConnection(self._launcher.connect, await report() | {"ip": pod.ip})
         reply = await connection.ask("shell", "kernel_info_request")
         await (self._close_ports(connection) if self._plan.is_python else connection.listen("shell"))
+        if self._plan.is_r:
+            await self._start_r(connection)
         await self._check_home(connection)
         return Launched(pod, connection, reply.content, self._creation.home.uid if self._creation.home else "")
 
@@ -257,9 +267,16 @@ class Launch:
             why = f"The kernel's ports could not be closed to other pods: {error} (image {plan.image})"
             raise Refusal(why, 500, Failure.EXIT) from None
 
+    async def _start_r(self, connection: KernelConnection) -> None:
+        try:
+            await start_r(connection, lone_keeper_program(connection.address["key"]))
+        except KernelCodeError as error:
+            name = self._plan.kernelspec.name
+            self._launcher.warn_once(f"the kernels of kernelspec {name} save nothing, as {error}. {WHAT_R_NEEDS}")
+
     async def _check_home(self, connection: KernelConnection) -> None:
         """A kernel whose home cannot be written still starts, since its user may need only to read."""
-        if (home := self._plan.home) and self._plan.is_python:
+        if (home := self._plan.home) and (self._plan.is_python or is_saving_r(connection.address)):
             with suppress(KernelCodeError):
                 if why := await run_in_kernel(connection, "home", {"path": home.path}):
                     self._attempts.notice = notices.home_unwritable(home.path, printable(str(why))[:300])

@@ -147,6 +147,10 @@ class Plan:
         return self.env["KERNEL_LANGUAGE"].lower() == "python"
 
     @property
+    def is_r(self) -> bool:
+        return self.env["KERNEL_LANGUAGE"].lower() == "r"
+
+    @property
     def has_token(self) -> bool:
         """Whether its pod gets a service account's token, and with it the kernel role in a namespace of ours."""
         return gets_token(self.settings.kernel, is_spark=self.kind.is_spark)

@@ -137,7 +137,7 @@ def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner
 
 
 def _saves(env: Mapping[str, str], settings: KernelSettings) -> bool:
-    return settings.save_variables and env.get("KERNEL_LANGUAGE", "").lower() == "python"
+    return settings.save_variables and env.get("KERNEL_LANGUAGE", "").lower() in ("python", "r")
 
 
 def placement(settings: KernelSettings, spec: Json) -> Json:

@@ -15,6 +15,8 @@ KEEPER_PORT = "keeper_port"  # in the address of a pod whose keeper has a port o
 PROBE_EVERY = 0.02
 SAVING_PREFIX = f"{PROBE_PREFIX}saving-"  # by which other replicas know to hold their cells
 
+_UNASKED_ECHOES = ("status", "execute_input")  # on iopub. IRkernel sends the second even for a silent request.
+
 
 class PodUnreachable(OSError):
     """No connection could be made, so the pod has ended or its node is cut off."""
@@ -142,7 +144,8 @@ class KernelConnection:
             self.heard.set()
             self._is_subscribed.set()
         if not (
-            message.parent_id.startswith(PROBE_PREFIX) and (message.channel != "iopub" or message.kind == "status")
+            message.parent_id.startswith(PROBE_PREFIX)
+            and (message.channel != "iopub" or message.kind in _UNASKED_ECHOES)
         ):
             self.on_message(message)
         elif message.channel != "iopub" and (reply := self._asked.get(message.parent_id)) and not reply.done():

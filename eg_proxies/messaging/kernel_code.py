@@ -1,6 +1,7 @@
 """Runs a module of `in_kernel` in a kernel.
 
 The code travels as a user expression of a silent request, which no history, input filter or notebook sees.
+An R kernel has the same entry points in `in_kernel/r`, and only the request differs.
 """
 
 import asyncio
@@ -17,7 +18,8 @@ from typing import Any
 
 import cloudpickle
 
-from eg_proxies.messaging.connection import KernelConnection
+from eg_proxies.in_kernel.keeper import NAME
+from eg_proxies.messaging.connection import KEEPER_PORT, KernelConnection
 from eg_proxies.messaging.message import PROBE_PREFIX, Message
 from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.types import Json
@@ -25,8 +27,20 @@ from eg_proxies.model.types import Json
 PACKAGE = "eg_proxies.in_kernel"
 ABORTED_PAUSE = 0.05
 CANNOT = "this kind of kernel cannot do it"
+WHAT_R_NEEDS = "An R kernel can save only if its image has IRkernel on R 4.2 or later, and Python 3.8 or later."
 
 _IMPORT = re.compile(rf"from ({re.escape(PACKAGE)}[\w.]*) import (\([^)]*|.*)")
+_SILENT: Json = {"silent": True, "store_history": False, "allow_stdin": False, "stop_on_error": False}
+# IRkernel makes `quit` a method of its executor, which holds the request, and the payload of the reply.
+_R_CODE = """base::invisible(base::eval(base::quote(local({
+    kernel <- environment(quit)
+    request <- kernel$current_request$content$user_expressions
+    eval(parse(text = request$source, keep.source = FALSE))
+    NULL
+})), base::baseenv()))"""
+_R_SOURCE = "\n".join(
+    (files(PACKAGE) / "r" / f"{name}.R").read_text("utf-8") for name in ("values", "settings", "commands")
+)
 
 
 class KernelCodeError(ExpectedError):
@@ -70,9 +84,36 @@ _EXPRESSIONS = {
 }
 
 
-def _request(entry: str, arguments: Json) -> Json:
-    content = {"code": "", "silent": True, "store_history": False, "allow_stdin": False, "stop_on_error": False}
-    return content | {"user_expressions": {entry: f"{_EXPRESSIONS[entry]}{arguments!r})"}}
+def _request(connection: KernelConnection, entry: str, arguments: Json) -> Json:
+    if is_saving_r(connection.address):
+        return _r_request(entry, arguments)
+    return _SILENT | {"code": "", "user_expressions": {entry: f"{_EXPRESSIONS[entry]}{arguments!r})"}}
+
+
+def _r_request(entry: str, arguments: Json) -> Json:
+    """IRkernel publishes a request's code to any subscriber, so the secrets lie in a field that it ignores."""
+    fields = {
+        "source": _R_SOURCE,
+        "name": NAME,  # by which nobody takes the helper for a job of the notebook's
+        "loader": _SOURCES[f"{PACKAGE}.r.loader"],
+        "program": json.dumps(program_for("call", "r.helper", {})),
+        "token": arguments.get("token", entry),
+        "call": json.dumps([entry, arguments]),
+    }
+    return _SILENT | {"code": _R_CODE, "user_expressions": fields}
+
+
+def is_saving_r(address: Json) -> bool:
+    """Whether that is the address of an R kernel that has passed `start_r`. No other has a keeper beside it."""
+    return KEEPER_PORT in address
+
+
+async def start_r(connection: KernelConnection, keeper_program: str) -> None:
+    """Prepare a new R kernel for saves, and start its keeper. After a KernelCodeError it runs on, and saves nothing."""
+    port = await _result(connection, "start", _r_request("start", {"keeper": keeper_program, "name": NAME}))
+    if not isinstance(port, int) or not 0 < port < 2**16:
+        raise KernelCodeError(CANNOT)
+    connection.address[KEEPER_PORT] = port
 
 
 def program_for(runner: str, entry: str, *arguments: object) -> str:
@@ -84,21 +125,27 @@ def program_for(runner: str, entry: str, *arguments: object) -> str:
 def start_in_kernel(connection: KernelConnection, entry: str, arguments: Json) -> None:
     """Have the kernel call that module's `main` when it gets to it, and wait for nothing."""
     if not connection.closed:
-        request = Message.make("shell", "execute_request", _request(entry, arguments), prefix=PROBE_PREFIX)
+        request = Message.make("shell", "execute_request", _request(connection, entry, arguments), prefix=PROBE_PREFIX)
         connection.transport.send(request)
 
 
 async def run_in_kernel(connection: KernelConnection, entry: str, arguments: Json, prefix: str = PROBE_PREFIX) -> Any:
     """Return what that module's `main` returns. Raises a KernelCodeError."""
+    return await _result(connection, entry, _request(connection, entry, arguments), prefix)
+
+
+async def _result(connection: KernelConnection, entry: str, request: Json, prefix: str = PROBE_PREFIX) -> Any:
     # Just after a cell's error, such as its interrupt, a kernel aborts whatever request arrives.
-    ask = partial(connection.ask, "shell", "execute_request", _request(entry, arguments), prefix)
+    ask = partial(connection.ask, "shell", "execute_request", request, prefix)
     reply = await ask()
-    while reply.field("status") == "aborted":
+    while reply.field("status") in ("aborted", "abort"):  # the second is IRkernel's, for the interrupt itself
         await asyncio.sleep(ABORTED_PAUSE)
         reply = await ask()
     match reply.content:
         case {"payload": [*_, {"source": "eg-proxies", "result": result}]}:
             return result
+        case {"payload": [*_, {"source": "eg-proxies", "error": str(error)}]}:
+            raise KernelCodeError(f"the kernel raised {printable(error[:200])}")
         case {"user_expressions": {**results}} if isinstance(failed := results.get(entry), dict):
             error = f"{failed.get('ename')}: {failed.get('evalue')}"[:200]
             raise KernelCodeError(f"the kernel raised {printable(error)}")

@@ -6,7 +6,8 @@ from pathlib import Path
 from .images import Config
 from .kernel_images import TINI, add_conda, add_launcher
 
-DEBIAN_PACKAGES = [f"r-cran-{name}" for name in ("irkernel", "argparse", "base64enc", "digest", "jsonlite", "stringr")]
+_FOR_LAUNCHER = ("irkernel", "argparse", "base64enc", "digest", "jsonlite", "stringr")
+DEBIAN_PACKAGES = [f"r-cran-{name}" for name in (*_FOR_LAUNCHER, "data.table")]
 
 
 def fill(root: Path) -> Config:

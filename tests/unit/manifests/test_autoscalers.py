@@ -78,7 +78,7 @@ def selecting(label, *values, required=True):
     [
         ({}, None),
         ({"save_variables": False}, "true"),
-        ({"env": {"KERNEL_LANGUAGE": "R"}}, "true"),
+        ({"env": {"KERNEL_LANGUAGE": "scala"}}, "true"),
         ({"annotations": {KEY: "true"}}, "true"),
         ({"node_selector": {"karpenter.sh/capacity-type": "on-demand"}}, "true"),
         (selecting("karpenter.sh/capacity-type", "on-demand", "reserved"), "true"),

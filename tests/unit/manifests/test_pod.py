@@ -129,12 +129,12 @@ def test_a_sites_pod_keeps_what_is_its_own_and_takes_the_policy():
     assert container["env"][-1] == {"name": "SITE", "value": "$(KERNEL_ID)"}  # last, so that it can refer to ours
 
 
-def test_only_a_python_kernel_that_saves_gets_the_hook_and_a_sites_own_is_kept():
+def test_only_a_kernel_that_saves_gets_the_hook_and_a_sites_own_is_kept():
     def hooks(language, **settings):
         return at(manifest(settings, KERNEL_LANGUAGE=language), "spec containers 0").get("lifecycle")
 
-    assert list(hooks("python")) == ["preStop"]
-    assert (hooks("python", save_variables=False), hooks("R", save_variables=True)) == (None, None)
+    assert list(hooks("python")) == list(hooks("R")) == ["preStop"]
+    assert (hooks("python", save_variables=False), hooks("scala", save_variables=True)) == (None, None)
     own = {"spec": {"containers": [{"lifecycle": {"preStop": {"sleep": {"seconds": 1}}}}]}}
     pod = completed(own, LAUNCH | {"KERNEL_LANGUAGE": "python"}, settings_of(save_variables=True), STAMP)
     assert at(pod, "spec containers 0 lifecycle") == at(own, "spec containers 0 lifecycle")

@@ -1,0 +1,319 @@
+# Divides R's values into parts that load separately, and yet keep what they shared.
+#
+# An item is a variable or a setting. Its value is the binding `value` of a holder, which is an environment, so that a
+# promise or an active binding is saved without being run. `serialize` asks a hook about each environment that it meets.
+# Those that several items reach go into a shared part, one for each such set of items, and later parts name them.
+#
+# No hook sees a vector. So while a save lasts, each large vector that is found in two places is replaced there by an
+# environment that holds it, called a box. Loading turns the name of a box back into the vector.
+#
+# R copies a value that it believes to be referred to twice before changing it. So nothing here may keep one in a list.
+
+LARGE <- 8192L  # elements
+NODES <- 2000L  # of one item that are searched for large vectors. Each that is found earns more.
+FIXED_ATTRIBUTES <- c("names", "dim", "dimnames", "row.names", "class", "levels", "tsp", "srcref")
+S4_VERSION <- as.character(list(methods:::.newExternalptr()))  # the pointer that each S4 class has
+
+address <- function(x) as.character(list(.Internal(address(x))))
+new_table <- function() utils::hashtab("address")
+new_holder <- function() new.env(hash = FALSE, parent = emptyenv())
+empty <- function(env) rm(list = names(env), envir = env)
+
+# Copies bindings without running them.
+copy_bindings <- function(from, names, to, as = names) .Internal(importIntoEnv(to, as, from, names))
+
+# Those of the names that can be read without running any code.
+plain_names <- function(env, all = names(env)) {
+    all <- all[!vapply(all, bindingIsActive, NA, env)]
+    all[!rlang::env_binding_are_lazy(env, all)]
+}
+
+is_saved_by_name <- function(env) {
+    name <- attr(env, "name", exact = TRUE)
+    is_package <- is.character(name) && isTRUE(startsWith(name, "package:"))
+    is_package || isNamespace(env) || any(vapply(list(globalenv(), baseenv(), emptyenv()), identical, NA, env))
+}
+
+# A name for each entry of the search path, in which one data frame may well be attached twice.
+search_keys <- function() rev(make.unique(rev(search())))
+
+# The environments that the next process has too, each with the name by which `live_environment` finds it there.
+live_environments <- function() {
+    live <- new_table()
+    for (package in setdiff(loadedNamespaces(), "base")) {
+        space <- asNamespace(package)
+        for (name in plain_names(space)) {
+            if (typeof(space[[name]]) == "environment") live[[space[[name]]]] <- c("package", package, name)
+        }
+    }
+    keys <- search_keys()
+    for (position in seq_along(keys)) live[[as.environment(position)]] <- c("attached", keys[[position]])
+    live[[kernel]] <- "executor"
+    live[[environment(kernel$send_response)]] <- "kernel"
+    live
+}
+
+live_environment <- function(name) {
+    switch(name[[1L]],
+        package = get(name[[3L]], namespace_of(name[[2L]]), inherits = FALSE),
+        attached = attached[[name[[2L]]]] %||% as.environment(match(name[[2L]], search_keys())),
+        executor = kernel,
+        kernel = environment(kernel$send_response)
+    )
+}
+
+# Boxes
+
+# Every place of a large vector, by its address. A place is an environment, a name, and a path from that binding.
+large_places <- function(holders, live) {
+    places <- new.env(parent = emptyenv())
+    seen <- new_table()
+    budget <- 0
+    search_environment <- function(env, depth) {
+        if (!is.null(seen[[env]]) || !is.null(live[[env]]) || is_saved_by_name(env)) return()
+        seen[[env]] <- TRUE
+        all <- names(env)
+        for (name in plain_names(env, utils::head(all[all != "..."], max(budget, 0)))) {
+            search_value(.subset2(env, name), env, name, list(), depth)
+        }
+        search_environment(parent.env(env), depth)
+    }
+    search_value <- function(x, env, name, path, depth) {
+        if ((budget <<- budget - 1) < 0 || depth > 20L || missing(x)) return()
+        type <- typeof(x)
+        if (type == "environment") return(search_environment(x, depth + 1L))
+        if (type == "closure") return(search_environment(environment(x), depth + 1L))
+        size <- if (type == "list") length(unclass(x)) else if (is.atomic(x)) length(x) else 0L
+        if (size >= LARGE) {
+            key <- address(x)
+            places[[key]] <- c(places[[key]], list(list(env = env, name = name, path = path)))
+            budget <<- budget + 200
+            return()
+        }
+        if (is.atomic(x)) return()
+        if (type == "list") for (i in seq_len(size)) {
+            if (budget > 0) search_value(.subset2(x, i), env, name, c(path, i), depth + 1L)
+        }
+        for (key in names(attributes(x))) {
+            if (!key %in% FIXED_ATTRIBUTES) search_value(attr(x, key, TRUE), env, name, c(path, key), depth + 1L)
+        }
+    }
+    for (holder in holders) {
+        budget <- NODES
+        search_environment(holder, 0L)
+    }
+    places
+}
+
+at_path <- function(x, path) {
+    for (step in path) x <- if (is.character(step)) attr(x, step, TRUE) else .subset2(x, step)
+    x
+}
+
+with_box <- function(x, path, box) {
+    if (!length(path)) return(box)
+    step <- path[[1L]]
+    inner <- with_box(at_path(x, path[1L]), path[-1L], box)
+    if (is.character(step)) return(`attr<-`(x, step, inner))
+    class <- attr(x, "class", TRUE)
+    was_s4 <- isS4(x)
+    attr(x, "class") <- NULL
+    x[[step]] <- inner
+    attr(x, "class") <- class
+    asS4(x, was_s4, FALSE)
+}
+
+rebind <- function(env, name, from) {
+    is_locked <- bindingIsLocked(name, env)
+    if (is_locked) unlockBinding(name, env)
+    copy_bindings(from, "value", env, name)
+    if (is_locked) lockBinding(name, env)
+}
+
+# Returns the boxes. The bindings that it changes are put back when the request ends.
+box_shared_vectors <- function(holders, live, nowhere) {
+    boxes <- new_table()
+    for (places in Filter(function(each) length(each) > 1L, as.list(large_places(holders, live)))) {
+        box <- new_holder()
+        box$value <- at_path(.subset2(places[[1L]]$env, places[[1L]]$name), places[[1L]]$path)
+        reaches_more <- FALSE  # which could lead back to the box
+        serialize(box$value, nowhere, xdr = FALSE, refhook = function(x) { reaches_more <<- TRUE; "" })
+        if (reaches_more) next
+        boxes[[box]] <- TRUE
+        for (place in places) {
+            before <- new_holder()
+            copy_bindings(place$env, place$name, before, "value")
+            at_end(rebind, place$env, place$name, before)
+            after <- new_holder()
+            after$value <- with_box(before$value, place$path, box)
+            rebind(place$env, place$name, after)
+        }
+    }
+    boxes
+}
+
+# Pointers
+
+open_connections <- function() {
+    numbers <- setdiff(getAllConnections(), 0:2)
+    lapply(numbers, function(number) attr(getConnection(number), "conn_id"))
+}
+
+# What a pointer or a weak reference is to a save: "connection", "dead" once loaded, "mends" itself, or "harmless".
+pointer_kind <- function(pointer, connections) {
+    if (typeof(pointer) == "weakref") return("dead")
+    at <- as.character(list(pointer))
+    if (at == address(NULL)) return("mends")  # a data.table's reference to itself
+    if (at %in% c(address(pointer), S4_VERSION)) return("harmless")  # the first is a hashtab
+    if (at %in% connections) return("connection")
+    if (nchar(at) <= nchar("<pointer: 0xfffff>")) "harmless" else "dead"  # null, or the number of a closed connection
+}
+
+is_closed_connection <- function(x, connections) {
+    id <- if (is.integer(x)) attr(x, "conn_id", TRUE)
+    !is.null(id) && !as.character(list(id)) %in% connections
+}
+
+# What to call a value that would be of no use at all in another process, or NULL.
+why_useless <- function(x, connections) {
+    if (is.integer(x) && !is.null(attr(x, "conn_id", TRUE))) return("a connection")
+    if (isS4(x) && inherits(x, c("DBIConnection", "DBIResult"))) return("a database connection")
+    if (typeof(x) == "weakref") return("a weak reference")
+    if (typeof(x) == "externalptr" && pointer_kind(x, connections) == "dead") "an external pointer"
+}
+
+# Saving
+
+# Takes the items' holders and the connection to write to. Returns the commands of a save.
+saving <- function(holders, out, connections) {
+    nowhere <- open_file("/dev/null", "wb")
+    live <- live_environments()
+    boxes <- tryCatch(box_shared_vectors(holders, live, nowhere), error = function(error) new_table())
+    # A set of items is a number. It stands for a smaller set and one more item, and 0 is the empty set.
+    set_of <- new_table()
+    smaller <- added <- integer()
+    names_of <- new_table()  # of the shared environments
+    shared <- list()
+
+    # Write the item, but for what an earlier one has written, and note all that it reaches.
+    try_out <- function(item) {
+        has_dead_pointer <- is_cut_short <- FALSE
+        grown <- new.env(parent = emptyenv())
+        note <- function(x, is_counted) {
+            if (typeof(x) != "environment") {
+                kind <- pointer_kind(x, connections)
+                if (kind == "connection") left_out("holds a connection")
+                has_dead_pointer <<- has_dead_pointer || kind == "dead"
+                return(if (kind == "mends") "")
+            }
+            if (!is.null(live[[x]])) return("")
+            set <- set_of[[x]] %||% 0L
+            if (set == 0L || added[[set]] != item) {
+                key <- as.character(set)
+                if (is.null(grown[[key]])) {
+                    grown[[key]] <- number <- length(added) + 1L
+                    smaller[[number]] <<- set
+                    added[[number]] <<- item
+                }
+                set <- set_of[[x]] <- grown[[key]]
+            }
+            if (smaller[[set]] == 0L) return(NULL)
+            if (!is.null(boxes[[x]])) return("")
+            is_cut_short <<- TRUE
+            if (is_counted) ""
+        }
+        serialize(holders[[item]], out, xdr = FALSE, refhook = function(x) note(x, TRUE))
+        if (is_cut_short) serialize(holders[[item]], nowhere, xdr = FALSE, refhook = function(x) note(x, FALSE))
+        if (has_dead_pointer) TRUE
+    }
+
+    # Returns the users of each shared part. Whatever an environment reaches has the same users, or more.
+    divide <- function(kept) {
+        is_kept <- seq_along(holders) %in% kept
+        count <- utils::numhash(set_of)
+        all <- vector("list", count)
+        sets <- integer(count)
+        utils::maphash(set_of, function(env, set) {
+            all[[count]] <<- env
+            sets[[count]] <<- set
+            count <<- count - 1L
+        })
+        distinct <- unique(sets)
+        users <- lapply(distinct, function(set) {
+            items <- integer()
+            while (set) {
+                items[[length(items) + 1L]] <- added[[set]]
+                set <- smaller[[set]]
+            }
+            items[is_kept[items]]
+        })
+        keys <- vapply(users, paste, "", collapse = " ")
+        which_set <- match(sets, distinct)
+        group <- match(keys, keys)[which_set]
+        is_box <- vapply(all, function(env) !is.null(boxes[[env]]), NA)
+        is_shared <- !is_box & lengths(users)[which_set] > 1L
+        members <- c(as.list(which(is_box)), unname(split(which(is_shared), group[is_shared])))
+        first <- vapply(members, `[[`, 0L, 1L)
+        turns <- order(!is_box[first], -lengths(users)[group[first]])
+        shared <<- lapply(members[turns], function(positions) all[positions])
+        for (part in seq_along(shared)) for (position in seq_along(shared[[part]])) {
+            env <- shared[[part]][[position]]
+            names_of[[env]] <- c(if (is.null(boxes[[env]])) "shared" else "box", as.character(c(part, position)))
+        }
+        lapply(users[group[first[turns]]], I)
+    }
+
+    write <- function(content, own_part) {
+        serialize(content, out, xdr = FALSE, refhook = function(x) {
+            if (typeof(x) != "environment") return(if (pointer_kind(x, connections) == "mends") "pointer")
+            name <- names_of[[x]]
+            if (is.null(name)) live[[x]] else if (name[[2L]] != own_part) name
+        })
+        NULL
+    }
+
+    list(
+        try_out = try_out,
+        divide = function(...) divide(c(...)),
+        write_item = function(item) write(holders[[item]], ""),
+        write_shared = function(part) write(shared[[part]], as.character(part))
+    )
+}
+
+# Loading
+
+namespace_of <- function(package) {
+    if (!isNamespaceLoaded(package) && !length(find.package(package, quiet = TRUE))) {
+        left_out(sprintf("package %s is not in the new pod", package))
+    }
+    loadNamespace(package)
+}
+
+# `shared` has each shared part that came before, or the error that it met.
+read_part <- function(path, shared) {
+    input <- file(path, "rb", raw = TRUE)
+    on.exit(close(input))
+    resolve <- function(name) {
+        if (name[[1L]] == "pointer") return(methods::new("externalptr"))
+        if (!name[[1L]] %in% c("shared", "box")) return(live_environment(name))
+        part <- shared[[name[[2L]]]]
+        if (inherits(part, "condition")) stop(part)
+        env <- part[[as.integer(name[[3L]])]]
+        if (name[[1L]] == "box") env$value else env
+    }
+    # R puts the global environment in the place of a missing package, and an empty vector in the place of its vector.
+    # It says so only in a warning or a message, and for the first only if it is asked to.
+    on_condition <- function(condition) {
+        for (frame in rev(seq_len(sys.nframe()))) {
+            caller <- sys.function(frame)
+            if (identical(caller, loadNamespace)) return()
+            if (identical(caller, ..getNamespace)) namespace_of(sys.frame(frame)$name[[1L]])
+            if (identical(caller, findPackageEnv)) namespace_of(sub("^package:", "", sys.frame(frame)$info))
+        }
+        if (inherits(condition, "warning")) stop(conditionMessage(condition))
+    }
+    before <- Sys.getenv("_R_NO_REPORT_MISSING_NAMESPACES_", NA)
+    on.exit(write_environ(list(`_R_NO_REPORT_MISSING_NAMESPACES_` = if (!is.na(before)) before)), add = TRUE)
+    Sys.setenv(`_R_NO_REPORT_MISSING_NAMESPACES_` = "false")
+    withCallingHandlers(unserialize(input, resolve), warning = on_condition, message = on_condition)
+}
