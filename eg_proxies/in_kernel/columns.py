@@ -14,7 +14,7 @@ import gc
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from functools import lru_cache
-from itertools import chain, islice, repeat
+from itertools import chain, groupby, islice, repeat
 from operator import attrgetter, is_
 from types import MemberDescriptorType
 from typing import Any, Container, Iterator, Tuple
@@ -80,6 +80,28 @@ def steps(roots: list[Any], live: Container[int]) -> Iterator[Step]:
             pending.append(_sorted(each, live))
         else:
             yield each
+
+
+def cycle_steps(nodes: list[Any], live: Container[int]) -> Iterator[Step]:
+    """The steps for nodes that hold each other: all are made empty, and then filled. Each must be `fillable`."""
+    runs = [list(run) for _, run in groupby(nodes, type)]
+    for run in runs:
+        kind: Any = type(run[0])
+        yield "nodes", [kind]
+        yield "blanks", len(run), () if kind in (list, dict) else _attribute_names(run[0])
+    yield "share", len(runs)
+    done = 0
+    for run in runs:
+        for start in range(0, len(run), CHUNK):
+            yield from steps(run[start : start + CHUNK], live)
+            yield "fill", done + start
+        done += len(run)
+
+
+def is_fillable(value: object) -> bool:
+    """Whether it can be made empty, and be held by others before it is filled."""
+    kind: Any = type(value)
+    return kind in (list, dict) or (_shape(kind) == "instance" and not hasattr(kind, "__del__"))
 
 
 @lru_cache(maxsize=None)

@@ -25,6 +25,7 @@ MAX_SPLIT = 50_000  # nodes of failed batches that are looked at one by one, to 
 BYTES_PER_OBJECT = 5  # an estimate
 
 _NOTHING: dict[str, None] = {}
+_NO_CLASSES: frozenset[type] = frozenset()
 
 
 class Failure(NamedTuple):
@@ -33,17 +34,31 @@ class Failure(NamedTuple):
 
 
 class Unit:
-    __slots__ = ("caveats", "failure", "has_private", "is_due", "members", "needed_by", "needs", "size", "weight")
+    __slots__ = (
+        "caveats",
+        "classes",
+        "failure",
+        "has_private",
+        "is_due",
+        "is_plain",
+        "members",
+        "needed_by",
+        "needs",
+        "size",
+        "weight",
+    )
 
     def __init__(self, members: list[Any]) -> None:
         self.members = members
-        self.needs: dict[Unit, None] = {}  # in the order in which they were met
+        self.needs: dict[Unit, bool] = {}  # each with whether a reducer has asked for it
         self.needed_by: list[Unit] = []
         self.size = 0  # an estimate of its bytes
         self.weight = 0  # how many objects `columns.py` takes apart in it
         self.has_private = False  # whether it holds alone an object that can change
+        self.is_plain = True  # whether `columns.py` takes apart all of its nodes
         self.is_due = False  # whether it has been walked, or is waiting for that
         self.failure: Failure | None = None
+        self.classes = _NO_CLASSES  # of the instances in it
         self.caveats = _NOTHING  # the words for what it comes back without
 
 
@@ -156,7 +171,11 @@ class Graph:
                 made += kind in ("fields", "rows", "instances", "pickled")
             if kind == "nodes":
                 self._link(unit, column, is_reduced)
+                if issubclass(type(column[0]), type):
+                    unit.classes = unit.classes.union(column)
             elif kind == "pickled":
+                unit.classes |= {type(column[0])}
+                unit.is_plain &= type(column[0]) is not type(unit.members[0])
                 pending.append(steps([self._reduced(unit, column)], self._live))
             elif kind == "atoms" and type(column[0]) in TEXTS:
                 unit.size += sum(map(len, column))
@@ -193,7 +212,7 @@ class Graph:
                 self._stale = len(self._walked)
         for each in needed:
             assert each
-            _connect(unit, each)
+            _connect(unit, each, is_reduced)
             if not each.is_due:
                 each.is_due = True
                 heapq.heappush(self._due, (_length(each), next(self._turns), each))
@@ -217,7 +236,7 @@ class Graph:
             unit.size = max(unit.size, size)
             for user in users:
                 if user is not unit:
-                    _connect(user, unit)
+                    _connect(user, unit, True)
         for user, words in self.regions.changed:
             user.caveats = {**user.caveats, words: None}
 
@@ -269,10 +288,10 @@ def _is_the_values_fault(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, MemoryError)
 
 
-def _connect(unit: Unit, needed: Unit) -> None:
+def _connect(unit: Unit, needed: Unit, is_reduced: bool) -> None:
     if needed not in unit.needs:
-        unit.needs[needed] = None
         needed.needed_by.append(unit)
+    unit.needs[needed] = is_reduced or unit.needs.get(needed, False)
 
 
 def _length(unit: Unit) -> int:

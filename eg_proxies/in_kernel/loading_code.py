@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, Iterator
 
@@ -12,9 +13,10 @@ _HOOKS = frozenset(
 _ANY_NAME = frozenset({"globals", "eval", "exec", "__main__", "user_ns"})  # code with one of these may read any
 
 
+@lru_cache(maxsize=None)
 def has_loading_code(kind: type) -> bool:
     """Whether pickle may call code that the notebook has written for it."""
-    return any(_HOOKS.intersection(vars(base)) for base in _own_classes(kind))
+    return any(vars(base).get(name) for base in _own_classes(kind) for name in _HOOKS)
 
 
 def names_read_by(kind: type, namespace: dict[str, Any]) -> list[str] | None:

@@ -154,7 +154,8 @@ class Restoration:
             return _Unpickler(file, self._resolve).load()
 
         if "shared" in header:
-            self._share(header, Table(self._resolve_all).load(load) if header.get("is_table") else load())
+            share = partial(self._share, header)
+            share(Table(self._resolve_all, share).load(load) if header.get("is_table") else load())
         elif "item" in header:
             write_setting(self._shell, header["item"], load())
         else:

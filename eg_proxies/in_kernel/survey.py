@@ -12,10 +12,10 @@ from bisect import bisect
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, repeat
-from types import ModuleType
-from typing import Any, Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any, Callable, Container, Iterable, Iterator
 
-from eg_proxies.in_kernel.columns import steps
+from eg_proxies.in_kernel.columns import Step, cycle_steps, is_fillable, steps
 from eg_proxies.in_kernel.environment import Setting
 from eg_proxies.in_kernel.graph import Counter, Failure, Unit, components, explained, explore
 from eg_proxies.in_kernel.loading_code import has_loading_code, names_read_by
@@ -48,7 +48,7 @@ class Variable:
 @dataclass(eq=False)
 class Part:
     variable: Variable | None = None  # None for a shared part
-    is_table: bool = False
+    steps: Callable[[list[Any], Container[int]], Iterator[Step]] | None = None  # of a table
     header: dict[str, Any] = field(default_factory=dict)
     objects: list[Any] = field(default_factory=list)  # of a shared part: those that others refer to
     needs: dict[Part, None] = field(default_factory=dict)
@@ -127,7 +127,7 @@ class Survey:
         pickler = ValuePickler(buffer, self._namespace, reference, self._regions)
 
         def write() -> None:
-            if part.is_table:
+            if part.steps:
                 self._write_table(part, buffer, pickler)
             else:
                 pickler.dump(part.variable.value if part.variable else part.objects)
@@ -170,16 +170,17 @@ class Survey:
         for part in self._shared:
             self._starts.append(first := len(self._numbers))
             self._numbers.update(zip(map(id, part.objects), count(first)))
-            part.header = {"shared": [first, len(self._numbers)], "is_table": part.is_table}
+            part.header = {"shared": [first, len(self._numbers)], "is_table": bool(part.steps)}
             if listed := users[part]:
                 part.header["users"] = sorted(listed)
 
     def _write_table(self, part: Part, file: _Buffer, pickler: ValuePickler) -> None:
-        write, first = partial(pickle.dump, file=file, protocol=PROTOCOL), part.header["shared"][0]
+        assert part.steps
+        write, end = partial(pickle.dump, file=file, protocol=PROTOCOL), part.header["shared"][1]
         number_of: Callable[[int, int], int] = self._numbers.get
-        for step in steps(part.objects, self._live):
+        for step in part.steps(part.objects, self._live):
             kind, column = step[:2]
-            if kind == "nodes" and max(numbers := list(map(number_of, map(id, column), repeat(first)))) < first:
+            if kind == "nodes" and max(numbers := list(map(number_of, map(id, column), repeat(end)))) < end:
                 write(("numbers", numbers))
             elif kind in ("nodes", "pickled"):
                 pickler.dump(("column", column))
@@ -232,14 +233,16 @@ def _divide(roots: dict[Unit, Part]) -> list[Part]:
         if (part := roots.get(units[0])) is None:
             users = dict.fromkeys(part_of[each] for unit in units for each in unit.needed_by if each in part_of)
             part = next(iter(users))
-            if len(units) == 1 and units[0].weight >= TABLE_WEIGHT and units[0] not in units[0].needs:
-                parts.append(part := Part(is_table=True))
-            elif len(users) > 1 or part.is_table:
+            is_cycle = len(units) > 1 or units[0] in units[0].needs
+            if sum(unit.weight for unit in units) >= TABLE_WEIGHT and (not is_cycle or _can_be_filled(units)):
+                parts.append(part := Part(steps=cycle_steps if is_cycle else steps))
+            elif len(users) > 1 or part.steps:
                 if frozenset(users) not in shared:
                     parts.append(shared.setdefault(frozenset(users), Part()))
                 part = shared[frozenset(users)]
             if part not in users:
-                entries = (unit for unit in units if any(each in part_of for each in unit.needed_by))
+                entries = [unit for unit in units if part.steps or any(each in part_of for each in unit.needed_by)]
+                entries.sort(key=lambda unit: id(type(unit.members[0])) if part.steps else 0)  # for long columns
                 part.objects += (member for unit in entries for member in unit.members)
                 part.needed_by.update(users)
                 for user in users:
@@ -248,9 +251,17 @@ def _divide(roots: dict[Unit, Part]) -> list[Part]:
         for unit in units:
             part.size += unit.size
             part.caveats.update(unit.caveats)
-            if issubclass(type(unit.members[0]), type):
-                part.classes.update(filter(has_loading_code, unit.members))
+            part.classes.update(filter(has_loading_code, unit.classes))
     return parts
+
+
+def _can_be_filled(cycle: list[Unit]) -> bool:
+    """Whether no code would see one of these nodes while it is still empty."""
+    reduced = {needed for unit in cycle for needed, is_reduced in unit.needs.items() if is_reduced}
+    classes = (kind for unit in cycle for kind in unit.classes)
+    if not reduced.isdisjoint(cycle) or any(type(kind.__hash__) is FunctionType for kind in classes):
+        return False
+    return all(unit.is_plain and is_fillable(unit.members[0]) for unit in cycle)
 
 
 def _inherit(parts: list[Part]) -> None:

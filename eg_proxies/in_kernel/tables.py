@@ -6,8 +6,10 @@ no more memory than it did before the save.
 
 from __future__ import annotations
 
+import copyreg
 from collections import Counter, OrderedDict, defaultdict, deque
-from itertools import accumulate, repeat
+from contextlib import suppress
+from itertools import accumulate, chain, repeat
 from typing import Any, Callable, Iterable
 
 _MAKERS: dict[str, Callable[..., Any]] = {
@@ -27,10 +29,11 @@ _WITH_EXTRA = ("defaultdict", "deque", "namedtuple")  # whose first argument is 
 
 
 class Table:
-    """`shared` gives the objects of earlier parts by their numbers."""
+    """`shared` gives objects by their numbers. `share` gives this part's their numbers before they are complete."""
 
-    def __init__(self, shared: Callable[[list[int]], list[Any]]) -> None:
+    def __init__(self, shared: Callable[[list[int]], list[Any]], share: Callable[[list[Any]], None]) -> None:
         self._shared = shared
+        self._share_early = share
         self._stack: list[list[Any]] = []
 
     def load(self, next_step: Callable[[], tuple[Any, ...]]) -> list[Any]:
@@ -89,3 +92,29 @@ class Table:
         for name, column in zip(names, columns):
             deque(map(object.__setattr__, made, repeat(name), column), 0)
         self._column(made)
+
+    def _blanks(self, count: int, names: tuple[str, ...]) -> None:
+        [kind] = self._stack.pop()
+        first = kind.__new__(kind)
+        for name in names:  # as in `_instances`
+            object.__setattr__(first, name, None)
+        self._column(list(map(kind.__new__, repeat(kind, count))))
+
+    def _share(self, count: int) -> None:
+        self._column(list(chain.from_iterable(self._pop(count))))
+        self._share_early(self._stack[-1])
+
+    def _fill(self, start: int) -> None:
+        """Move the contents of the top column's values into the blanks, from that one on."""
+        copies = self._stack.pop()
+        blanks, kind = self._stack[-1][start : start + len(copies)], type(copies[0])
+        if kind in (list, dict):
+            deque(map(list.extend if kind is list else dict.update, blanks, copies), 0)
+            return
+        slots = [getattr(kind, name) for name in copyreg._slotnames(kind)]  # type: ignore[attr-defined]
+        for blank, copy in zip(blanks, copies):
+            for slot in slots:
+                with suppress(AttributeError):
+                    slot.__set__(blank, slot.__get__(copy))
+            for name, value in vars(copy).items() if kind.__dictoffset__ else ():
+                object.__setattr__(blank, name, value)
