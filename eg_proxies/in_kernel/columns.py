@@ -16,7 +16,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from functools import lru_cache
 from itertools import chain, groupby, islice, repeat
 from operator import attrgetter, is_
-from types import MemberDescriptorType
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, Container, Iterator, Tuple
 
 from eg_proxies.in_kernel.pickling import is_plain
@@ -180,11 +180,17 @@ def _shape(kind: Any) -> str:
         hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__iter__", "__len__")
         is_bare = all(getattr(kind, name, None) is getattr(tuple, name, None) for name in hooks)
         return "namedtuple" if is_bare and hasattr(kind, "_fields") and not kind.__dictoffset__ else ""
-    return "instance" if is_plain(kind) and kind.__getattribute__ is object.__getattribute__ else ""
+    return "instance" if kind is SimpleNamespace or is_plain(kind) else ""
 
 
 def _containers(shape: str, members: list[Any], is_mapping: bool) -> Iterator[Any]:
     kind, lengths = type(members[0]), list(map(len, members))
+    if is_mapping and 1 < len(set(lengths)) <= len(members) // WIDE and max(lengths) <= MAX_FIELDS:
+        groups, order = _grouped(members, lengths)  # records, of which some lack a field
+        for alike in groups.values():
+            yield from _containers(shape, alike, is_mapping)
+        yield "merge", len(groups), order
+        return
     views = (kind.keys, kind.values) if is_mapping else (iter,)
     if shape in _EXTRAS:
         yield list(map(_EXTRAS[shape], members))
@@ -293,7 +299,7 @@ def _hold_just(kind: Any, names: tuple[str, ...], members: list[Any]) -> bool:
     if not kind.__dictoffset__:
         return len(names) == len(_slots(kind))
     fields = getattr(kind, "__dataclass_fields__", ())  # which have defaults in the class, but are always set
-    if _slots(kind) or hasattr(kind, "__getattr__") or any(hasattr(kind, x) and x not in fields for x in names):
+    if _slots(kind) or any(hasattr(kind, x) and x not in fields for x in names):
         return False
     columns = [*(map(getattr, members, repeat(name), repeat(names)) for name in names), repeat(kind)]
     return all(all(map(is_, held[at::step], column)) for at, column in enumerate(columns))

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import heapq
 import sys
+import time
 from functools import partial
 from itertools import compress, count, repeat
 from operator import is_
-from types import FunctionType, ModuleType
-from typing import Any, Iterable, Iterator, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 from eg_proxies.in_kernel.columns import TEXTS, WIDE, Step, is_atom, steps
 from eg_proxies.in_kernel.pickling import ValuePickler
 from eg_proxies.in_kernel.reasons import is_by_nature
 from eg_proxies.in_kernel.regions import Regions
-from eg_proxies.in_kernel.watchdog import Watchdog
+from eg_proxies.in_kernel.watchdog import TICK, Watchdog
 
 SHARE_OF_TIME = 1 / 3  # a value that takes longer to try out could not be written in the rest either
 MAX_SPLIT = 50_000  # nodes of failed batches that are looked at one by one, to see which variables hold the culprit
@@ -67,11 +67,14 @@ class Counter:
 
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
+        self._told_at = 0.0
         self.size = 0
 
     def write(self, data: Any) -> None:
-        with self._watchdog.moving_bytes():
-            self.size += memoryview(data).nbytes
+        self.size += len(data) if type(data) is bytes else memoryview(data).nbytes
+        if (now := time.monotonic()) > self._told_at + TICK:
+            with self._watchdog.moving_bytes():
+                self._told_at = now
 
 
 def explore(values: list[Any], namespace: dict[str, Any], live: dict[int, str], watchdog: Watchdog) -> Graph:
@@ -102,18 +105,18 @@ class Graph:
         self._due: list[tuple[int, int, Unit]] = []
         self._turns = count()
         self._walked: list[Unit] = []
-        self._stale = 0  # how many of those may have taken for their own an object that a reducer has since revealed
+        self._stale = 0  # how many of those were walked before a reducer last revealed a node
         self._failed: list[Unit] = []
         self._children: list[Any] | None = None
         self._counter = Counter(watchdog)
         self._pickler = ValuePickler(self._counter, namespace, self._note_child, self.regions)
 
         for root in self.roots:
-            self._try(root)
+            self._try(root, self._walk)
         self._try_due()
         for unit in self._walked[: self._stale]:
             if unit.has_private and not unit.failure:
-                self._try(unit)
+                self._try(unit, self._link_again)
         self._try_due()
         self._add_regions()
         del self._units, self._pickler, self._walked, self._buffers
@@ -131,11 +134,11 @@ class Graph:
             unit = heapq.heappop(self._due)[2]
             unit.is_due = not all(each.failure for each in unit.needed_by)
             if unit.is_due:
-                self._try(unit)
+                self._try(unit, self._walk)
 
-    def _try(self, unit: Unit) -> None:
+    def _try(self, unit: Unit, visit: Callable[[Unit], None]) -> None:
         self._pickler.last_met = None
-        if error := self._watchdog.attempt(partial(self._walk, unit), SHARE_OF_TIME):
+        if error := self._watchdog.attempt(partial(visit, unit), SHARE_OF_TIME):
             self._children = None
             self._pickler.clear_memo()
             self._fail(unit, explained(error, self._pickler.last_met, self._watchdog))
@@ -153,7 +156,6 @@ class Graph:
     def _walk(self, unit: Unit) -> None:
         """What a reducer returns is walked too. Of that, only what it has just made belongs to this unit."""
         self._walked.append(unit)
-        unit.size = unit.weight = 0
         if id(unit.members[0]) in self._live:
             return
         pending: list[Iterator[Step]] = [steps(unit.members, self._live)]
@@ -180,6 +182,12 @@ class Graph:
             elif kind == "atoms" and type(column[0]) in TEXTS:
                 unit.size += sum(map(len, column))
         unit.has_private = made > 1
+
+    def _link_again(self, unit: Unit) -> None:
+        """A reducer may hand out what it does not hold, as a weak reference's does. Only then is that a node."""
+        for kind, column, *_ in steps(unit.members, self._live):
+            if kind == "nodes":
+                self._link(unit, column, False)
 
     def _reduced(self, unit: Unit, column: list[Any]) -> list[Any]:
         """All that the pickler would go on to from those objects."""
@@ -208,7 +216,7 @@ class Graph:
         if needed.pop(None, True) is None:
             unknown = list(compress(nodes, map(is_, found, repeat(None))))
             needed.update(dict.fromkeys(self._add(kind, dict(zip(map(id, unknown), unknown)))))
-            if is_reduced and not (is_atom(kind) or issubclass(kind, (type, FunctionType, ModuleType))):
+            if is_reduced and not is_atom(kind):
                 self._stale = len(self._walked)
         for each in needed:
             assert each

@@ -98,6 +98,7 @@ class Restoration:
             "size": sum(self._sizes.values()) + shared_size,
             "missing": sorted(self._missing),
             "files": files.report() if files else no_files,
+            "ended": [] if self._is_late or self._only_files else at_save.get("ended", []),
             "remarks": (files.remarks() if files else []) + remarks,
             **self._with_earlier_losses(at_save.get("files") if self._only_files else at_save),
         }

@@ -21,6 +21,7 @@ from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, NotWhole
 from eg_proxies.in_kernel.session import connected
 from eg_proxies.in_kernel.survey import Part, Survey
 from eg_proxies.in_kernel.watchdog import Watchdog
+from eg_proxies.in_kernel.work_ended import ending_with_pod
 
 PATIENCE = 10.0
 KILL_WAIT = 30.0  # after which the kernel carries on, since its gateway must have died
@@ -49,6 +50,7 @@ def _save(
     shell: Any, channel: Channel, watchdog: Watchdog, losses: Losses, is_trial: bool, image: str | None
 ) -> dict[str, Any]:
     """Return what was kept, for the report."""
+    ended = ending_with_pod()
     if not is_trial:
         watchdog.attempt(flush_open_files)  # for those on volumes too
     files = SavedFiles(None if image is None else disk_of(os.getpid()), image or "", watchdog, losses)
@@ -65,9 +67,9 @@ def _save(
         files.write(writer, rest=survey.size)
         for part in survey.parts:
             _write_part(writer, survey, part)
-        writer.mark(frames.END, {**losses.summary(), "files": files.closing()})
+        writer.mark(frames.END, {**losses.summary(), "files": files.closing(), "ended": ended})
     count = sum(len(each.names) for each in survey.kept if not (each.is_import or each.setting))
-    return {"count": count, "size": survey.size, "files": files.report()}
+    return {"count": count, "size": survey.size, "files": files.report(), "ended": ended}
 
 
 def _kept_for_variables(survey: Survey, room: int) -> int:

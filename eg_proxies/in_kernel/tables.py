@@ -10,6 +10,7 @@ import copyreg
 from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import suppress
 from itertools import accumulate, chain, repeat
+from types import SimpleNamespace
 from typing import Any, Callable, Iterable
 
 _MAKERS: dict[str, Callable[..., Any]] = {
@@ -84,21 +85,21 @@ class Table:
 
     def _instances(self, names: tuple[str, ...], count: int) -> None:
         [kind], *columns = self._pop(1 + len(names))
-        made = [object.__new__(kind)]
+        made = [_blank(kind)(kind)]
         # Instances share their attributes' names only if one has set them before many others are made.
         for name, column in zip(names, columns):
             object.__setattr__(made[0], name, column[0])
-        made += map(object.__new__, repeat(kind, count - 1))
+        made += map(_blank(kind), repeat(kind, count - 1))
         for name, column in zip(names, columns):
             deque(map(object.__setattr__, made, repeat(name), column), 0)
         self._column(made)
 
     def _blanks(self, count: int, names: tuple[str, ...]) -> None:
         [kind] = self._stack.pop()
-        first = kind.__new__(kind)
+        first = _blank(kind)(kind)
         for name in names:  # as in `_instances`
             object.__setattr__(first, name, None)
-        self._column(list(map(kind.__new__, repeat(kind, count))))
+        self._column(list(map(_blank(kind), repeat(kind, count))))
 
     def _share(self, count: int) -> None:
         self._column(list(chain.from_iterable(self._pop(count))))
@@ -118,3 +119,8 @@ class Table:
                     slot.__set__(blank, slot.__get__(copy))
             for name, value in vars(copy).items() if kind.__dictoffset__ else ():
                 object.__setattr__(blank, name, value)
+
+
+def _blank(kind: Any) -> Callable[[Any], Any]:
+    """What makes an empty one, with none of the class's own code."""
+    return kind.__new__ if kind in (list, dict, SimpleNamespace) else object.__new__  # type: ignore[no-any-return]
