@@ -22,6 +22,7 @@ from . import (
     slow_pull,
     small_save,
     stuck,
+    values,
     wake,
     warm_pool,
 )
@@ -35,6 +36,7 @@ BENCHMARKS: dict[str, tuple[Callable[..., Table], dict[str, Any]]] = {
     "warm-classroom": (warm_pool.classroom, {"users": 4}),
     "small-save": (small_save.run, {}),
     "large-save": (large_save.run, {"megabytes": 100}),
+    "values": (values.run, {"objects": 100_000}),
     "reactions": (reactions.run, {}),
     "data-path": (data_path.run, {"cells": 10, "outputs": 500, "megabytes": 2}),
     "stuck": (stuck.run, {"pause": 2}),

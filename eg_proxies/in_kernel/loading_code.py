@@ -6,10 +6,8 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, Iterator
 
-_HOOKS = frozenset(
-    {"__setstate__", "__reduce__", "__reduce_ex__", "__new__", "__hash__", "__setattr__", "__init_subclass__"}
-    | {"__setitem__", "append", "extend", "__set_name__"}
-)
+_REBUILDERS = ("__setstate__", "__reduce__", "__reduce_ex__")
+_HOOKS = (*_REBUILDERS, "__new__", "__hash__", "__setattr__", "__setitem__", "append", "extend", "__init_subclass__")
 _ANY_NAME = frozenset({"globals", "eval", "exec", "__main__", "user_ns"})  # code with one of these may read any
 
 
@@ -17,6 +15,12 @@ _ANY_NAME = frozenset({"globals", "eval", "exec", "__main__", "user_ns"})  # cod
 def has_loading_code(kind: type) -> bool:
     """Whether pickle may call code that the notebook has written for it."""
     return any(vars(base).get(name) for base in _own_classes(kind) for name in _HOOKS)
+
+
+def rebuilds_itself(kind: type) -> bool:
+    """Whether the notebook has written how its instances are pickled."""
+    hooks = (vars(base).get(name) for base in _own_classes(kind) for name in _REBUILDERS)
+    return any(getattr(hook, "__module__", "") == "__main__" for hook in hooks)
 
 
 def names_read_by(kind: type, namespace: dict[str, Any]) -> list[str] | None:

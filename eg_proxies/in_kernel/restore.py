@@ -179,8 +179,8 @@ class Restoration:
     def _share(self, header: dict[str, Any], values: Iterable[Any]) -> None:
         """An object that the kernel has held since an earlier restore stays in use."""
         first, end = header["shared"]
-        self._shared += repeat(_ABSENT, first - len(self._shared))
-        self._shared[first:] = map(self._held.get, range(first, end), values)
+        self._shared += repeat(_ABSENT, end - len(self._shared))
+        self._shared[first:end] = map(self._held.get, range(first, end), values)
 
     def _resolve(self, reference: int | str) -> Any:
         if isinstance(reference, str):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
+from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any
+from typing import Any, Iterator
 
 from IPython import get_ipython
 
@@ -26,11 +28,12 @@ from eg_proxies.in_kernel.work_ended import ending_with_pod
 PATIENCE = 10.0
 KILL_WAIT = 30.0  # after which the kernel carries on, since its gateway must have died
 PART_OVERHEAD = 96  # bytes for a part's frames
+UNTRIED = "Only a wake can show whether these load, since your own code loads them: {}."
 
 
 def main(token: str, seconds: float, memory_limit: int, is_trial: bool, must_be_whole: bool, image: str | None) -> None:
     """`image` identifies the pod's image, and is empty if that is not known. With None, no file is saved."""
-    with connected(token, seconds) as channel:
+    with _letting_go(), connected(token, seconds) as channel:
         watchdog = Watchdog(seconds, min(PATIENCE, seconds / 4), memory_limit, channel.is_closed)
         losses = Losses(must_be_whole=must_be_whole)
         with watchdog.running():
@@ -44,6 +47,17 @@ def main(token: str, seconds: float, memory_limit: int, is_trial: bool, must_be_
             # A cell that ran between the save and the end of the pod would be lost without a word.
             if not is_trial and channel.read_json()[0] == frames.KEEP_WAITING:
                 time.sleep(KILL_WAIT)
+
+
+@contextmanager
+def _letting_go() -> Iterator[None]:
+    """Collect the survey's cycles at the end, or `del` would free nothing. The notebook's objects are not looked at."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.unfreeze()
 
 
 def _save(
@@ -69,7 +83,12 @@ def _save(
             _write_part(writer, survey, part)
         writer.mark(frames.END, {**losses.summary(), "files": files.closing(), "ended": ended})
     count = sum(len(each.names) for each in survey.kept if not (each.is_import or each.setting))
-    return {"count": count, "size": survey.size, "files": files.report(), "ended": ended}
+    remarks = (
+        [UNTRIED.format(", ".join(names[:5]) + (", and more" if names[5:] else ""))]
+        if (names := survey.untried) and is_trial
+        else []
+    )
+    return {"count": count, "size": survey.size, "files": files.report(), "ended": ended, "remarks": remarks}
 
 
 def _kept_for_variables(survey: Survey, room: int) -> int:

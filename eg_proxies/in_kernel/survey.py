@@ -18,7 +18,7 @@ from typing import Any, Callable, Container, Iterable, Iterator
 from eg_proxies.in_kernel.columns import Step, cycle_steps, is_fillable, steps
 from eg_proxies.in_kernel.environment import Setting
 from eg_proxies.in_kernel.graph import Counter, Failure, Unit, components, explained, explore
-from eg_proxies.in_kernel.loading_code import has_loading_code, names_read_by
+from eg_proxies.in_kernel.loading_code import has_loading_code, names_read_by, rebuilds_itself
 from eg_proxies.in_kernel.module_objects import live_names
 from eg_proxies.in_kernel.pickling import PROTOCOL, ValuePickler
 from eg_proxies.in_kernel.reasons import Losses, NoRoom, is_closed_file, why_not_saved
@@ -96,6 +96,13 @@ class Survey:
         for variable in self.kept:
             if caveats := self._own[variable].caveats:
                 yield variable.names, f"kept without {' and '.join(caveats)}"
+
+    @property
+    def untried(self) -> list[str]:
+        """The variables that the notebook's own code rebuilds. Running that beforehand could change something."""
+        values = (each for each in self.kept if not (each.setting or type(each.value) is FunctionType))
+        instances = (each for each in values if not issubclass(type(each.value), type))
+        return [each.names[0] for each in instances if any(map(rebuilds_itself, self._own[each].classes))]
 
     def leave_out(self, part: Part, failure: Failure) -> None:
         """Drop the variables that need it, and then the parts that only they needed."""

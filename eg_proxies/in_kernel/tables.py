@@ -123,4 +123,4 @@ class Table:
 
 def _blank(kind: Any) -> Callable[[Any], Any]:
     """What makes an empty one, with none of the class's own code."""
-    return kind.__new__ if kind in (list, dict, SimpleNamespace) else object.__new__  # type: ignore[no-any-return]
+    return kind.__new__ if kind in (list, dict, SimpleNamespace) else object.__new__

@@ -152,3 +152,15 @@ async def test_a_value_loads_after_the_variables_that_its_loading_code_reads(tmp
     async with woken(tmp_path, code) as (kernel, told):
         assert told.left_out == ()
         await kernel.run("assert models[0].n == 1000 and VOCAB.rate == 5000")
+
+
+async def test_a_trial_holds_on_to_nothing_and_says_what_only_a_wake_can_show(tmp_path):
+    code = (
+        f"{ROW}import gc, weakref\nclass Model:\n def __setstate__(self, state): pass\n"
+        "row = Row(1); rows = [row, row]; models = [Model()]; gc.disable()"
+    )
+    async with shell(tmp_path) as kernel:
+        await kernel.run(code)
+        [remark] = (await kernel.trial()).remarks
+        await kernel.run("watched = weakref.ref(row); del row, rows; assert watched() is None")
+    assert remark.endswith(": models.")
