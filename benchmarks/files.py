@@ -1,7 +1,9 @@
 """Saving and restoring files beside `tar` to the same store, and a restart with no file to save."""
 
+import re
 import shutil
 import socket
+import subprocess
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,7 @@ from .meters import rest, seconds
 from .sites import OURS, Site, compute, in_turns, site
 from .tables import Figures, Table, median_at_most
 
+GNU_TAR = "LD_LIBRARY_PATH=/gnu /gnu/tar"
 RATIO = "{} ÷ tar"
 ON, OFF = "Restart to first result (s)", "The same with `save_files: false` (s)"
 RESTARTS = "With files ÷ without"
@@ -43,13 +46,15 @@ def run(rounds: int = 5, small: int = 10_000, megabytes: int = 1000) -> Table:
     with (
         tempfile.TemporaryDirectory(dir=STATE) as store,
         site(OURS, {"EG_PROXIES_SAVE_LOCATION": store}, manager=True) as where,
+        own_tag() as tag,
     ):
+        add_layer(tag, _gnu_tar())
         where.warm_up()
         for words, count, size in (
             (f"{small:,} of 4 kB", small, 4000),
             (f"One of {megabytes:,} MB", 1, megabytes * 10**6),
         ):
-            measured = [_round(where, Path(store), count, size) for _ in range(rounds)]
+            measured = [_round(where, tag, Path(store), count, size) for _ in range(rounds)]
             table.add_rounds({OURS: measured}, targets, f"{words}: ")
     return table
 
@@ -67,6 +72,12 @@ def restarts(rounds: int = 9, files: int = 100_000) -> Table:
     return table
 
 
+def _gnu_tar() -> dict[str, bytes]:
+    """The host's, since the lab's images have only BusyBox's, which is slower."""
+    libraries = re.findall(r"=> (/\S+)", subprocess.check_output(["ldd", "/bin/tar"], text=True))
+    return {f"gnu/{path.name}": path.read_bytes() for path in map(Path, ["/bin/tar", *libraries])}
+
+
 def _restart(where: Site, spec: str) -> float:
     kernel, notebook = where.first_result(spec)
     rest()
@@ -75,13 +86,13 @@ def _restart(where: Site, spec: str) -> float:
     return took
 
 
-def _round(where: Site, store: Path, count: int, size: int) -> Figures:
+def _round(where: Site, image: str, store: Path, count: int, size: int) -> Figures:
     """Each of ours is the gateway's own figure, which leaves out the start and the end of the pod."""
     gateway = where.gateway
-    kernel, notebook = where.first_result(where.spec())
+    kernel, notebook = where.first_result(where.spec(image))
     compute(notebook, MAKE.format(count=count, size=size))
-    figures = {"tar c (s)": _tar(notebook, "tar c work", "stdout", partial(_receive, store / "tar"))}
-    figures["tar x (s)"] = _tar(notebook, "tar x -C /tmp", "stdin", partial(_send, store / "tar"))
+    figures = {"tar c (s)": _tar(notebook, f"{GNU_TAR} c work", "stdout", partial(_receive, store / "tar"))}
+    figures["tar x (s)"] = _tar(notebook, f"{GNU_TAR} x -C /tmp", "stdin", partial(_send, store / "tar"))
     (store / "tar").unlink()
     compute(notebook, "__import__('shutil').rmtree('/tmp/work')")
     for step, action in (("Save", partial(sleep, gateway, kernel, notebook)), ("Restore", partial(compute, notebook))):
@@ -96,7 +107,7 @@ def _round(where: Site, store: Path, count: int, size: int) -> Figures:
 
 
 def _tar(notebook: Notebook, command: str, end: str, serve: Callable[[socket.socket], None]) -> float:
-    """The pod's `tar`, over one TCP connection with no framing and no encryption."""
+    """Run `tar` in the pod, over one TCP connection with no framing and no encryption."""
     rest()
     with socket.create_server((node.IP, 0)) as server, ThreadPoolExecutor(1) as pool:
         server.settimeout(60)

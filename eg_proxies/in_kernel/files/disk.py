@@ -26,7 +26,7 @@ _NEVER_SAVED = (
     (rb"/profile_[^/]+", rb"history\.sqlite(-\w+)?"),
 )
 _MAY_BE_IGNORED = re.compile(b"|".join([b"pkgs", *(name for _, name in _NEVER_SAVED)])).fullmatch
-_IS_SCAFFOLDING = re.compile(rb"/(\.ipython(/profile_[^/]+(/\w+)?)?|__pycache__)\Z").search
+_IS_SCAFFOLDING = re.compile(rb"/(\.ipython/profile_[^/]+(/db)?|__pycache__)\Z").search
 
 
 class Disk(NamedTuple):

@@ -7,7 +7,7 @@ import secrets
 import subprocess
 import tarfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
@@ -49,10 +49,11 @@ def own_tag() -> Iterator[str]:
         subprocess.run(["ctr", "images", "rm", tag], capture_output=True)
 
 
-def add_layer(tag: str, files: Files, base: str = "kernel-py", **config: object) -> None:
+def add_layer(tag: str, files: Mapping[str, str | bytes], base: str = "kernel-py", **config: object) -> None:
     """Point the tag at the base with those files. They and their folders belong to the kernel's user."""
     folders = sorted({str(folder) for path in files for folder in PurePosixPath(path).parents[:-1]})
-    layer = _tar(dict.fromkeys(folders) | {path: text.encode() for path, text in files.items()})
+    contents = {path: each.encode() if isinstance(each, str) else each for path, each in files.items()}
+    layer = _tar(dict.fromkeys(folders) | contents)
     with tarfile.open(images.archive(base)) as built:
         size, described = built.getmember("layer.tar").size, built.extractfile("config.json")
         assert described
