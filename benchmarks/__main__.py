@@ -15,6 +15,7 @@ from . import (
     ceilings,
     classroom,
     data_path,
+    files,
     large_save,
     latency,
     reactions,
@@ -37,6 +38,8 @@ BENCHMARKS: dict[str, tuple[Callable[..., Table], dict[str, Any]]] = {
     "small-save": (small_save.run, {}),
     "large-save": (large_save.run, {"megabytes": 100}),
     "values": (values.run, {"objects": 100_000}),
+    "files": (files.run, {"small": 500, "megabytes": 50}),
+    "files-restart": (files.restarts, {"files": 2000}),
     "reactions": (reactions.run, {}),
     "data-path": (data_path.run, {"cells": 10, "outputs": 500, "megabytes": 2}),
     "stuck": (stuck.run, {"pause": 2}),
@@ -61,12 +64,12 @@ def main() -> None:
     if not INSIDE:
         parser.error("the benchmarks need the lab. Run: make bench")
 
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     print(
         f"{len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB, cgroup v{2 if node.CGROUP_V2 else 1}, "
-        f"{files} open files, load {os.getloadavg()[0]:.1f}. Figures are medians, with the range in brackets."
+        f"{most_files} open files, load {os.getloadavg()[0]:.1f}. Figures are medians, with the range in brackets."
     )
     missed = []
     for name in options.names or BENCHMARKS:

@@ -19,7 +19,7 @@ from eg_proxies.in_kernel.files.saving import SavedFiles
 from eg_proxies.in_kernel.frames import Channel, encode
 from eg_proxies.in_kernel.graph import Failure
 from eg_proxies.in_kernel.parts import FrameWriter
-from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, NotWhole
+from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, NotWhole, why_not_saved
 from eg_proxies.in_kernel.session import connected
 from eg_proxies.in_kernel.survey import Part, Survey
 from eg_proxies.in_kernel.watchdog import Watchdog
@@ -65,8 +65,8 @@ def _save(
 ) -> dict[str, Any]:
     """Return what was kept, for the report."""
     ended = ending_with_pod()
-    if not is_trial:
-        watchdog.attempt(flush_open_files)  # for those on volumes too
+    if not is_trial and (error := watchdog.attempt(flush_open_files)):  # those on volumes too
+        losses.add(["the open files"], why_not_saved(error, None, None), error)
     files = SavedFiles(None if image is None else disk_of(os.getpid()), image or "", watchdog, losses)
     survey = Survey(shell, read_settings(shell, watchdog, losses), watchdog, losses)
     if is_trial:
