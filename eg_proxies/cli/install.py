@@ -118,6 +118,6 @@ def _filled(source: Path, given: Json, display_name: str | None) -> Json:
     settings = resolve(proxy["config"], {}, {}).checked()
     policy = decide(settings, document["env"])
     document["display_name"] = (display_name or "").strip() or with_rule(
-        document["display_name"], settings.kernel, policy
+        document["display_name"], settings.kernel, policy, document["language"]
     )
     return document

@@ -44,7 +44,8 @@ def in_policy(document: Json, found: DryRun, chosen: Json) -> Iterator[str]:
     shown = document.get("display_name", "")
     if not shown.strip():
         yield "There is no display_name, so users see no name for this kernel."
-    if states_rule(shown) and (true := with_rule(shown, plan.settings.kernel, plan.policy)) != shown:
+    true = with_rule(shown, plan.settings.kernel, plan.policy, plan.kernelspec.language)
+    if states_rule(shown) and true != shown:
         yield f"The display name is {quoted(shown)}, but the policy is {quoted(true)}."
 
 

@@ -197,7 +197,7 @@ class KernelSettings:
     save_variables: bool = _setting(
         SWITCH,
         True,
-        "Whether a Python kernel's variables are saved when it gives up its pod, and restored in the next.",
+        "Whether a Python or R kernel's variables are saved when it gives up its pod, and restored in the next.",
     )
     save_files: bool = _setting(
         SWITCH,

@@ -26,6 +26,7 @@ _USERS_GROUP = 100  # owns the home directory in Jupyter's images
 GPU = "nvidia.com/gpu"
 
 KERNEL_CONTAINER = "kernel"
+SAVING_LANGUAGES = ("python", "r")
 MAX_HOLD = 120  # seconds for the save of a pod that is taken away, which is the longest notice that a spot node gets
 
 _SOURCE = (files("eg_proxies.in_kernel") / "pre_stop.py").read_text("utf-8")
@@ -137,7 +138,7 @@ def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner
 
 
 def _saves(env: Mapping[str, str], settings: KernelSettings) -> bool:
-    return settings.save_variables and env.get("KERNEL_LANGUAGE", "").lower() in ("python", "r")
+    return settings.save_variables and env.get("KERNEL_LANGUAGE", "").lower() in SAVING_LANGUAGES
 
 
 def placement(settings: KernelSettings, spec: Json) -> Json:

@@ -12,6 +12,7 @@ from eg_proxies.config.policy import Policy
 from eg_proxies.config.precedence import KUBERNETES, resolve
 from eg_proxies.config.settings import SETTINGS, KernelSettings
 from eg_proxies.launch.plan import Plan
+from eg_proxies.manifests.pod import SAVING_LANGUAGES
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 from eg_proxies.specs.dry_run import OUR_CLASSES, dry_run_of, is_stock, proxy_stanza
@@ -20,6 +21,7 @@ from eg_proxies.specs.gateway_config import GatewayConfig
 
 # The rule that a display name states, as in "Python (2 GiB, sleeps after 1 h)"
 _RULE = re.compile(r" \((?:[0-9.]+ \w*B|(?:[0-9.]+ \w*B, )?(?:(?:sleeps|stops) after [^()]+|no idle timeout))\)$")
+_LOSS = " (a sleep loses its variables)"  # for a name that states no rule
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,9 @@ def with_flavour(base: Spec, flavour: Flavour, gateway: GatewayConfig) -> Spec:
     name = spec.document["display_name"]
     if surely_states_rule(name, [*_own_limit(base), *_own_limit(spec)]):
         return _named(spec, without_rule(name), outcome)
-    return _named(spec, name, outcome) if flavour.base != flavour.name and not flavour.display_name else spec
+    if flavour.base != flavour.name and not flavour.display_name:
+        return _named(spec, name, outcome)
+    return _with_loss(spec, outcome)
 
 
 def with_true_name(spec: Spec, gateway: GatewayConfig) -> Spec:
@@ -53,8 +57,10 @@ def with_true_name(spec: Spec, gateway: GatewayConfig) -> Spec:
     name = spec.document.get("display_name", "")
     with suppress(Refusal):
         is_ours = proxy_stanza(spec.document).get("class_name") in OUR_CLASSES
-        if is_ours and surely_states_rule(name, _own_limit(spec)) and isinstance(plan := _try(spec, gateway), Plan):
-            return _named(spec, without_rule(name), plan)
+        has_rule = surely_states_rule(name, _own_limit(spec))
+        can_save = str(spec.document.get("language")).lower() in SAVING_LANGUAGES
+        if is_ours and (has_rule or not can_save) and isinstance(plan := _try(spec, gateway), Plan):
+            return _named(spec, without_rule(name), plan) if has_rule else _with_loss(spec, plan)
     return spec
 
 
@@ -66,7 +72,17 @@ def no_base(flavour: Flavour, flavours: Flavours) -> Refusal:
 
 
 def _named(spec: Spec, stem: str, plan: Plan) -> Spec:
-    return replace(spec, document=spec.document | {"display_name": stem + rule(plan.settings.kernel, plan.policy)})
+    name = stem + rule(plan.settings.kernel, plan.policy, plan.kernelspec.language)
+    return _with_loss(replace(spec, document=spec.document | {"display_name": name}), plan)
+
+
+def _with_loss(spec: Spec, plan: Plan) -> Spec:
+    """Have the name of a kernel that cannot save say so. With no idle timeout of its own, the gateway's may apply."""
+    name, language = spec.document.get("display_name", ""), plan.kernelspec.language
+    may_sleep = plan.policy.idle_timeout != 0 and plan.settings.kernel.idle_action == "suspend"
+    if language.lower() in SAVING_LANGUAGES or not may_sleep or "loses its variables" in name:
+        return spec
+    return replace(spec, document=spec.document | {"display_name": name + _LOSS})
 
 
 def _own_limit(spec: Spec) -> list[int]:
@@ -101,19 +117,20 @@ def surely_states_rule(display_name: str, limits: Iterable[int]) -> bool:
     return bool(found and (not found[0].endswith("B)") or found[0] in (f" ({memory_label(size)})" for size in limits)))
 
 
-def with_rule(display_name: str, settings: KernelSettings, policy: Policy) -> str:
-    return without_rule(display_name) + rule(settings, policy)
+def with_rule(display_name: str, settings: KernelSettings, policy: Policy, language: str) -> str:
+    return without_rule(display_name) + rule(settings, policy, language)
 
 
 def without_rule(display_name: str) -> str:
     return _RULE.sub("", display_name)
 
 
-def rule(settings: KernelSettings, policy: Policy) -> str:
+def rule(settings: KernelSettings, policy: Policy, language: str) -> str:
     parts = [memory_label(policy.memory.limit)] if policy.memory.limit else []
     if policy.idle_timeout:
         verb = "sleeps" if settings.idle_action == "suspend" else "stops"
-        parts.append(f"{verb} after {duration_label(policy.idle_timeout)}")
+        loss = " and loses its variables" if verb == "sleeps" and language.lower() not in SAVING_LANGUAGES else ""
+        parts.append(f"{verb} after {duration_label(policy.idle_timeout)}{loss}")
     elif policy.idle_timeout == 0:
         parts.append("no idle timeout")
     return f" ({', '.join(parts)})" if parts else ""

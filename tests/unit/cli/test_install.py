@@ -50,6 +50,7 @@ def test_the_other_locations(tmp_path, monkeypatch):
         (["--cull-idle-timeout", ""], "Python (2 GiB)"),
         (["--max-cull-idle-timeout", "10m"], "Python (2 GiB, sleeps after 10 min)"),
         (["--memory-limit", "", "--max-memory-limit", ""], "Python (sleeps after 1 h)"),
+        (["scala_managed", "--name", "python_managed"], "Scala (2 GiB, sleeps after 1 h and loses its variables)"),
         (["--display-name", "Données [lab]"], "Données [lab]"),
     ],
 )

@@ -10,7 +10,7 @@ from traitlets.config import Config
 
 from eg_proxies.specs.flavours import read_flavours
 from eg_proxies.specs.gateway_config import GatewayConfig
-from eg_proxies.specs.offered import Spec, with_flavour
+from eg_proxies.specs.offered import Spec, with_flavour, with_true_name
 
 from ..builders import GIB
 from ..commands import PACKAGED, cli, kernelspec
@@ -146,6 +146,22 @@ def test_what_is_inherited_gives_way_to_the_entry_but_the_operators_ceiling_does
 def test_a_size_in_a_name_is_corrected_only_if_it_is_the_limit(check, given, shown):
     text = f"big: {{from: python_managed, memory_limit: 4Gi, display_name: {given}}}"
     assert check("big", text, EG_PROXIES_MAX_MEMORY_LIMIT="1Gi")["display_name"] == shown
+
+
+@pytest.mark.parametrize(
+    ("language", "name", "config", "shown"),
+    [
+        ("scala", "Scala on Kubernetes", {}, "Scala on Kubernetes (a sleep loses its variables)"),
+        ("scala", "Scala on Kubernetes", {"cull_idle_timeout": "never"}, "Scala on Kubernetes"),
+        ("scala", "S (sleeps after 1 h)", {"cull_idle_timeout": "2h"}, "S (sleeps after 2 h and loses its variables)"),
+        ("R", "R on Kubernetes", {}, "R on Kubernetes"),
+    ],
+)
+def test_the_name_of_a_kernel_that_cannot_save_says_so(tmp_path, language, name, config, shown):
+    proxy = {"class_name": "eg_proxies.ManagedKubernetesProcessProxy", "config": {"image_name": "a:1"} | config}
+    document = {"display_name": name, "language": language, "argv": [], "metadata": {"process_proxy": proxy}}
+    offered = with_true_name(Spec(tmp_path, document), GatewayConfig(Config(), {}))
+    assert offered.document["display_name"] == shown
 
 
 def test_null_lets_the_operators_value_through(check):
