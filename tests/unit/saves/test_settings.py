@@ -1,0 +1,140 @@
+"""The state of libraries and of the process. `cases/settings*.txt` has each kind of it."""
+
+import pytest
+from eglab.paths import NEWEST_IPYTHON, OLDEST_IPYTHON, SCIENCE
+
+from .shells import shell, woken
+
+CAPTURE = """import os, sys
+os.dup2(os.open('heard', os.O_CREAT | os.O_WRONLY), 1); os.dup2(1, 2); sys.stdout.reconfigure(line_buffering=True)"""
+
+
+async def restored(folder, code, **limits):
+    """Returns the remarks of a wake, and what its next cell shows."""
+    async with shell(folder) as first, shell(folder) as second:
+        await first.run(f"kept = 1\n{code}")
+        saved, _ = await first.save()
+        await second.run(CAPTURE)
+        told = await second.restore(saved, **limits)
+        await second.run("assert kept == 1")
+    assert (told.left_out, told.failure) == ((), "")
+    return told.remarks, (folder / "heard").read_text()
+
+
+async def test_on_wake_sees_the_variables_and_settings_and_what_it_sets_stays(tmp_path):
+    code = (
+        "import json, warnings\njson.RATE = 2; calls = []\n"
+        "def on_wake(): calls.append(json.RATE); warnings.filterwarnings('error', 'mine')"
+    )
+    async with woken(tmp_path, code) as (second, told), shell(tmp_path) as third:
+        await second.run("assert calls == [2] and warnings.filters[0][1].pattern == 'mine'")
+        await second.restore(second.saved, only=[])
+        await second.trial()
+        await third.restore((await second.save())[0])
+        await third.run("assert calls == [2, 2]")
+    assert told.remarks == ()
+
+
+async def test_on_wakes_output_and_traceback_come_under_the_next_cell(tmp_path):
+    remarks, shown = await restored(tmp_path, "def on_wake():\n print('connecting'); raise ValueError('no route')")
+    assert remarks == ("on_wake() raised ValueError.",)
+    assert shown.startswith("connecting\nTraceback") and shown.endswith("ValueError: no route\n")
+    assert "eg_proxies" not in shown
+
+
+@pytest.mark.parametrize(
+    ("code", "remark"),
+    [
+        ("def on_wake(): time.sleep(600)", "was stopped"),
+        ("def on_wake():\n while True:\n  try: time.sleep(600)\n  except: pass", "was stopped"),
+        ("def on_wake():\n while True: print('more')", "was stopped"),
+        ("def on_wake(): raise SystemExit", "raised SystemExit"),
+        ("def on_wake(needed): pass", "raised TypeError"),
+        ("async def on_wake(): pass", "was not called"),
+    ],
+)
+async def test_an_on_wake_that_goes_wrong_costs_nothing_else(tmp_path, code, remark):
+    [said], _ = await restored(tmp_path, f"import time\n{code}", seconds=2)
+    assert remark in said
+
+
+async def test_a_loss_is_named_at_one_sleep_and_not_at_the_next(tmp_path):
+    code = "import atexit\natexit.register(print); bucket = hash('a') % 9"
+    async with woken(tmp_path, code) as (second, told):
+        assert [name for name, _ in told.left_out] == ["the effect of atexit.register()", "hash() of strings"]
+        assert (await second.trial()).left_out == ()
+
+
+async def test_a_setting_that_cannot_be_put_back_is_named_and_costs_no_other(tmp_path):
+    (tmp_path / "gone.py").write_text("RATE = 1\ndef load_ipython_extension(shell): pass")
+    code = "import sys, json; sys.path.append('.')\n%load_ext gone\njson.RATE = 2"
+    async with woken(tmp_path, code, (tmp_path / "gone.py").unlink) as (second, told):
+        await second.run("assert json.RATE == 2")
+    assert told.left_out == (("the extension gone", "module gone is not in the new pod"),)
+
+
+async def test_an_edit_during_the_sleep_counts_where_the_notebook_has_changed_nothing(tmp_path):
+    text = "RATE, LIMIT, SEEN = 1, {}, []\ndef see(x): SEEN.append(x)"
+    (helper := tmp_path / "helper.py").write_text(text.format(1))
+    code = "import sys; sys.path.append('.')\nimport helper\nhelper.RATE = 2; helper.see('a')"
+    async with woken(tmp_path, code, lambda: helper.write_text(text.format(100))) as (second, _):
+        await second.run("assert (helper.RATE, helper.LIMIT, helper.SEEN) == (2, 100, ['a'])")
+
+
+async def test_libraries_that_a_warm_pod_has_imported_are_neither_changed_nor_imported_again(tmp_path):
+    heavy = "'pandas', 'matplotlib.pyplot', 'numpy.random', 'duckdb', 'scipy.special'"
+    python = SCIENCE / "bin/python"
+    async with shell(tmp_path, python) as first, shell(tmp_path, python) as second:
+        warm = {"code": f"for name in {heavy}: __import__(name)", "silent": True}
+        assert (await first.connection.ask("shell", "execute_request", warm)).field("status") == "ok"
+        await first.run(
+            "import sys, logging, warnings\nlogging.root.setLevel(1); warnings.simplefilter('error')\n"
+            "before = {*sys.modules}"
+        )
+        saved, _ = await first.save()
+        await first.run("assert not [x for x in {*sys.modules} - before if '-packages' in repr(sys.modules[x])]")
+        await second.restore(saved)
+        await second.run("assert len({name.partition('.')[0] for name in sys.modules} & {'num' + 'py', 'duckdb'}) == 0")
+
+
+async def test_a_cell_that_is_mostly_data_is_still_read(tmp_path):
+    code = f"import json\ndata = {list(range(50_000))}\njson.RATE = 2"
+    async with woken(tmp_path, code) as (second, _):
+        await second.run("assert json.RATE == 2")
+
+
+@pytest.mark.parametrize("python", [OLDEST_IPYTHON, NEWEST_IPYTHON], ids=["oldest", "newest"])
+async def test_settings_come_back_on_every_python(tmp_path, python):
+    (tmp_path / "helper.py").write_text("RATE, SEEN = 1, {}\ndef see(x): SEEN[x] = RATE")
+    code = """import sys, decimal, html.entities, logging, socket, warnings
+sys.path.append('.')
+import helper
+from IPython.core.magic import register_line_magic
+%load_ext autoreload
+%autoreload 2
+%precision 2
+%xmode Plain
+%alias greet echo hello
+%config IPCompleter.use_jedi = False
+@register_line_magic
+def shout(line): return line.upper()
+del shout
+helper.RATE = 2; helper.see('a'); html.entities.entitydefs['mine'] = 'x'; socket.setdefaulttimeout(99)
+decimal.getcontext().prec = 3; logging.getLogger('etl').setLevel(5); warnings.filterwarnings('error', 'mine')
+sys.setrecursionlimit(4321)
+def on_wake(): woke.append(1)
+woke = []
+6 * 7"""
+    check = """shell = get_ipython(); plain = shell.display_formatter.formatters['text/plain']
+assert (helper.RATE, helper.SEEN, html.entities.entitydefs['mine']) == (2, {'a': 2}, 'x')
+assert (socket.getdefaulttimeout(), decimal.getcontext().prec, sys.getrecursionlimit()) == (99, 3, 4321)
+assert (logging.getLogger('etl').level, warnings.filters[0][1].pattern, woke, _) == (5, 'mine', [1, 1], 42)
+assert (plain(3.14159), shell.Completer.use_jedi, shell.InteractiveTB.mode) == ('3.14', False, 'Plain')
+assert (shell.run_line_magic('shout', 'a'), shell.alias_manager.retrieve_alias('greet')) == ('A', 'echo hello')
+assert shell.magics_manager.registry['AutoreloadMagics']._reloader.enabled"""
+    python = python / "bin/python"
+    async with woken(tmp_path, code, python=python) as (second, told), shell(tmp_path, python) as third:
+        again = await third.restore((await second.save())[0])
+        assert (told.left_out, again.left_out) == ((), ())
+        for line in check.splitlines():
+            await third.run(line)
