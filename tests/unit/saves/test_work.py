@@ -45,6 +45,9 @@ os.system('ip link set v1 up')
 (out := socket.socket(type=socket.SOCK_DGRAM)).setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
 for _ in range(30): out.sendto(bytes(60000), ('10.0.0.255', 9))
 """
+ENDED_THREAD = """(thread := threading.Thread(target=compute, args=[0.3])).start()
+while os.path.exists(f'/proc/{thread.native_id}'): time.sleep(0.05)
+"""
 CHILD = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\ntime.sleep(99)"
 
 
@@ -54,7 +57,7 @@ CHILD = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\n
         ("for _ in range(100): look('')", ""),
         ("in_thread(lambda: [(compute(0.001), time.sleep(0.015)) for _ in range(80)])", ""),
         ("in_thread(lambda: [(compute(0.04), time.sleep(0.6)) for _ in range(2)])", "a thread of the kernel was comp"),
-        ("(t := threading.Thread(target=compute, args=[0.3])).start(); t.join()", "a background job was computing"),
+        (ENDED_THREAD, "a background job was computing"),
         ("subprocess.run([sys.executable, 'train.py'], input=b'')", "a background job was computing"),
         ("subprocess.Popen([sys.executable, 'wait.py', '--key=1'], stdout=-1).stdout.readline()", "wait.py was comp"),
         ("subprocess.Popen(f'{sys.executable} wait.py &', shell=True, stdout=-1).stdout.readline()", "wait.py was"),
