@@ -209,7 +209,7 @@ def kept_until(at: float | None) -> str:
 
 
 def would_keep(trial: Variables, why_off: str, home: str) -> dict[str, str]:
-    """The lines about a running kernel's state. A trial loads nothing, so they speak only of what can be saved.
+    """The lines about a running kernel's state. Only a wake shows what loads, so they speak of what can be saved.
 
     `why_off` is the reason if the kernel saves no variables.
     """
@@ -221,7 +221,7 @@ def would_keep(trial: Variables, why_off: str, home: str) -> dict[str, str]:
     elif trial.failure:
         variables = "They cannot be saved now."
     else:
-        variables = f"{amount(trial)} can be saved."
+        variables = sentences(f"{amount(trial)} can be saved.", *trial.remarks)
     obstacle = ""
     if trial.shortfall:
         cause = cause_of_shortfall(replace(trial, left_out=()))

@@ -16,6 +16,7 @@ MAX_SHOWN = 10  # of a list in a notice. `%kernel` shows all.
 
 _ALL = "Variables, background jobs and files outside volumes"
 _ALL_BUT_FILES = "Variables and background jobs"
+_IN_PART = "kept without "  # as a kernel begins that reason
 _REMEDIES = {
     Shortfall.STORE: "Tell an operator.",
     Shortfall.SESSION: "Tell an operator.",
@@ -81,7 +82,13 @@ def files_amount(files: Files) -> str:
 
 
 def not_kept(variables: Variables, label: str = "Not kept", *, in_full: bool = False) -> str:
-    return _listed(label, [f"{name} ({why})" for name, why in variables.left_out], variables.unnamed, in_full)
+    """A value that comes back without a part of it is listed by itself, so that the label stays true."""
+    lost: list[str] = []
+    partial: list[str] = []
+    for name, why in variables.left_out:
+        (partial if why.startswith(_IN_PART) else lost).append(f"{name} ({why.removeprefix('kept ')})")
+    unnamed = (variables.unnamed, 0) if lost else (0, variables.unnamed)
+    return sentences(_listed(label, lost, unnamed[0], in_full), _listed("Kept in part", partial, unnamed[1], in_full))
 
 
 def ended(what: Sequence[str], label: str = "Ended with the old pod", *, in_full: bool = False) -> str:

@@ -124,8 +124,9 @@ async def answer(parts, words=""):
 
 async def test_the_status_gives_the_files_and_what_a_sleep_would_end_and_later_what_it_has_ended():
     parts = await running()
-    parts.saves.results = [replace(SOCKET, files=Files(2, 5 * 10**6), ended=("thread poll",))]
+    parts.saves.results = [replace(SOCKET, files=Files(2, 5 * 10**6), ended=("thread poll",), remarks=("Hm.",))]
     awake = await answer(parts)
+    assert "Variables: 3 variables (1.05 MB) can be saved. Hm.\n" in awake
     assert "Files:     2 files (5 MB) outside volumes can be saved.\n" in awake
     assert "Losses:    These cannot be saved: s (a socket). A sleep would end: thread poll.\n" in awake
     await answer(parts, "sleep")

@@ -213,6 +213,10 @@ PACKAGES = Files(12, 3 * 10**6, has_packages=True)
             "Restored 3 variables (2 kB).\nEnded with the old pod: thread poll, process sleep 9.\n"
             "on_wake() raised KeyError.",
         ),
+        (
+            {"left_out": (("s", "a socket"), ("loss", "kept without its autograd graph"))},
+            "Restored 3 variables (2 kB). Not kept: s (a socket). Kept in part: loss (without its autograd graph).",
+        ),
         ({"only_files": True}, "Variables and background jobs are lost."),
         (
             {"only_files": True, "files": Files(1, 5000), "left_out": (("/tmp/pipe", "a pipe"),)},
