@@ -6,9 +6,11 @@ too. All that can fail comes first, so an error leaves the kernel as it was. See
 
 from __future__ import annotations
 
+import atexit
 import marshal
 import multiprocessing.util
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -22,12 +24,16 @@ from threading import Thread
 from typing import Any, Callable, Iterator
 
 from eg_proxies.in_kernel import keeper, lobby
+from eg_proxies.in_kernel.files.open_files import flush_open_files
+from eg_proxies.in_kernel.home import use_own_packages
 
 NAME = keeper.NAME  # of its process, of the thread that looks after it, and of the mark in the shell's `meta`
 NOT_IPYKERNEL, FOREIGN_LISTENER = "not ipykernel", "foreign listener"
 THREAD_WAIT = 10.0
 LAST_OUTPUT_WAIT = 5.0
 RESTART_PAUSE = 0.2
+EXITING_ID = "eg-proxies-probe-kernel-is-exiting"  # the parent of a status, which every gateway reads
+EXIT_WAIT, EXIT_STEP = 15.0, 0.1  # for a gateway to pause an exiting kernel, save its files and kill it
 
 # It reads its modules from the kernel, already compiled, and calls `main` of the last.
 _LOADER = """import marshal, sys
@@ -39,7 +45,10 @@ module.main(**arguments)"""
 
 
 class Minder(Thread):
-    """Starts the keeper, and another whenever it ends: a cell may well kill all of the kernel's children."""
+    """Starts the keeper, and another whenever it ends: a cell may well kill all of the kernel's children.
+
+    It also flushes the kernel's open files when a job of the keeper's asks, which it can do while a cell runs.
+    """
 
     pydev_do_not_trace = is_pydev_daemon_thread = True  # no breakpoint stops it
 
@@ -49,6 +58,7 @@ class Minder(Thread):
         self._servers = servers
         self._env = dict(os.environ)
         self._is_wanted = True
+        self._exit_wait = 0.0
         self._process = self._spawn()
 
     def run(self) -> None:
@@ -56,14 +66,23 @@ class Minder(Thread):
             with suppress(OSError, ValueError), self._process as process:
                 assert process.stdin and process.stdout
                 os.write(process.stdin.fileno(), b"\n")  # the go-ahead
-                while os.read(process.stdout.fileno(), 4096):
-                    pass
+                while said := os.read(process.stdout.fileno(), 4096):
+                    for job in re.findall(keeper.FLUSH + rb"(\d+)\n", said):
+                        _flush_for(int(job))
             time.sleep(RESTART_PAUSE)
             with suppress(OSError, MemoryError):
                 self._process = self._spawn() if self._is_wanted else self._process
 
+    def announce_exit(self, app: Any) -> None:
+        """Tell the gateways that the kernel was asked to exit. No reply says so after `kernel.do_shutdown()`."""
+        if app.shell.exit_now:
+            self._exit_wait = EXIT_WAIT
+            app.session.send(app.iopub_socket, "status", {"execution_state": "busy"}, {"msg_id": EXITING_ID})
+
     def finish(self) -> None:
-        """Let the keeper pass on the kernel's last output, since the container ends with the kernel."""
+        """Let the keeper save the files and pass on the last output, since the container ends with the kernel."""
+        for _ in range(round(self._exit_wait / EXIT_STEP)):  # in steps, so that the time while paused does not count
+            time.sleep(EXIT_STEP)
         self._is_wanted = False
         assert self._process.stdin
         with suppress(OSError, subprocess.TimeoutExpired):
@@ -94,12 +113,21 @@ class Minder(Thread):
         raise OSError(f"the keeper did not start: {said.decode(errors='replace').strip() or process.returncode}")
 
 
+def _flush_for(job: int) -> None:
+    with suppress(OSError):
+        os.kill(job, keeper.FLUSH_BEGUN)
+        with suppress(Exception):
+            flush_open_files()
+        os.kill(job, keeper.FLUSH_ENDED)
+
+
 def main(signal_port: int) -> str:
     """Return nothing, or why nothing was done."""
     module = sys.modules.get("ipykernel.kernelapp")
     if not (module and module.IPKernelApp.initialized()):
         return NOT_IPYKERNEL
     app = module.IPKernelApp.instance()
+    use_own_packages(app.shell)
     if NAME in app.shell.meta:
         return ""
     on_interrupt, timeout = signal.signal(signal.SIGINT, signal.SIG_IGN), socket.getdefaulttimeout()
@@ -150,6 +178,7 @@ def _close(app: Any, end_listener: Callable[[], None]) -> Minder:
                     each.shutdown(socket.SHUT_RDWR)
     finally:
         minder.start()
+    atexit.register(minder.announce_exit, app)  # which runs before ipykernel's own handlers close its sockets
     multiprocessing.util.Finalize(None, minder.finish, exitpriority=0)  # unlike `atexit`, after ZMQ has sent its last
     return minder
 

@@ -46,6 +46,8 @@ NONCE_SIZE = SIGNATURE_SIZE = 32
 LARGEST_JOB = 2**21
 JOB_WAIT = 30.0  # for each piece of its program
 JOB_CONNECTION = 3  # the number of that file in the child
+# A job that writes this and its own process id to its output has the kernel flush its open files. Two signals answer.
+FLUSH, FLUSH_BEGUN, FLUSH_ENDED = b"flush for ", signal.SIGURG, signal.SIGWINCH
 
 _GREETING = (SIGNATURE + b"\x03\x00NULL").ljust(64, b"\0")
 _PUBLISHER_IS_READY = b"\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03PUB"  # before which nobody subscribes

@@ -125,7 +125,7 @@ class Commands:
 
     async def _check_fits(self, limit: int) -> None:
         if self.record.state is not State.RUNNING:
-            used = EMPTY_KERNEL + self.record.save.size if self.record.save else 0
+            used = EMPTY_KERNEL + self.record.save.variables_size if self.record.save else 0
         elif not (used := await self.current.memory_used() or 0):
             raise Refusal(words.cannot_measure(limit, saves=self.saver.is_on))
         if used and limit < used + ROOM_TO_WORK:

@@ -82,7 +82,7 @@ class CurrentPod:
         pod, control = self.pod, self.control
         if not (pod and control and pod.has_pre_stop and (pod.deleting or control.stopping_since or pod.spot_notice)):
             return 0
-        if self.has_died or self._context.demand.asked_to_exit:
+        if self.has_died or self._is_exiting:
             return 0
 
         def left(began: float, grace: float) -> float:
@@ -117,7 +117,7 @@ class CurrentPod:
         record, pod, control = self._context.record, self.pod, self.control
         if record.state is not State.RUNNING:
             return None
-        if self._context.demand.asked_to_exit:
+        if self._is_exiting:
             return notices.ASKED_TO_EXIT
         if pod is None:
             return None if self._reading else VANISHED
@@ -203,6 +203,10 @@ class CurrentPod:
             if control is self.control:
                 message = f"Pod {self._context.record.pod_name} did not take the interrupt."
                 raise Refusal(message, 504, Failure.TIMEOUT) from None
+
+    @property
+    def _is_exiting(self) -> bool:
+        return self._context.demand.asked_to_exit or bool(self.control and self.control.is_exiting)
 
     @property
     def _awaits_cause(self) -> bool:

@@ -41,6 +41,7 @@ from eg_proxies.kernel.following import Follower
 from eg_proxies.kernel.lifecycle import CHANGING, Lifecycle
 from eg_proxies.kernel.memory_watch import MemoryWatch
 from eg_proxies.kernel.resizer import Resizer
+from eg_proxies.kernel.restarter import Restarter
 from eg_proxies.kernel.saver import Saver
 from eg_proxies.kernel.sleep import Sleep
 from eg_proxies.kernel.states import Phase, StateMachine
@@ -53,10 +54,11 @@ from eg_proxies.launch.attempts import Attempts
 from eg_proxies.launch.cleaner import PodCleaner
 from eg_proxies.launch.launcher import Launch, Launcher
 from eg_proxies.launch.plan import Plan
-from eg_proxies.messaging import notices, variable_notices
+from eg_proxies.messaging import notices, restart_notices, variable_notices
 from eg_proxies.messaging.notices import Outlook
 from eg_proxies.messaging.router import MessageRouter, Mode
 from eg_proxies.model.causes import PLANNED, Cause
+from eg_proxies.model.changes import CalledOff
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.news import News
 from eg_proxies.model.notice import Notice
@@ -144,7 +146,10 @@ class Kernel:
         sleep = Sleep(context, current, saver, resizer, steps, turns)
         self._lines = StatusLines(context, current, culler, saver, follower, steps)
         self._commands = Commands(context, current, culler, saver, resizer, follower, steps, sleep)
-        self._lifecycle = Lifecycle(context, current, cleaner, culler, memory, saver, resizer, follower, steps, sleep)
+        self._restarter = restarter = Restarter(context, current, saver, steps, sleep)
+        self._lifecycle = Lifecycle(
+            context, current, cleaner, culler, memory, saver, resizer, follower, steps, sleep, restarter
+        )
 
     # What can be asked of it
 
@@ -167,15 +172,21 @@ class Kernel:
         asyncio.get_event_loop().call_soon(self._refresh)
 
     async def restart(self) -> None:
-        """The cells that were sent before it are aborted, wherever they wait."""
+        """The cells that were sent before it are aborted, wherever they wait.
+
+        It returns once the new pod answers, or sooner if the files take long.
+        """
         if self._lifecycle.has_last_words and (why := self.record.termination):
             # JupyterLab leaves every cell at `[*]` after this refusal, unless it finds that the kernel has gone.
             self._is_dismissed = True
             self.router.changes.notify()
             raise Refusal(notices.shut_down(why, self.record.home).text, 409, Failure.CANCELLED)
-        if not self._events.holds(Restart):
+        if self._restarter.is_in_background or not self._events.holds(Restart):
             self.router.fail_waiting(None)
-        await wait_for(self._put(Restart()))
+        if self._events.holds(Restart) or self.ending or not self._latest.restart_is_due:
+            with suppress(CalledOff):
+                restarting = wait_for(self._put(Restart()))
+                await self.router.changes.unless(lambda: self._restarter.is_in_background, restarting)
         await is_set_within(self.session.saved, STORE_WAIT)
 
     async def interrupt(self, number: int | None) -> None:
@@ -332,7 +343,7 @@ class Kernel:
         record, current, cleaner = self.record, self.current, self.cleaner
         if record.state is State.RUNNING:
             has_strays = not all(map(cleaner.deletes, current.strays()))
-            return bool(current.termination()) or self._steps.has_outlived_save or has_strays
+            return bool(current.termination()) or record.restart_is_due or self._steps.has_outlived_save or has_strays
         is_unblocked = record.awaits_deletion and not (cleaner.busy or cleaner.pods_left)
         return (record.state in IN_TRANSITION and self.session.is_open) or cleaner.overlooks_pod() or is_unblocked
 
@@ -353,9 +364,15 @@ class Kernel:
     @property
     def _is_given_up(self) -> bool:
         """Whether the running pod has been saved or stopped, here or elsewhere, so that a cell's work would be lost."""
+        latest = self._latest
+        is_left = latest.state is not State.RUNNING or latest.pod_name != self.record.pod_name
+        return is_left or latest.save is not None or latest.restart_is_due
+
+    @property
+    def _latest(self) -> KernelRecord:
+        """The record, or another replica's that this one has yet to follow."""
         stored = self.session.latest
-        latest = stored.record if stored and self.session.is_behind else self.record
-        return latest.save is not None or latest.state is not State.RUNNING or latest.pod_name != self.record.pod_name
+        return stored.record if stored and self.session.is_behind else self.record
 
     def _follow_session(self) -> None:
         if (stored := self.session.latest) and stored is not self._followed and not self.session.is_behind:
@@ -377,7 +394,14 @@ class Kernel:
 
     def _describe(self, news: Sequence[News], outlook: Outlook) -> Notice:
         home = self.record.kept_home if outlook is Outlook.RESTARTED else self.record.home
-        return notices.of_news(news, outlook, self.current.memory, home)
+        restarts = [each for each in news if each.termination.cause is Cause.RESTARTED]
+        others = [each for each in news if each not in restarts]
+        if not restarts:
+            return notices.of_news(others, outlook, self.current.memory, home)
+        later = notices.of_news(others, outlook, self.current.memory, home) if others else None
+        refused = self.record.refused_restart
+        until = refused.until if refused and self._context.clock() < refused.until else None
+        return restart_notices.of_news(restarts, later, until)
 
     def _patience(self) -> float:
         return self.settings.kernel.deletion_timeout or PATIENCE
@@ -386,7 +410,8 @@ class Kernel:
         return self.record.state is State.ENDED or self._turns.is_exclusive
 
     def _record_changed(self, before: KernelRecord, record: KernelRecord) -> None:
-        for save in set(before.saves) - set(record.saves):
+        named = {save.name for save in record.saves}
+        for save in {save.name: save for save in before.saves if save.name not in named}.values():
             self._saver.discard(save)
         self.session.save(record)
         self._pods_changed()

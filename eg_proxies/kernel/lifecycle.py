@@ -16,9 +16,10 @@ from eg_proxies.kernel.events import Delete, Event, Expire, Grow, Reconcile, Res
 from eg_proxies.kernel.following import EndedElsewhere, Follower
 from eg_proxies.kernel.memory_watch import MemoryWatch
 from eg_proxies.kernel.resizer import Resizer
-from eg_proxies.kernel.saver import Saver
+from eg_proxies.kernel.restarter import Restarter
+from eg_proxies.kernel.saver import Saved, Saver
 from eg_proxies.kernel.sleep import KeptPod, Sleep
-from eg_proxies.kernel.transitions import RESTARTED, Transitions
+from eg_proxies.kernel.transitions import Transitions
 from eg_proxies.launch.cleaner import PodCleaner
 from eg_proxies.launch.plan import Plan
 from eg_proxies.messaging import notices, variable_notices
@@ -57,6 +58,7 @@ class Lifecycle:
     follower: Follower
     steps: Transitions
     sleep: Sleep
+    restarter: Restarter
     cleared: asyncio.Event = field(default_factory=asyncio.Event)  # it has ended, and nothing is known to be left
     _early_deaths: int = 0  # in a row
     _said_dead: bool = False
@@ -94,6 +96,8 @@ class Lifecycle:
             async with self.follower.turn():
                 match event:
                     case Restart():
+                        await self._restart()
+                    case Reconcile() if self.record.restart_is_due:  # its gateway has gone
                         await self._restart()
                     case Wake():
                         await self._wake()
@@ -172,7 +176,7 @@ class Lifecycle:
         if self.record.state is not State.RUNNING:
             if isinstance(event, Wake):
                 self.context.recorder.failed(FailureEvent.WAKE, why)
-            self.context.router.fail_held_cells(notices.start_failed(why, is_saved=bool(self.record.save)))
+            self.context.router.fail_held_cells(self.steps.start_failed(why))
         elif isinstance(event, Expire):
             self.culler.keep_awake(Variables(shortfall=Shortfall.SESSION, failure=str(why)))
 
@@ -187,26 +191,8 @@ class Lifecycle:
             raise Refusal(f"{what} is in use by a stored kernel. Connect to that, or delete it first.", 409)
 
     async def _restart(self) -> None:
-        context = self.context
-        try:
-            context.host.check_launch(self.steps.placement)
-        except Refusal as refusal:
-            context.recorder.failed(FailureEvent.RESTART, refusal)
-            raise
-        began, asleep = context.clock(), self.record.state is State.SUSPENDED
         self._early_deaths = 0
-        self.steps.fail_if_abandoned()
-        if self.record.state is State.RUNNING:
-            self.steps.stop_pod(self.current.termination() or RESTARTED, Outlook.RESTARTING)
-        self.steps.begin_anew()
-        try:
-            await self.steps.restart_pod()
-        finally:
-            context.router.announce("idle")
-        if asleep:
-            context.recorder.woken(self.current.pod or self.record.pod_name, context.clock() - began)
-        else:
-            context.recorder.metrics.restart_seconds.observe(context.clock() - began)
+        await self.restarter.restart()
 
     async def _wake(self) -> None:
         context = self.context
@@ -243,7 +229,7 @@ class Lifecycle:
         context, demand, began = self.context, self.context.demand, self.context.clock()
         if termination.by_exit:
             await context.changes.until(lambda: not demand.exiting_cell, LAST_OUTPUT)
-        saved = await context.changes.unless(lambda: context.events.holds(Restart), self.saver.rescued(termination))
+        saved = await self._what_is_left(termination)
         await self.current.await_cause()
         termination = self.current.termination() or termination
         delay = 0 if termination.by_exit else self._died(began - self.record.since)
@@ -262,13 +248,23 @@ class Lifecycle:
             self.steps.suspend()
         else:
             # JupyterLab drops every cell that it has sent when it reads this, and says that the kernel has died.
-            if not (termination.by_exit or demand.holds_cell or demand.has_commands or saved.save):
+            if not (termination.by_exit or demand.holds_cell or demand.has_commands or saved.has_variables):
                 context.router.announce("restarting")
             try:
                 if await self.steps.wake_pod(delay):
                     context.recorder.metrics.restart_seconds.observe(context.clock() - began)
             finally:
                 context.router.announce("idle")
+
+    async def _what_is_left(self, termination: Termination) -> Saved:
+        """Save what can be saved of an ending pod. Raises CalledOff for a restart, which does that itself."""
+        context, has_exited = self.context, termination.by_exit and not self.record.save
+
+        def is_unwanted() -> bool:
+            return context.events.holds(Restart) and not self.record.save
+
+        saving = self.sleep.save_files(self.saver.timeout) if has_exited else self.saver.rescued(termination)
+        return await context.changes.unless(is_unwanted, saving)
 
     def _died(self, age: float) -> float:
         """Count a death, and return how long to wait before the restart."""
@@ -300,7 +296,7 @@ class Lifecycle:
                 self.context.events.put_last(Delete())
 
     async def _sleep_at(self, deadline: Deadline) -> None:
-        """A kernel that saves nothing has no save to wait for, and its warning has said what it will lose."""
+        """A kernel that saves no variables sleeps too, since its warning has said what it will lose."""
         demand, requests = self.context.demand, self.context.demand.requests
         had_prompt = demand.awaits_input  # the save closes it, after which its cell counts as busy until it has ended
 
@@ -312,7 +308,7 @@ class Lifecycle:
 
         why = notices.culled(deadline.limit, by_age=deadline.by_age, suspend=True)
         try:
-            await self.sleep.give_up_pod(why, force=deadline.is_forced or not self.saver.is_on, is_unwanted=is_unwanted)
+            await self.sleep.give_up_pod(why, force=deadline.is_forced, is_unwanted=is_unwanted, is_forewarned=True)
         except KeptPod as kept:
             if not self.culler.kept_awake:
                 cause = variable_notices.cause_of_shortfall(kept.variables)

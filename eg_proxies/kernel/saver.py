@@ -1,4 +1,4 @@
-"""Saves one kernel's variables, and restores them in a later pod. `sleep.py` decides whether a pod may be given up.
+"""Saves one kernel's files and variables, and restores them in a later pod. `sleep.py` decides whether a pod may go.
 
 A pod that is being taken away is rescued in the background. That waits for no event and no lock, since the pod's grace
 period does not. A rescue's name and key come from a secret that the session has had since the pod started. So any
@@ -16,8 +16,9 @@ from eg_proxies.kernel.states import Phase
 from eg_proxies.kube.diagnosis import diagnose
 from eg_proxies.launch.attempts import ReplacePodError
 from eg_proxies.launch.launcher import Launched
-from eg_proxies.messaging import notices, variable_notices
+from eg_proxies.messaging import notices, restart_notices, variable_notices
 from eg_proxies.messaging.connection import KernelConnection
+from eg_proxies.messaging.jobs import NoKeeper
 from eg_proxies.messaging.kernel_code import WHAT_R_NEEDS, is_saving_r
 from eg_proxies.model.causes import TAKEN_AWAY, Remedy, Termination
 from eg_proxies.model.changes import CalledOff
@@ -25,8 +26,9 @@ from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.notice import Code, Notice
 from eg_proxies.model.tasks import within
 from eg_proxies.model.variables import Leftover, Save, Shortfall, Variables
-from eg_proxies.saves.kernel_saves import KernelSaves, Subject, with_losses_of
+from eg_proxies.saves.kernel_saves import KernelSaves, NeedsTurn, Subject, with_losses_of
 from eg_proxies.saves.store import SaveError, SaveLost
+from eg_proxies.saves.transfer import UNREACHABLE, Unreachable
 
 NO_TIMEOUT = 86400.0
 INTERRUPT_EVERY = 2.0  # which leaves a cell time for its own cleaning up
@@ -44,6 +46,10 @@ class Saved:
     variables: Variables | None = None
     save: Save | None = None
 
+    @property
+    def has_variables(self) -> bool:
+        return bool(self.save and not self.save.only_files)
+
 
 @dataclass(frozen=True)
 class Restored:
@@ -51,11 +57,21 @@ class Restored:
     leftover: Leftover | None
 
 
+class NotRestored(Refusal):
+    """The store or the kernel did not answer, so the save is worth another try."""
+
+    def __init__(self, failed: Variables, save: Save) -> None:
+        way_out = restart_notices.START_WITHOUT_FILES if save.files_end else restart_notices.START_WITHOUT_VARIABLES
+        super().__init__(f"{failed.failure} {way_out}", 503, Failure.REFUSED)
+        self.shortfall = failed.shortfall
+
+
 @dataclass
 class _Rescue:
     pod_uid: str
     task: "asyncio.Task[Saved]"
     has_turn: bool = False
+    only_files: bool = False  # a restart has come
 
 
 class Saver:
@@ -78,6 +94,14 @@ class Saver:
         control = self._current.control
         address = control.connection.address if control else self._context.record.address
         return self._context.options.is_python or is_saving_r(address)
+
+    @property
+    def saves_files(self) -> bool:
+        return self._context.settings.kernel.save_files and self._is_able and self._context.options.can_wake
+
+    @property
+    def timeout(self) -> float:
+        return self._context.settings.kernel.save_timeout or NO_TIMEOUT
 
     @property
     def why_off(self) -> Variables:
@@ -124,7 +148,7 @@ class Saver:
 
         `commit` gets the complete save while the kernel still runs nothing, and returns whether the pod is given up.
         """
-        began, seconds = self._context.clock(), self._timeout
+        began, seconds = self._context.clock(), self.timeout
         try:
             was_interrupted = await self._interrupt(why, seconds / 2)
 
@@ -140,10 +164,45 @@ class Saver:
         self._context.recorder.saved(variables, self._context.clock() - began, is_stored=is_stored)
         return variables
 
+    async def save_files(
+        self, last_try: float | None, commit: Callable[[Save, Variables], Awaitable[bool]]
+    ) -> Variables | None:
+        """The same for the files alone, and with no interrupt. It returns None for a pod that has no keeper.
+
+        They must be whole, unless `last_try` gives the seconds in which to keep what can be kept. Only large files wait
+        for a place among the gateway's saves.
+        """
+        began, is_stored = self._context.clock(), False
+
+        async def finish(save: Save, variables: Variables) -> bool:
+            nonlocal is_stored
+            return (is_stored := await commit(save, variables))
+
+        async def save(*, has_turn: bool) -> Variables:
+            if self._current.unreachable:
+                raise Unreachable(UNREACHABLE)
+            pod = replace(self._subject(last_try or self.timeout), only_files=True, has_turn=has_turn)
+            return await self._saves.save(pod, must_be_whole=not last_try, commit=finish)
+
+        try:
+            try:
+                with self._in_phase(Phase.SAVING):
+                    variables = await save(has_turn=False)
+            except NeedsTurn:
+                async with self.admitted():
+                    variables = await save(has_turn=True)
+        except NoKeeper:
+            return None
+        except SaveError as error:
+            variables = self._failed("saved", error, only_files=True)
+        if is_stored or variables.failure or variables.shortfall:
+            self._context.recorder.saved(variables, self._context.clock() - began, is_stored=is_stored)
+        return variables
+
     async def trial(self) -> Variables:
         """What a save would keep now. Nothing is stored."""
         try:
-            return await self._saves.trial(self._subject(self._timeout)) if self.is_on else self.why_off
+            return await self._saves.trial(self._subject(self.timeout)) if self.is_on else self.why_off
         except SaveError as error:
             return self._failed("saved", error)
 
@@ -157,21 +216,24 @@ class Saver:
                 save = rescue.task.result().save
                 if save and all(save.name != each.name for each in self._context.record.saves):
                     self.discard(save)
-        if not self._rescue and self._current.grace_left and self.is_on and not self._context.record.save:
+        if not self._rescue and self._current.grace_left and self._saves_anything and not self._context.record.save:
             saving = self._rescue_in_time(self._context.record.rescue_secret)
             self._rescue = _Rescue(self._current.uid, self._context.tasks.spawn(saving))
 
-    async def rescued(self, why: Termination) -> Saved:
-        """What could be saved of a pod that has ended or is ending, by this gateway or by another."""
+    async def rescued(self, why: Termination, *, only_files: bool = False) -> Saved:
+        """What could be saved of a pod that has ended or is ending, by this gateway or by another.
+
+        With `only_files`, no more time is spent on stopping a cell for the sake of the variables.
+        """
         record, saved = self._context.record, Saved()
         if record.save:
             return Saved(record.variables, record.save)
         self.update()
         if rescue := self._rescue:
-            rescue.has_turn = True
+            rescue.has_turn, rescue.only_files = True, only_files
             self._context.changed()
             saved = await asyncio.shield(rescue.task)
-        if saved.save or not (self.is_on and self._context.session.is_open) or why.by_exit:
+        if saved.save or not (self._saves_anything and self._context.session.is_open) or why.by_exit:
             return saved
         is_likely = why.cause in TAKEN_AWAY and not (saved.variables and saved.variables.shortfall is Shortfall.STORE)
         with suppress(asyncio.TimeoutError):
@@ -185,36 +247,42 @@ class Saver:
 
     # Restoring
 
-    async def restore(self, launched: Launched, save: Save) -> Restored:
+    async def restore(self, launched: Launched, save: Save, last_try: float | None = None) -> Restored:
         """Load the save into a new pod. If its variables have a `failure`, the caller must replace the pod.
 
-        It raises where the save is worth another try as it is: ReplacePodError if the pod was taken away, and a Refusal
-        if the store or the kernel did not answer.
+        It raises where the save is worth another try as it is: ReplacePodError if the pod was taken away, and
+        NotRestored if the store or the kernel did not answer. With the seconds of a `last_try`, it is then a leftover.
         """
         context, saved = self._context, self._context.record.variables or Variables()
 
         def ended() -> Termination | None:
             return diagnose(self._current.pods.get(launched.pod.uid) or launched.pod)
 
-        pod = self._subject(self._timeout, launched)
+        def failed(error: SaveError) -> Variables:
+            return self._failed("restored", error, only_files=save.only_files)
+
+        pod = self._subject(last_try or self.timeout, launched)
         with self._in_phase(Phase.RESTORING):
             try:
                 loaded, parts = await context.changes.unless(ended, self._saves.restore(pod, save))
                 restored = _merged(saved, loaded, save, parts)
             except SaveLost as error:
-                restored = Restored(self._failed("restored", error), None)
+                restored = Restored(failed(error), None)
             except (SaveError, CalledOff) as error:
                 if isinstance(error, SaveError) and error.shortfall is Shortfall.KERNEL:
                     await context.changes.until(ended, DEATH_NEWS)
                 if (end := ended()) is None:
                     assert isinstance(error, SaveError)
-                    context.recorder.restored(failed := self._failed("restored", error), 0)
-                    raise Refusal(f"{failed.failure} A restart starts it empty.", 503, Failure.REFUSED) from None
-                if end.cause in TAKEN_AWAY:
+                    variables = failed(error)
+                    if not last_try:
+                        context.recorder.restored(variables, 0)
+                        raise NotRestored(variables, save) from None
+                elif end.cause in TAKEN_AWAY:
                     raise ReplacePodError(end) from None
-                how = "ran the kernel out of memory" if end.remedy is Remedy.RAISE_LIMIT else "crashed the kernel"
-                failed = self._failed("restored", SaveError(f"loading them {how}"))
-                restored = Restored(replace(failed, has_leftover=True), Leftover(save, (), ()))
+                else:
+                    how = "ran the kernel out of memory" if end.remedy is Remedy.RAISE_LIMIT else "crashed the kernel"
+                    variables = failed(SaveError(f"loading them {how}"))
+                restored = Restored(replace(variables, has_leftover=True), Leftover(save, (), ()))
         context.recorder.restored(restored.variables, context.clock() - self._began)
         return restored
 
@@ -222,7 +290,7 @@ class Saver:
         """Load what a restore has left out into the running pod."""
         with self._in_phase(Phase.RESTORING):
             try:
-                loaded, parts = await self._saves.restore(self._subject(self._timeout), leftover.save, leftover.parts)
+                loaded, parts = await self._saves.restore(self._subject(self.timeout), leftover.save, leftover.parts)
                 # The result also names what the save never held, and `%kernel` must not list that as waiting.
                 names = tuple(name for name, _ in loaded.left_out if name in leftover.names)
                 rest = Leftover(leftover.save, parts, names) if parts else None
@@ -234,20 +302,22 @@ class Saver:
         self._context.recorder.restored(restored.variables, self._context.clock() - self._began)
         return restored
 
-    @property
-    def _timeout(self) -> float:
-        return self._context.settings.kernel.save_timeout or NO_TIMEOUT
-
     def _subject(self, seconds: float, launched: Launched | None = None) -> Subject:
+        pod, settings = launched.pod if launched else self._current.pod, self._context.settings
+        image = pod.main.image_id if pod else ""
         if launched:
-            return Subject(launched.connection, launched.pod.memory_limit, seconds, self._context.settings)
-        return Subject(self._connection, self._current.memory.limit, seconds, self._context.settings)
+            return Subject(launched.connection, launched.pod.memory_limit, seconds, settings, image)
+        return Subject(self._connection, self._current.memory.limit, seconds, settings, image)
+
+    @property
+    def _saves_anything(self) -> bool:
+        return self.is_on or self.saves_files
 
     @property
     def _connection(self) -> KernelConnection:
         control = self._current.control
         if not control or control.reachability.lost_since is not None:
-            raise SaveError("the kernel could not be reached")
+            raise SaveError(UNREACHABLE)
         return control.connection
 
     async def _rescue_in_time(self, secret: str) -> Saved:
@@ -259,20 +329,45 @@ class Saver:
             is_others = current.control and current.control.is_saved_elsewhere and not rescue.has_turn
             return not (self.phase or self._is_queued or is_others)
 
+        async def store(*, only_files: bool) -> tuple[Save | None, Variables]:
+            while True:
+                try:
+                    pod = replace(self._subject(ends - context.clock()), only_files=only_files)
+                    rescued = await self._saves.rescue(pod, secret)
+                    current.release()  # the kernel runs nothing more
+                    return rescued
+                except SaveError as error:
+                    if not error.is_stores_fault or context.clock() + 2 * STORE_RETRY > ends:
+                        raise
+                await asyncio.sleep(STORE_RETRY)
+
+        async def save_all() -> Saved:
+            interrupting = self._interrupt(current.termination(), (ends - context.clock()) / 2)
+            was_interrupted = await context.changes.unless(lambda: rescue.only_files, interrupting)
+            save, variables = await store(only_files=False)
+            return Saved(replace(variables, cell_was_interrupted=was_interrupted), save)
+
         async def save() -> Saved:
+            """The files of a kernel that hangs can still be saved."""
             await context.changes.until(lambda: rescue.has_turn, TURN_WAIT)
             await context.changes.until(is_clear, None)
             async with self.admitted(is_drain=True):
-                was_interrupted = await self._interrupt(current.termination(), (ends - context.clock()) / 2)
-                while True:
-                    try:
-                        save, variables = await self._saves.rescue(self._subject(ends - context.clock()), secret)
-                        current.release()  # the kernel runs nothing more
-                        return Saved(replace(variables, cell_was_interrupted=was_interrupted), save)
-                    except SaveError as error:
-                        if not error.is_stores_fault or context.clock() + 2 * STORE_RETRY > ends:
-                            raise
-                    await asyncio.sleep(STORE_RETRY)
+                failed = None
+                try:
+                    with suppress(CalledOff):
+                        if self.is_on:
+                            return await save_all()
+                except SaveError as error:
+                    if error.shortfall is not Shortfall.KERNEL or not self.saves_files:
+                        raise
+                    failed = self._failed("saved", error)
+                try:
+                    save, files = await store(only_files=True)
+                except NoKeeper:
+                    return Saved(failed)
+                except SaveError as error:
+                    return Saved(failed or self._failed("saved", error, only_files=True))
+                return Saved(replace(files, failure=failed.failure if failed else ""), save)
 
         began = context.clock()
         try:
@@ -281,15 +376,17 @@ class Saver:
             saved = Saved(self._failed("saved", SaveError("the pod ended before they were stored")))
         except SaveError as error:
             saved = Saved(self._failed("saved", error))
-        assert saved.variables
-        context.recorder.saved(saved.variables, context.clock() - began, is_stored=saved.save is not None)
+        if saved.variables and (saved.save or saved.variables.failure):
+            context.recorder.saved(saved.variables, context.clock() - began, is_stored=saved.save is not None)
         return saved
 
     async def _find_rescued(self) -> Saved | None:
         while True:
             try:
                 save = await self._saves.find_rescued(self._context.record.rescue_secret, self._context.settings)
-                return Saved(Variables(size=save.size, is_counted=False), save) if save else None
+                if save is None:
+                    return None
+                return Saved(Variables(size=save.size, is_counted=False, only_files=save.only_files), save)
             except SaveLost as error:
                 return Saved(self._failed("restored", error))
             except SaveError:
@@ -315,12 +412,14 @@ class Saver:
         except (asyncio.TimeoutError, Refusal):
             raise SaveError("the running cell did not stop when it was interrupted") from None
 
-    def _failed(self, verb: str, error: SaveError) -> Variables:
+    def _failed(self, verb: str, error: SaveError, *, only_files: bool = False) -> Variables:
         kernel_id, detail = self._context.options.kernel_id, error.detail and f" ({error.detail})"
+        what = "files" if only_files else "variables"
         self._context.log.warning(
-            "eg-proxies: the variables of kernel %s could not be %s: %s%s.", kernel_id, verb, error, detail
+            "eg-proxies: the %s of kernel %s could not be %s: %s%s.", what, kernel_id, verb, error, detail
         )
-        return Variables(shortfall=error.shortfall, failure=f"The variables could not be {verb}, because {error}.")
+        failure = f"The {what} could not be {verb}, because {error}."
+        return Variables(shortfall=error.shortfall, failure=failure, only_files=only_files)
 
     @contextmanager
     def _in_phase(self, phase: Phase) -> Iterator[None]:

@@ -7,10 +7,13 @@ does not stand in the way.
 
 The kernel runs nothing from the end of its save until it is killed or let go. So a running kernel whose record names a
 save is the same as that save, and a gateway that takes over at any moment may use either.
+
+The files alone can be saved whatever the kernel is doing. That serves a restart, a kernel that saves no variables, and
+one that hangs when it is forced to sleep.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eg_proxies.kernel.context import Context
 from eg_proxies.kernel.current_pod import CurrentPod
@@ -43,17 +46,21 @@ class Sleep:
     steps: Transitions
     turns: Turns
 
-    async def give_up_pod(self, why: Termination, *, force: bool, is_unwanted: Callable[[], object]) -> None:
-        """Save the variables and stop the pod, which leaves the kernel STOPPING. Raises KeptPod or CalledOff.
+    async def give_up_pod(
+        self, why: Termination, *, force: bool, is_unwanted: Callable[[], object], is_forewarned: bool = False
+    ) -> None:
+        """Save the kernel and stop the pod, which leaves the kernel STOPPING. Raises KeptPod or CalledOff.
 
         It is called off if `is_unwanted` comes true before the save is stored, and so it is if the pod ends or is taken
-        away, since a rescue knows how little time there is.
+        away, since a rescue knows how little time there is. A kernel that saves no variables needs force,
+        unless its user `is_forewarned`.
         """
         context, event = self.context, "end" if why.cause is Cause.RESIZED else "suspend"
-        if not self.saver.is_on:
-            if not force:
-                raise KeptPod(self.saver.why_off)
-            self.steps.stop_pod(why, Outlook.WAITING, Saved(self.saver.why_off), event)
+        saver = self.saver
+        if not (saver.is_on or force or is_forewarned):
+            raise KeptPod(saver.why_off)
+        if not (saver.is_on or saver.saves_files):
+            self.steps.stop_pod(why, Outlook.WAITING, Saved(saver.why_off), event)
             return
 
         def is_called_off() -> bool:
@@ -61,18 +68,61 @@ class Sleep:
                 context.events.takes_pod or self.current.termination() or is_unwanted()
             )
 
-        async def save() -> Variables:
-            return await unless(self._save(why, force), self.turns.keep())
+        async def save() -> Saved:
+            variables = await unless(self._save(why, force), self.turns.keep()) if saver.is_on else saver.why_off
+            if context.record.save:
+                return Saved(context.record.variables, context.record.save)
+            if saver.is_on and not force:
+                raise KeptPod(variables)
+            if saver.saves_files and variables.shortfall in (None, Shortfall.KERNEL):
+                saved = await self.save_files(saver.timeout if force else None)
+                if saved.variables and not saved.variables.failure:
+                    return Saved(replace(saved.variables, failure=variables.failure), saved.save)
+            return Saved(variables)
 
         try:
-            variables = await context.changes.unless(is_called_off, save())
-            if not (context.record.save or force):
-                raise KeptPod(variables)
+            saved = await context.changes.unless(is_called_off, save())
         except BaseException:
             self.steps.forget_save()
             raise
-        saved = Saved(context.record.variables, context.record.save) if context.record.save else Saved(variables)
         self.steps.stop_pod(why, Outlook.WAITING, saved, event)
+
+    async def save_files(self, last_try: float | None, *, is_restart: bool = False) -> Saved:
+        """Save the files alone, until the record names them. The caller must then stop the pod, which is paused.
+
+        It raises KeptPod if they are not whole, unless `last_try` gives the seconds in which to keep what can be kept.
+        """
+        context, before = self.context, self.context.record
+
+        async def commit(save: Save, variables: Variables) -> bool:
+            if is_restart:
+                context.machine.amend(replace(context.record, restart_is_due=True))
+            return await self._commit(save, variables, force=bool(last_try))
+
+        def undo() -> None:
+            if context.record.save != before.save or context.record.variables != before.variables:
+                context.machine.amend(replace(context.record, save=None, variables=before.variables))
+
+        if not self.saver.saves_files:
+            return Saved()
+        try:
+            files = await unless(self.saver.save_files(last_try, commit), self.turns.keep())
+        except BaseException:
+            undo()
+            raise
+        is_short = bool(files and (files.failure or files.shortfall))
+        if context.record.save and (is_short or context.record.save != before.save):
+            return Saved(context.record.variables, context.record.save)  # which may be a gateway's that has gone
+        if files and is_short and not last_try:
+            undo()
+            raise KeptPod(files)
+        return Saved(files)
+
+    async def _commit(self, save: Save, variables: Variables, *, force: bool) -> bool:
+        if await self.steps.name_save(save, variables) or force or self.current.termination():
+            return True
+        self.steps.forget_save()
+        raise SaveError("the gateway's session store does not answer", shortfall=Shortfall.SESSION)
 
     async def _save(self, why: Termination, force: bool) -> Variables:
         """Save until the record names the save, or until a higher memory limit cannot help."""
@@ -83,10 +133,7 @@ class Sleep:
         async def commit(save: Save, variables: Variables) -> bool:
             if (may_borrow and variables.shortfall is Shortfall.MEMORY) or (needs_all and variables.left_out):
                 return False
-            if await self.steps.name_save(save, variables) or force or self.current.termination():
-                return True
-            self.steps.forget_save()
-            raise SaveError("the gateway's session store does not answer", shortfall=Shortfall.SESSION)
+            return await self._commit(save, variables, force=force)
 
         async with self.saver.admitted():
             while True:

@@ -86,9 +86,8 @@ class StatusLines:
         saver, home = self.saver, self.context.record.home
         if not self.culler.suspends:
             return variable_notices.forecast(home, saves_variables=False, saves_files=False)
-        saves_files = saver.is_on and self.context.settings.kernel.save_files
         return variable_notices.forecast(
-            home, saves_variables=saver.is_on, saves_files=saves_files, why_not=saver.why_off.failure
+            home, saves_variables=saver.is_on, saves_files=saver.saves_files, why_not=saver.why_off.failure
         )
 
     def _about_state(self) -> Notice | None:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from eg_proxies.in_kernel.files.archive import PART as FILES_PART
 from eg_proxies.kernel.context import Context
 from eg_proxies.kernel.current_pod import CurrentPod
 from eg_proxies.kernel.events import Delete
@@ -21,10 +22,12 @@ from eg_proxies.launch.placement import Placement
 from eg_proxies.launch.plan import Plan, wake_timeout
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.notices import Outlook
+from eg_proxies.messaging.restart_notices import RESTARTED
 from eg_proxies.model.causes import Cause, Termination
 from eg_proxies.model.changes import CalledOff
 from eg_proxies.model.errors import Failure, Refusal
 from eg_proxies.model.news import Loss, News, loss_of, with_news
+from eg_proxies.model.notice import Notice
 from eg_proxies.model.tasks import is_set_within, log_unexpected, unless, within
 from eg_proxies.model.variables import Leftover, Save, Variables, new_secret
 from eg_proxies.sessions.record import IN_TRANSITION, PODLESS, KernelRecord, State
@@ -35,9 +38,8 @@ CLEANUP_WAIT = 1.5  # JupyterLab gives up 2 s after the launch timeout that it s
 STORE_WAIT = 2.0  # a slower store catches up in the background
 SAVE_NAME_WAIT = 10.0  # for the session to name a save, after which the kernel keeps its pod
 
-RESTARTED = Termination(Cause.RESTARTED, "This kernel was restarted.")
 _CANCELLED = Termination(Cause.SHUTDOWN, "This pod's launch was cancelled.")
-_NOT_RESTORED = Termination(Cause.LAUNCH_FAILED, "Its variables could not be restored, so the pod was replaced.")
+_NOT_RESTORED = Termination(Cause.LAUNCH_FAILED, "Its save could not be restored, so the pod was replaced.")
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Transitions:
     saver: Saver
     prepare_launch: Callable[[Attempts], Launch]
     launch_in_progress: Launch | None = None
+    _last_try: float | None = None  # the seconds after which the restart that is under way goes on without its files
 
     @property
     def record(self) -> KernelRecord:
@@ -99,16 +102,24 @@ class Transitions:
         record = replace(
             self._with_news(news), pod_uid="", rescue_secret="", save=saved.save, kernel_info=context.router.kernel_info
         )
+        is_restart, record = record.restart_is_due, replace(record, restart_is_due=False, refused_restart=None)
         self.current.kill()
         context.recorder.pod_ended(why, self.current.pod or self.record.pod_name, event)
         self.current.detach(record.news, outlook)
         context.machine.move(State.STOPPING, record)
         context.host.pod_stopping(self.cleaner.delete_pods())
+        if is_restart and outlook is not Outlook.ENDED:  # even if something else has stopped the pod first
+            self.begin_anew()
 
     def begin_anew(self) -> None:
-        """Forget all of the last pod's variables, for the restart button."""
+        """Forget all of the last pod's variables, for the restart button. Whatever files are saved stay so."""
+        record, keeps_files = self.record, self.saver.saves_files
+        save, was = record.save.without_variables() if record.save and keeps_files else None, record.variables
+        files = Variables(is_counted=was.is_counted, files=was.files, only_files=True) if save and was else None
+        leftovers = tuple(filter(None, map(_files_of, record.leftovers))) if keeps_files else ()
         self.context.router.begin_anew()
-        self.context.machine.amend(replace(self._with_news(News(RESTARTED)), save=None, leftovers=(), lost_state=""))
+        changed = self._with_news(News(RESTARTED, files))
+        self.context.machine.amend(replace(changed, save=save, leftovers=leftovers, lost_state=""))
 
     def give_up(self, why: str) -> None:
         """After `stop_pod`, for a kernel that is not to get another pod until a cell asks for one."""
@@ -143,9 +154,16 @@ class Transitions:
 
     # Getting a pod
 
-    async def restart_pod(self) -> None:
-        """Get a new pod within the launch timeout, since a request waits for it. Only a Refusal comes out of it."""
-        await self._replace_pod(FailureEvent.RESTART, lambda plan: plan.timeout)
+    async def restart_pod(self, last_try: float | None = None) -> None:
+        """Get a new pod within the launch timeout, since a request waits for it. Only a Refusal comes out of it.
+
+        With the seconds of a `last_try`, it starts even if its files cannot be restored.
+        """
+        self._last_try = last_try
+        try:
+            await self._replace_pod(FailureEvent.RESTART, lambda plan: plan.timeout)
+        finally:
+            self._last_try = None
 
     async def wake_pod(self, delay: float = 0) -> bool:
         """The same within `wake_timeout`, for a wake or a recovery. Returns False if the wait was called off."""
@@ -174,10 +192,16 @@ class Transitions:
             return False
         return True
 
+    def start_failed(self, why: Refusal) -> Notice:
+        save = self.record.save
+        return notices.start_failed(why, is_saved=bool(save), only_files=bool(save and save.only_files))
+
     async def launch(self, plan: Plan, timeout: float) -> None:
         """Go from QUEUED to RUNNING. The record still names the save that has been restored."""
         context, machine = self.context, self.context.machine
         began, attempts = context.clock(), Attempts(context.clock, plan, timeout)
+        if plan.settings.kernel.warm_imports and self._may_restore_packages:
+            attempts.may_claim = False  # or the kernel would mix two versions of a library
         while True:
             launch = self.prepare_launch(attempts)
             try:
@@ -209,6 +233,7 @@ class Transitions:
             home=home,
             home_uid=launched.home_uid,
             is_new_home=is_new_home,
+            refused_restart=None,
         )
         machine.move(State.RUNNING, record)
         context.host.pod_attached(self.record, pod)
@@ -220,12 +245,27 @@ class Transitions:
         has_restored = loss_of(self.record.variables) is not Loss.ALL
         return has_restored or self.context.last_active > self.record.since
 
+    @property
+    def _may_restore_packages(self) -> bool:
+        save, saved = self.record.save, self.record.variables
+        return bool(save and save.files_end and not (saved and saved.files and not saved.files.has_packages))
+
+    def _loses_files(self, news: News) -> bool:
+        """Whether files go with that pod, or fail to come back. A save with variables names its losses at the wake."""
+        variables, had = news.variables, self.record.variables
+        if not self.saver.saves_files:
+            return False
+        if variables is None:
+            is_unplanned = self.record.state is State.RUNNING and news.termination.cause is not Cause.RESTARTED
+            return news.stops_cell or bool(is_unplanned and had and had.files and had.files.count)
+        return bool(variables.failure if variables.files is None else variables.only_files and variables.left_out)
+
     def _with_news(self, news: News) -> KernelRecord:
         return replace(
             self.record,
             termination=news.termination,
             variables=news.variables,
-            news=with_news(self.record.news, news),
+            news=with_news(self.record.news, replace(news, lost_files=self._loses_files(news))),
             lost_state=self.lost_state(news.termination, news.variables),
         )
 
@@ -263,7 +303,7 @@ class Transitions:
                 await self._begin_cleanup()
             context.recorder.failed(failure, refusal)
             is_told = context.demand.has_visible_cell
-            context.router.fail_held_cells(notices.start_failed(refusal, is_saved=bool(self.record.save)))
+            context.router.fail_held_cells(self.start_failed(refusal))
             self._fail(str(refusal), is_told=is_told, awaits_deletion=is_stuck)
             raise refusal from None
         if self.record.save and await is_set_within(context.session.saved, STORE_WAIT) and self.has_outlived_save:
@@ -318,16 +358,22 @@ class Transitions:
             self.launch_in_progress = None
 
     async def _restore(self, launched: Launched, attempts: Attempts) -> Restored | None:
-        """Load the record's save, if it has one. One that has killed its kernel is loaded again only on request."""
+        """Load the record's save, if it has one.
+
+        Variables that have killed their kernel are loaded again only on request. The next pod gets the files alone.
+        """
         if not (save := self.record.save):
             return None
         began = self.context.clock()
         try:
-            restored = await unless(self.saver.restore(launched, save), self.follower.turns.keep())
+            restored = await unless(self.saver.restore(launched, save, self._last_try), self.follower.turns.keep())
         finally:
             attempts.allow(self.context.clock() - began)
         if restored.variables.failure:
-            self.context.machine.amend(replace(self._after_restore(restored), save=None))
+            files = save.without_variables() if restored.leftover and not save.only_files else None
+            if files and self.record.variables:
+                restored = replace(restored, variables=replace(restored.variables, files=self.record.variables.files))
+            self.context.machine.amend(replace(self._after_restore(restored), save=files))
             raise ReplacePodError(_NOT_RESTORED)
         return restored
 
@@ -347,6 +393,14 @@ def _with_leftover(leftovers: tuple[Leftover, ...], new: Leftover | None) -> tup
         each for each in leftovers if each.save != new.save and not (each.names and {*each.names} <= {*new.names})
     ]
     return new, *others
+
+
+def _files_of(leftover: Leftover) -> Leftover | None:
+    """What a restart keeps of it."""
+    save = leftover.save
+    if FILES_PART in leftover.parts or save.only_files:
+        return Leftover(replace(save, only_files=True), (FILES_PART,), ())
+    return None
 
 
 def _why_abandoned(error: BaseException) -> Termination:

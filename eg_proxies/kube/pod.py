@@ -32,6 +32,7 @@ class Container:
     exit_code: int | None = None
     exit_reason: str = ""
     last_line: str = ""
+    image_id: str = ""  # which tells whether a tag still means the same image. It is known once the container runs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +182,7 @@ def _container(spec: Json, states: dict[str, Json], *, with_restarts: bool = Fal
         exit_code=ended.get("exitCode"),
         exit_reason=ended.get("reason", ""),
         last_line=ended.get("message", "").strip().rpartition("\n")[2].strip(),
+        image_id=status.get("imageID", ""),
     )
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from eg_proxies.config.parsing.quantities import MAX_MEMORY
+from eg_proxies.in_kernel.close_ports import EXITING_ID
 from eg_proxies.in_kernel.pre_stop import STOPPING_ID
 from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import SAVING_PREFIX, KernelConnection
@@ -96,6 +97,7 @@ class KernelControl:
         self.ready = False  # for the notebooks' messages
         self.is_saved_elsewhere = False  # another replica is saving its variables just now
         self.stopping_since: float | None = None  # when its preStop hook ran
+        self.is_exiting = False  # as the kernel itself has said
         connection.on_probe = self._heard_probe
 
     @property
@@ -264,6 +266,9 @@ class KernelControl:
 
         if request_id == STOPPING_ID:
             self.stopping_since = self.stopping_since or self._clock()
+            self._on_change()
+        elif request_id == EXITING_ID:
+            self.is_exiting = True
             self._on_change()
         elif request_id.startswith(SAVING_PREFIX) and not request_id.startswith(self.connection.saving_prefix):
             self.is_saved_elsewhere = True

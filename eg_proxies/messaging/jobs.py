@@ -39,19 +39,20 @@ async def run_as_job(connection: KernelConnection, entry: str, arguments: Json) 
             raise KernelCodeError(CANNOT)
         await stream.fill(memoryview(payload := bytearray(size)))
     try:
-        return result_of(json.loads(payload))
+        outcome = json.loads(payload)
     except (ValueError, RecursionError):
-        raise KernelCodeError(CANNOT) from None
+        outcome = None
+    if not (isinstance(outcome, dict) and "result" in outcome):
+        raise KernelCodeError(failure_of(outcome))
+    return outcome["result"]
 
 
-def result_of(outcome: object) -> Any:
-    """Read the frame that ends a job. Raises a KernelCodeError."""
+def failure_of(outcome: object) -> str:
+    """The clause for a job that has ended with that frame, and without doing its work."""
     match outcome:
-        case {"result": result}:
-            return result
         case {"error": str(error)}:
-            raise KernelCodeError(f"the kernel's keeper raised {printable(error[:200])}")
-    raise KernelCodeError(CANNOT)
+            return f"the kernel's keeper raised {printable(error[:200])}"
+    return CANNOT
 
 
 def lone_keeper_program(key: bytes) -> str:

@@ -162,13 +162,16 @@ def of_news(news: Sequence[News], outlook: Outlook, memory: ResourceLimits, home
 
 
 def cell_not_run(loss: Notice) -> Notice:
+    if loss.code is Code.RESTART_REFUSED:
+        return replace(loss, text=f"{loss.text}\nThis cell was not run, since it may have been meant for a new kernel.")
     text = f"{loss.text}\nThis cell was not run, since it may rely on what was lost. The kernel is ready now."
     return replace(loss, text=text)
 
 
-def start_failed(refusal: Refusal, *, is_saved: bool) -> Notice:
+def start_failed(refusal: Refusal, *, is_saved: bool, only_files: bool = False) -> Notice:
     remedy = _AFTER_FAILED_START.get(refusal.reason, "Run a cell to try again. If that fails too, ask an operator.")
-    text = f"{launch_failure(str(refusal)).message}\n{'Your variables are still saved. ' * is_saved}{remedy}"
+    kept = f"Your {'files' if only_files else 'variables'} are still saved. " * is_saved
+    text = f"{launch_failure(str(refusal)).message}\n{kept}{remedy}"
     return Notice(Code.START_FAILED, text, "KernelStartFailed", refusal.reason not in _AFTER_FAILED_START)
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.synthetic_replies import SyntheticReplies
-from eg_proxies.model.causes import Cause
 from eg_proxies.model.news import MAX_PAGES, Heard, News, latest_number
 from eg_proxies.model.notice import Notice
 from eg_proxies.model.types import Json
@@ -73,7 +72,7 @@ class Pages:
         last = max(page.heard, self.heard.by_page.get(name, 0)) if page else self.heard.by(name)
         if page and not cell.is_persons_cell:
             last = max(last, page.glimpsed)
-        return [each for each in self.news if each.number > last and each.termination.cause is not Cause.RESTARTED]
+        return [each for each in self.news if each.number > last and each.is_worth_telling]
 
     def mark_told(self, cell: Message) -> None:
         """Some programs send only hidden requests, so those are told too. A person's next cell is told again."""

@@ -209,7 +209,8 @@ class MessageRouter:
         if traffic.inherited.running:
             is_told = cause not in (None, Cause.RESTARTED)
             traffic.inherited.end_all(self._describe(news[-1:], outlook) if is_told else notices.RESTARTED)
-        notice = self._take_news(running, outlook) if running else None
+        # JupyterLab has dropped the cell that a restart ends, so the news waits for its next.
+        notice = self._take_news(running, outlook) if running and cause is not Cause.RESTARTED else None
         if running and not notice and any(each.termination.cause is Cause.RESTARTED for each in news):
             self._replies.tell(notices.RESTARTED, running.message.header)
         if running and notice and notice.error and running.message.stops_on_error:  # its page counts as told now

@@ -9,7 +9,6 @@ from eg_proxies.model.causes import Cause
 from eg_proxies.model.variables import Files, Shortfall, Variables
 
 CANNOT_SAVE = "Only Python and R kernels can save their variables."
-ONLY_PYTHON = CANNOT_SAVE
 SAVING_IS_OFF = "This kernel does not save its variables (save_variables is off)."
 HOW_TO_RESTORE = "What could not be loaded is still saved. Mend the cause, and then run `%kernel restore`."
 MAX_SHOWN = 10  # of a list in a notice. `%kernel` shows all.

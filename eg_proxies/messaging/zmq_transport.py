@@ -151,7 +151,7 @@ class ZmqTransport:
     async def signal(self, number: int) -> None:
         async def through_keeper() -> bool:
             with suppress(ConnectionError):
-                async with self._greeted() as (is_keeper, reader, writer):
+                async with self._greeted(self._keepers_port) as (is_keeper, reader, writer):
                     if is_keeper:
                         writer.write(keeper.signal_request(number, self._password))
                         await reader.read(keeper.LONGEST_OPENING)  # the rest of its greeting
@@ -213,8 +213,7 @@ class ZmqTransport:
             return True
 
         try:
-            port = self._address.get(KEEPER_PORT) or self._address["iopub_port"]
-            stream = await within(CONNECT_TIMEOUT, self.open_stream(port))
+            stream = await within(CONNECT_TIMEOUT, self.open_stream(self._keepers_port))
         except (OSError, asyncio.TimeoutError) as error:
             raise PodUnreachable(repr(error)) from None
         with ExitStack() as undo:
@@ -256,10 +255,14 @@ class ZmqTransport:
             else:
                 self._unmonitor(channel)
 
+    @property
+    def _keepers_port(self) -> int:
+        return int(self._address.get(KEEPER_PORT) or self._address["iopub_port"])
+
     @asynccontextmanager
-    async def _greeted(self) -> AsyncIterator[tuple[bool, asyncio.StreamReader, asyncio.StreamWriter]]:
-        """A plain connection to iopub's port, once that has greeted it, and whether it was the keeper that did."""
-        reader, writer = await asyncio.open_connection(self._address["ip"], self._address["iopub_port"])
+    async def _greeted(self, port: int = 0) -> AsyncIterator[tuple[bool, asyncio.StreamReader, asyncio.StreamWriter]]:
+        """A plain connection to that port or iopub's, once that has greeted it, and whether it was the keeper."""
+        reader, writer = await asyncio.open_connection(self._address["ip"], port or self._address["iopub_port"])
         with closing(writer):
             try:
                 yield await reader.readexactly(len(keeper.SIGNATURE)) == keeper.SIGNATURE, reader, writer

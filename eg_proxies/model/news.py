@@ -25,20 +25,28 @@ class Loss(IntEnum):
 
 
 def loss_of(variables: Variables | None) -> Loss:
-    if variables is None or variables.failure:
+    if variables is None or variables.failure or variables.only_files:
         return Loss.ALL
     return Loss.SOME if variables.left_out or variables.shortfall or variables.cell_was_interrupted else Loss.NONE
 
 
 @dataclass(frozen=True, slots=True)
 class News:
-    """A pod that has ended, a restore, or a launch that has failed."""
+    """A pod that has ended, a restore, a launch that has failed, or a restart that was refused."""
 
     termination: Termination
     variables: Variables | None = None  # None if there was no attempt to save them
     stops_cell: bool = False  # work was lost, so a page that has not heard of it must not run its next cell
     memory_limit: int | None = None  # of that pod
     number: int = 0
+    lost_files: bool = False  # some or all, of a kernel that keeps its files. A restart does not make that moot.
+    was_refused: bool = False  # it is of a restart that has not happened
+
+    @property
+    def is_worth_telling(self) -> bool:
+        """A restart that has done what was asked is not."""
+        has_remarks = bool(self.variables and self.variables.remarks)
+        return self.termination.cause is not Cause.RESTARTED or self.lost_files or self.was_refused or has_remarks
 
     @property
     def weight(self) -> tuple[bool, Loss, bool]:
@@ -53,16 +61,24 @@ def latest_number(news: Sequence[News]) -> int:
 
 
 def with_news(news: tuple[News, ...], item: News) -> tuple[News, ...]:
-    """Add an item. After a restart, nobody needs to hear of what came before."""
+    """Add an item. After a restart, nobody needs to hear of what came before, but for the loss of files."""
     item = replace(item, number=latest_number(news) + 1)
-    items = [item] if item.termination.cause is Cause.RESTARTED else [*news, item]
+    items = [*news, item]
+    if item.termination.cause is Cause.RESTARTED and not item.was_refused:
+        items = [*(_as_of_restart(each) for each in news if each.lost_files), item]
     if len(items) > MAX_NEWS:
         # Whoever has yet to hear of an item also hears of the later ones, so one of those may stand in for it.
         covered = [
-            each for at, each in enumerate(items) if any(later.weight >= each.weight for later in items[at + 1 :])
+            each
+            for at, each in enumerate(items)
+            if any(later.weight >= each.weight and later.lost_files >= each.lost_files for later in items[at + 1 :])
         ]
         items.remove(min(covered or items[:-1], key=lambda each: each.weight))
     return tuple(items)
+
+
+def _as_of_restart(item: News) -> News:
+    return replace(item, termination=replace(item.termination, cause=Cause.RESTARTED), stops_cell=False)
 
 
 @dataclass(frozen=True, slots=True)

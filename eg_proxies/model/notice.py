@@ -13,6 +13,8 @@ class Code(str, Enum):
     STATE_LEFT_OVER = "state_left_over"  # a restore has left something out, which is still saved
     START_FAILED = "start_failed"
     RESTARTED = "restarted"
+    RESTART_REFUSED = "restart_refused"  # the kernel is as it was, since its files could not be stored
+    FILES_LOST = "files_lost"  # at a restart, or before one
     SHUT_DOWN = "shut_down"
     INTERRUPTING = "interrupting"
     # Lines that are rewritten in place

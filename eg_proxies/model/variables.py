@@ -1,7 +1,7 @@
 """What became of a kernel's variables when it gave up a pod."""
 
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 
@@ -48,7 +48,7 @@ class Variables:
     @property
     def is_whole(self) -> bool:
         """Whether it holds all that any save could."""
-        return not (self.failure or self.shortfall or self.has_leftover)
+        return not (self.only_files or self.failure or self.shortfall or self.has_leftover)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +61,23 @@ class Save:
     version: int  # of its file's format
     key: str = field(repr=False)  # which opens that one file. Version 1 has none.
     only_files: bool = False  # after a restart, which has discarded whatever else the file holds
+    # The files come first, and the frame that closes the save last. Between them lie the variables.
+    files_end: int = 0
+    closing_at: int = 0
+
+    @property
+    def variables_at(self) -> range:
+        """It is empty where that is not known, as for another gateway's rescue."""
+        return range(self.files_end, self.closing_at)
+
+    @property
+    def variables_size(self) -> int:
+        """The bytes that a restore loads into memory."""
+        return 0 if self.only_files else self.size - self.files_end
+
+    def without_variables(self) -> "Save | None":
+        """None if it is known to hold no files."""
+        return replace(self, only_files=True) if self.files_end else None
 
 
 def new_secret() -> str:

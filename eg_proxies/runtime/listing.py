@@ -117,7 +117,7 @@ def _common(kernel_id: str, kernelspec: str, record: KernelRecord, *samples: Mem
         "memory_used": sample.used if sample else None,
         "memory_peak": sample.peak if sample else None,
         "saves_variables": record.saves_variables,
-        "saved_bytes": sum(save.size for save in set(record.saves)),
+        "saved_bytes": sum({save.name: save.size for save in record.saves}.values()),
         "reason": record.failure or asleep_for,
     }
 

@@ -19,9 +19,9 @@ import secrets
 import struct
 import zlib
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from typing import TypeVar
 
@@ -105,17 +105,32 @@ async def sealed(header: Header, key: str, blocks: AsyncIterator[Bytes]) -> Asyn
 
 
 async def found(store: SaveStore, location: str, name: str, secret: str) -> Save | None:
-    """Return the save that a holder of the secret has stored under that name. Any other file there raises SaveLost."""
+    """Return the save that a holder of the secret has stored under that name. Any other file there raises SaveLost.
+
+    Only its key tells whether it holds variables. Nothing tells where its files end.
+    """
     if (stored := await store.size(name)) is None:
         return None
     header = Header.decode(await store.read(name, 0, HEADER_SIZE) if stored else b"")
-    save = Save(location, name, content_size(stored), VERSION, header.key_from(secret))
-    await _opener(store, save)
+    save = Save(location, name, size := content_size(stored), VERSION, header.key_from(secret), files_end=size)
+    try:
+        await _opener(store, save)
+    except SaveLost:
+        save = replace(save, key=header.key_from(secret_for_files(secret)), only_files=True)
+        await _opener(store, save)
     return save
 
 
+def secret_for_files(secret: str) -> str:
+    """What seals a rescue of only the files, so that no gateway takes it for one of a kernel with no variables."""
+    return f"{secret} only files"
+
+
 async def verified(store: SaveStore, save: Save, kernel_id: str) -> AsyncGenerator[Bytes, None]:
-    """Yield the blocks again. Raises SaveError at the first that is not as it was written."""
+    """Yield the blocks again, without the variables if those are discarded.
+
+    Raises SaveError at the first that is not as it was written.
+    """
     if save.version > VERSION:
         raise StoreFailure(f"a newer eg-proxies saved them, in format version {save.version}")
     if save.version == PLAIN_VERSION:
@@ -129,9 +144,18 @@ async def verified(store: SaveStore, save: Save, kernel_id: str) -> AsyncGenerat
             raise SaveLost(DAMAGED)
         return position, data
 
-    async with aclosing(_ahead(read, range(0, save.size, BLOCK_SIZE))) as blocks:
+    skipped = skipped_in(save)
+    wanted = (at for at in range(0, save.size, BLOCK_SIZE) if not (at in skipped and at + BLOCK_SIZE - 1 in skipped))
+    async with aclosing(_ahead(read, wanted)) as blocks:
         async for position, data in blocks:
-            yield await opened(position, data)
+            block = await opened(position, data)
+            start, stop = max(0, skipped.start - position), min(len(block), skipped.stop - position)
+            yield bytes(block[:start]) + block[stop:] if start < stop else block
+
+
+def skipped_in(save: Save) -> range:
+    """The bytes that a restore does not need."""
+    return save.variables_at if save.only_files else range(0)
 
 
 _Opener = Callable[[int, Bytes], Awaitable[Bytes]]  # takes a block's position and what is stored of it
@@ -182,7 +206,7 @@ def _end_of_blocks(size: int, extra: int) -> int:
     return HEADER_SIZE + size + extra * -(-size // BLOCK_SIZE)
 
 
-async def _ahead(read: Callable[[int], Awaitable[T]], positions: range) -> AsyncGenerator[T, None]:
+async def _ahead(read: Callable[[int], Awaitable[T]], positions: Iterable[int]) -> AsyncGenerator[T, None]:
     """An object store takes long to begin each reply, so several are asked for at once."""
     unasked = (asyncio.ensure_future(read(position)) for position in positions)
     asked = deque(islice(unasked, READ_AHEAD))

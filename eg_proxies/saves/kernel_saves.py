@@ -1,4 +1,4 @@
-"""One kernel's way to save its variables and to restore them. It is all that `kernel/` needs of this package.
+"""One kernel's way to save its files and variables, and to restore them. It is all that `kernel/` needs from here.
 
 A save is *whole* if it has no failure and no shortfall. A value that no save could hold, such as a socket, is named in
 `left_out` and is no shortfall. A file has its final name only once it is complete, and says itself what it left out.
@@ -22,9 +22,18 @@ from eg_proxies.config.precedence import Settings
 from eg_proxies.kube.gateways import ThisGateway
 from eg_proxies.kube.retries import persistently
 from eg_proxies.messaging.connection import KernelConnection
+from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.tasks import within
 from eg_proxies.model.variables import Save, Shortfall, Variables, new_secret
-from eg_proxies.saves.file_format import VERSION, Header, content_size, fingerprint, found, stored_size
+from eg_proxies.saves.file_format import (
+    VERSION,
+    Header,
+    content_size,
+    fingerprint,
+    found,
+    secret_for_files,
+    stored_size,
+)
 from eg_proxies.saves.store import STORE_FULL, STORE_SILENT, SaveError, StoreFailure
 from eg_proxies.saves.stores import Ledger, SaveStores, new_name, rescue_name
 from eg_proxies.saves.transfer import NotWhole, Transfer
@@ -33,6 +42,11 @@ TRIAL_STORE_WAIT = 2.0  # a person is waiting
 FIND_WAIT = 20.0
 MIN_ROOM = 2**14  # less would not hold the notebook's setup
 MAX_ROOM = 2**60
+SMALL_SAVE = 32 * 2**20
+
+
+class NeedsTurn(ExpectedError):
+    """The save is too large to pass the others that wait. Nothing has been stored."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,8 @@ class Subject:
     seconds: float
     settings: Settings
     image: str = ""  # the id of its image, if that is known
+    only_files: bool = False  # which its keeper then saves, without the kernel's help
+    has_turn: bool = True  # without one of the gateway's places for saves, a large save raises NeedsTurn
 
     @property
     def image_for_files(self) -> str | None:
@@ -60,9 +76,10 @@ class KernelSaves:
         self._transfer: Transfer | None = None
 
     @property
-    def progress(self) -> tuple[int, int]:
-        """The bytes done and expected, of what is going on now. Both are 0 until that is known."""
-        return (self._transfer.done, self._transfer.expected) if self._transfer else (0, 0)
+    def progress(self) -> tuple[int, int, bool]:
+        """The bytes done and expected of what is going on now, which are 0 until known, and whether they are files'."""
+        transfer = self._transfer
+        return (transfer.done, transfer.expected, transfer.is_at_files) if transfer else (0, 0, False)
 
     def turn(self, *, is_drain: bool) -> AbstractAsyncContextManager[None]:
         """Wait for one of the gateway's places for saves, and hold it for the block."""
@@ -93,6 +110,7 @@ class KernelSaves:
         If `commit` returns True, the kernel waits to be killed. Otherwise the file is deleted, and the kernel is freed.
         With `must_be_whole`, the first shortfall ends the save: nothing is stored, and `commit` is not called.
         Such a save earns more time as its bytes are stored, so that a kernel's size alone never keeps it awake.
+        Nothing is stored of a pod with `only_files` that has none. It waits to be killed, and `commit` is not called.
         """
         ledger = self._stores.ledger(pod.settings, self._installation)
         name, is_committed = new_name(self._installation), False
@@ -101,16 +119,16 @@ class KernelSaves:
                 save, variables = await self._write(
                     transfer, ledger, name, new_secret(), pod, must_be_whole=must_be_whole
                 )
-                if is_committed := await commit(save, variables):
+                if is_committed := not save or await commit(save, variables):
                     await transfer.keep_waiting()
             except NotWhole as error:
-                return error.variables
+                return replace(error.variables, only_files=pod.only_files)
             finally:
                 if transfer.done and not is_committed:
                     self._stores.discard(ledger.location, name)
         return variables
 
-    async def rescue(self, pod: Subject, secret: str) -> tuple[Save, Variables]:
+    async def rescue(self, pod: Subject, secret: str) -> tuple[Save | None, Variables]:
         """Store as much as fits the time of a pod that is being taken away. The kernel then waits to be killed.
 
         A failure deletes no complete file, since another gateway may have rescued the same pod.
@@ -121,7 +139,8 @@ class KernelSaves:
             ledger.in_hand(name, self._user),
             self._transferring(pod, "all the time that the pod had left") as transfer,
         ):
-            rescued = await self._write(transfer, ledger, name, secret, pod, must_be_whole=False)
+            sealing = secret_for_files(secret) if pod.only_files else secret
+            rescued = await self._write(transfer, ledger, name, sealing, pod, must_be_whole=False)
             await transfer.keep_waiting()
         return rescued
 
@@ -166,7 +185,7 @@ class KernelSaves:
 
     async def _write(
         self, transfer: Transfer, ledger: Ledger, name: str, secret: str, pod: Subject, *, must_be_whole: bool
-    ) -> tuple[Save, Variables]:
+    ) -> tuple[Save | None, Variables]:
         key = ""
 
         async def seal() -> tuple[Header, str]:
@@ -175,6 +194,8 @@ class KernelSaves:
             return header, (key := header.key_from(secret))
 
         async def room(written: int) -> tuple[int, str]:
+            if not pod.has_turn and transfer.expected > SMALL_SAVE and not written:
+                raise NeedsTurn
             if not written:
                 await ledger.refresh()
                 if ledger.room(self._user, name) < MIN_ROOM:
@@ -183,15 +204,22 @@ class KernelSaves:
             ledger.writing[name] = stored_size(written)
             return _room(ledger.room(self._user, name), pod.settings)
 
-        variables = await transfer.save(
-            ledger.store, name, seal, room, pod.image_for_files, must_be_whole=must_be_whole
-        )
+        if pod.only_files:
+            files = await transfer.save_files(ledger.store, name, seal, room, pod.image, must_be_whole=must_be_whole)
+            variables = replace(files, only_files=True)
+        else:
+            image = pod.image_for_files
+            variables = await transfer.save(ledger.store, name, seal, room, image, must_be_whole=must_be_whole)
+        if not transfer.done:
+            return None, variables
         ledger.files[name], ledger.writing[name] = stored_size(transfer.done), 0
-        return Save(ledger.location, name, transfer.done, VERSION, key), variables
+        layout = pod.only_files, transfer.files_end, transfer.closing_at
+        return Save(ledger.location, name, transfer.done, VERSION, key, *layout), variables
 
 
 def with_losses_of(saved: Variables, restored: Variables) -> Variables:
     """Add what a save left out to the result of its first restore, unless the file itself has said so."""
+    restored = replace(restored, ended=saved.ended or restored.ended, files=restored.files or saved.files)
     if set(saved.left_out) <= set(restored.left_out):
         return restored
     left_out, unnamed = saved.left_out + restored.left_out, saved.unnamed + restored.unnamed

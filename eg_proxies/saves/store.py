@@ -12,7 +12,7 @@ Bytes = bytes | bytearray | memoryview
 class SaveError(ExpectedError):
     """Why variables could not be saved or restored, as a clause for their user. `detail` is for the operator's log."""
 
-    shortfall = Shortfall.KERNEL
+    shortfall: Shortfall | None = Shortfall.KERNEL
 
     def __init__(self, why: str, detail: str = "", shortfall: Shortfall | None = None) -> None:
         super().__init__(why)

@@ -2,6 +2,7 @@
 
 A first request makes the kernel listen, and a second runs its side. The bytes then flow over a connection of their own,
 straight into the blocks that are stored. The kernel's side ends when that connection closes, which frees the kernel.
+A save of only the files has the same conversation with a job of the keeper's, and asks nothing of the kernel.
 A user can make their kernel say anything, so only what has the right shape is believed.
 """
 
@@ -14,13 +15,15 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from eg_proxies.in_kernel import frames
-from eg_proxies.messaging.connection import KernelConnection, Stream
+from eg_proxies.in_kernel.bootstrap import OUTCOME
+from eg_proxies.messaging.connection import KernelConnection, PodUnreachable, Stream
+from eg_proxies.messaging.jobs import failure_of, open_job
 from eg_proxies.messaging.kernel_code import CANNOT, KernelCodeError, printable, run_in_kernel, start_in_kernel
 from eg_proxies.messaging.message import PROBE_PREFIX
 from eg_proxies.model.tasks import unless
 from eg_proxies.model.types import Json
 from eg_proxies.model.variables import Files, Save, Shortfall, Variables
-from eg_proxies.saves.file_format import BLOCK_SIZE, DAMAGED, Header, sealed, verified
+from eg_proxies.saves.file_format import BLOCK_SIZE, DAMAGED, Header, sealed, skipped_in, verified
 from eg_proxies.saves.store import STORE_SILENT, Bytes, SaveError, SaveLost, SaveStore, StoreFailure
 
 T = TypeVar("T")
@@ -34,6 +37,8 @@ MAX_SMALL_FRAMES, SMALL_FRAME = 500_000, 2**14  # a variable takes three frames
 MAX_NAMED = 400  # of those left out at a save and at its restore together
 MAX_WORDS = 200
 
+_FILES_HEADER = b'{"files":'  # how the header of their part begins
+UNREACHABLE = "the kernel could not be reached"
 NO_ANSWER = "the kernel stopped answering"
 _KERNELS_SHORTFALLS = (Shortfall.ROOM, Shortfall.TIME, Shortfall.MEMORY, Shortfall.VALUE)
 
@@ -51,8 +56,17 @@ class NotWhole(SaveError):
         self.variables = variables
 
 
+class Unreachable(SaveError):
+    """No connection could be made, so there was nothing that the save lacked."""
+
+    shortfall = None
+
+
 class Transfer:
-    """Call one of `trial`, `save` and `restore`, and then `close`. Each enforces `seconds`, and raises SaveError."""
+    """Call one of `trial`, `save`, `save_files` and `restore`, and then `close`.
+
+    Each enforces `seconds`, and raises SaveError.
+    """
 
     def __init__(self, connection: KernelConnection, seconds: float, memory_limit: int | None, too_slow: str) -> None:
         self._connection = connection
@@ -63,12 +77,14 @@ class Transfer:
         self._deadline = self._clock() + seconds
         self._token = secrets.token_hex(16)
         self._stream: Stream | None = None
-        self._has_spoken = False  # whether the kernel's side has sent anything
+        self._may_listen = False  # whether the kernel may have opened a port on which it has yet to send anything
         self._store_awaited: float | None = None  # since when
         self._first_asked: float | None = None  # for room
         self._has_hard_end = False  # whether it is a save that goes ahead at a loss
         self._most = 0  # bytes that the save could hold, when the kernel last asked
         self.done = self.expected = 0  # bytes
+        self.files_end = self.closing_at = 0  # as in `Save`
+        self.is_at_files = False  # whether it is their bytes that move just now
 
     async def trial(self, room: Room, image: str | None) -> Variables:
         async def talk() -> Variables:
@@ -83,18 +99,36 @@ class Transfer:
         """Store the file. The kernel then runs nothing until `close`, or after `keep_waiting` until it is killed."""
 
         async def talk() -> Variables:
-            granted = await self._answer(room, await self._read_frame(frames.ROOM))
-            header, key = await seal()
-            # A store buffers more for a larger save, so the kernel's own estimate counts only where it has no limit.
-            likely_most = min(self._most, GROWTH * (self._memory_limit or self.expected))
-            with self._awaiting_store():
-                await store.put(name, sealed(header, key, self._blocks(room, granted)), likely_most)
-            return _variables(await self._read_frame(frames.REPORT))
+            return await self._store(store, name, seal, room, await self._read_frame(frames.ROOM))
 
         self._has_hard_end = not must_be_whole
         arguments = {"is_trial": False, "must_be_whole": must_be_whole, "image": image}
         share = 1 if must_be_whole else KERNEL_SHARE
         return await self._converse("save", arguments, talk, self._connection.saving_prefix, share)
+
+    async def save_files(
+        self, store: SaveStore, name: str, seal: Sealing, room: Room, image: str, *, must_be_whole: bool
+    ) -> Variables:
+        """The same for the files alone, whatever the kernel is doing. With none, the store is not used.
+
+        It also raises NoKeeper.
+        """
+
+        async def converse() -> Variables:
+            seconds = self._seconds * (1 if must_be_whole else KERNEL_SHARE)
+            arguments = {"seconds": seconds, "image": image, "must_be_whole": must_be_whole}
+            with _kernels_fault():
+                self._stream = await open_job(self._connection, "save_files", arguments)
+            kind, size = await self._read_head()
+            first = await self._read_payload(frames.REPORT if kind == frames.REPORT else frames.ROOM, kind, size)
+            if kind == frames.ROOM:
+                return await self._store(store, name, seal, room, first)
+            if (variables := _variables(first)).shortfall and must_be_whole:
+                raise NotWhole(variables)
+            return variables
+
+        self._has_hard_end, self.is_at_files = not must_be_whole, True
+        return await unless(converse(), self._watch_time())
 
     async def keep_waiting(self) -> None:
         with suppress(SaveError):  # a kernel that has died runs nothing either
@@ -107,7 +141,8 @@ class Transfer:
 
         async def talk() -> Json:
             async with aclosing(verified(store, save, kernel_id)) as blocks:
-                while self.done < save.size:
+                while self.done < self.expected:
+                    self.is_at_files = save.only_files or self.done < save.files_end < save.size
                     self._deadline = self._clock() + self._seconds
                     with self._awaiting_store():
                         block = await anext(blocks)
@@ -120,20 +155,20 @@ class Transfer:
 
         if not save.size:
             raise SaveLost(DAMAGED)
-        self.expected, self._too_slow = save.size, ""
+        self.expected, self._too_slow = save.size - len(skipped_in(save)), ""
         arguments = {"seconds": self._seconds * KERNEL_SHARE, "save": save.name, "only": only and list(only)}
         arguments |= {"image": image, "only_files": save.only_files}
         variables = _variables(report := await self._converse("restore", arguments, talk))
         missing = report.get("missing")
         if not isinstance(missing, list) or not all(map(_is_count, missing)):
             raise SaveError(NO_ANSWER, "its report has the wrong shape")
-        return variables, tuple(missing)
+        return replace(variables, only_files=save.only_files), tuple(missing)
 
     def close(self) -> None:
         """Free the kernel, and the port that it may have opened for nothing."""
         if self._stream:
             self._stream.close()
-        if not self._has_spoken:
+        if self._may_listen:
             start_in_kernel(self._connection, "listen", {"token": self._token, "is_wanted": False})
 
     async def _converse(
@@ -155,10 +190,21 @@ class Transfer:
             given = {"token": self._token, "seconds": seconds, "memory_limit": self._memory_limit or 0, **arguments}
             return await unless(talk(), run_in_kernel(self._connection, entry, given, prefix))
 
+        self._may_listen = True
         try:
             return await unless(converse(), self._watch_time())
         except KernelCodeError as error:
             raise SaveError(str(error)) from None
+
+    async def _store(self, store: SaveStore, name: str, seal: Sealing, room: Room, expected: Any) -> Variables:
+        granted = await self._answer(room, expected)
+        header, key = await seal()
+        # A store buffers more for a larger save, so the kernel's own estimate counts only where it has no limit.
+        # Files are not memory, but their estimate is good.
+        likely_most = min(self._most, max(self.expected, GROWTH * (self._memory_limit or self.expected)))
+        with self._awaiting_store():
+            await store.put(name, sealed(header, key, self._blocks(room, granted)), likely_most)
+        return _variables(await self._read_frame(frames.REPORT))
 
     async def _watch_time(self) -> None:
         """Raise at the deadline, and blame whoever was being waited for."""
@@ -182,6 +228,7 @@ class Transfer:
         """Answer the kernel's request for room. Returns how far it may go before it has to ask again."""
         if not _is_count(expected):
             raise SaveError(NO_ANSWER, "it asked for no number of bytes")
+        self.expected = self.expected or expected
         with self._awaiting_store():
             most, why_full = await room(self.done)
         step = min(MAX_STEP, (most - self.done) // STEPS)
@@ -206,6 +253,7 @@ class Transfer:
             if kind not in frames.SAVED_KINDS:
                 granted = await self._answer(room, await self._read_payload(frames.ROOM, kind, size))
                 continue
+            began = self.closing_at = self.done
             head, left = frames.HEAD.pack(kind, size), frames.HEAD.size + size
             if self.done + left > granted + frames.CLOSING_ROOM:
                 raise SaveError(NO_ANSWER, "it sent more than it had room for")
@@ -226,6 +274,10 @@ class Transfer:
                     await self._fill(target)
                 filled, left, self.done = filled + len(target), left - len(target), self.done + len(target)
             self.expected = max(self.expected, self.done)
+            if not began:
+                self.is_at_files = block[frames.HEAD.size : filled][: len(_FILES_HEADER)] == _FILES_HEADER
+            elif self.is_at_files and kind in (frames.DONE, frames.ABORT):
+                self.files_end, self.is_at_files = self.done, False
         self._store_awaited = self._clock()
         yield block[:filled]
 
@@ -235,7 +287,7 @@ class Transfer:
     async def _read_head(self) -> tuple[bytes, int]:
         await asyncio.sleep(0)  # a kernel that sends as fast as we read must not keep the event loop
         await self._fill(memoryview(head := bytearray(frames.HEAD.size)))
-        self._has_spoken = True
+        self._may_listen = False
         kind, size = frames.HEAD.unpack(head)
         if not 0 < size <= frames.MAX_PAYLOAD:
             raise SaveError(NO_ANSWER, f"it sent a frame of {size} bytes")
@@ -249,6 +301,8 @@ class Transfer:
             raise SaveError(NO_ANSWER, "it sent a frame that is not JSON") from None
         if kind == wanted:
             return content
+        if kind == OUTCOME:
+            raise SaveError(failure_of(content))
         if kind == frames.REPORT and not self._has_hard_end and (variables := _variables(content)).shortfall:
             raise NotWhole(variables)
         raise SaveError(NO_ANSWER, f"it sent a frame of kind {kind!r}")
@@ -269,6 +323,8 @@ def _kernels_fault() -> Iterator[None]:
     """Name the kernel for an error of its connection, which a store would take for its own."""
     try:
         yield
+    except PodUnreachable as error:
+        raise Unreachable(UNREACHABLE, str(error)) from None
     except (OSError, asyncio.TimeoutError) as error:
         raise SaveError(NO_ANSWER, repr(error)) from None
 

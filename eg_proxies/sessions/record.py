@@ -22,7 +22,7 @@ from eg_proxies.model.errors import ExpectedError
 from eg_proxies.model.memory import MemorySample
 from eg_proxies.model.news import Heard, News
 from eg_proxies.model.types import Json
-from eg_proxies.model.variables import Leftover, Save, Variables
+from eg_proxies.model.variables import Leftover, Save, Shortfall, Variables
 
 KEY = "eg_proxies"
 VERSION = 2
@@ -48,6 +48,15 @@ class StoreError(ExpectedError):
 
 class UnreadableSessionError(StoreError):
     """Asking again will not help."""
+
+
+@dataclass(frozen=True, slots=True)
+class RefusedRestart:
+    """A restart that would have lost files. Another press before `until` goes ahead."""
+
+    until: float
+    shortfall: Shortfall | None
+    news: int  # the number of the news that tells of it, or 0 if the reply to its request did
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +92,8 @@ class KernelRecord:
     leftovers: tuple[Leftover, ...] = ()  # the newest first
     news: tuple[News, ...] = ()
     lost_state: str = ""  # why it runs no more cells, under `on_state_loss: fail`
+    restart_is_due: bool = False  # its pod is to run no more cells, and to go once its files are saved
+    refused_restart: RefusedRestart | None = None
 
     @property
     def saves(self) -> tuple[Save, ...]:

@@ -1,14 +1,16 @@
 """A kernel's process, and the gateways' connections to it.
 
 A cell's code is `exit()`, or how many seconds it runs. With `raise` after the seconds, it then fails.
+With `write`, it leaves a small file that is named after it.
 """
 
 import asyncio
 from collections import deque
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from eg_proxies.messaging.connection import PodUnreachable
 from eg_proxies.messaging.message import Message
+from eg_proxies.messaging.zmq_transport import CONNECT_TIMEOUT
 
 from .fake_saves import StreamEnd, run_in_kernel, run_job
 from .virtual_time import later, now
@@ -27,6 +29,9 @@ class FakeKernel:
         self.memory = 2**20
         self.transfer_time = 0.05  # for a save or a restore
         self.save_size, self.values, self.modules = 0, {}, set()  # which fake_saves.py explains
+        self.files, self.has_packages = {}, False  # the size of each, by name
+        self.pauses = 0  # how many jobs hold it
+        self.hangs = False  # so that no interrupt ends its cell
         self.listening = None  # for the gateway's stream
         self.streams, self.jobs = [], []
         self.bursts, self.looks, self.looks_stall_until = [], [], 0  # of background work, and the looks for it
@@ -58,7 +63,7 @@ class FakeKernel:
 
     @property
     def can_run_code(self):
-        return self.alive and not self._own_request
+        return self.alive and not (self._own_request or self.pauses)
 
     def on_restore(self, variables):
         pass
@@ -83,12 +88,21 @@ class FakeKernel:
                 self.interrupt()
 
     def interrupt(self):
-        if self._cell:
+        if self._cell and not self.hangs:
             self._cell[2].cancel()
             self._end_cell("error")
 
+    @contextmanager
+    def paused(self):
+        self.pauses += 1
+        try:
+            yield
+        finally:
+            self.pauses -= 1
+            self._work()
+
     def _work(self):
-        while self._shell and self.alive and not (self._cell or self._own_request or self._exiting):
+        while self._shell and self.alive and not (self._cell or self._own_request or self._exiting or self.pauses):
             transport, request = self._shell.popleft()
             self._publish("status", request, execution_state="busy")
             if request.field("user_expressions"):
@@ -101,7 +115,9 @@ class FakeKernel:
                 self.ran_open += [request.id] * (not self.has_keeper)
                 self._on_cell(self, request)
                 self.variables = [*self.variables, request.id[:8]]
-                seconds, *raises = request.field("code").replace("exit()", "0").split()
+                seconds, *words = request.field("code").replace("exit()", "0").split()
+                raises = "raise" in words
+                self.files |= {request.id[:8]: 1000} if "write" in words else {}
                 self._cell = transport, request, later(float(seconds), self._end_cell, "error" if raises else "ok")
             else:
                 self._finish(transport, request)
@@ -119,6 +135,10 @@ class FakeKernel:
         self._work()
 
     def _end_cell(self, status):
+        if self.pauses:
+            self._cell[2].cancel()
+            self._cell = *self._cell[:2], later(0.1, self._end_cell, status)
+            return
         (transport, request, _), self._cell = self._cell, None
         self.outcomes[request.id] = status
         if status == "error":
@@ -207,7 +227,7 @@ class FakeTransport:
 
     async def open_job(self, program):
         try:
-            await self.probe()
+            await asyncio.wait_for(self.probe(), CONNECT_TIMEOUT)
         except (OSError, asyncio.TimeoutError):
             raise PodUnreachable from None
         if not self._kernel.has_keeper:

@@ -4,6 +4,7 @@ A kernel's `variables`, the cells that it has run, are saved as one value. A tes
 
 - `kernel.save_size`: the bytes of a value called `data`. They are real bytes, so keep to some megabytes.
 - `kernel.values`: each `Value` by its name. A new pod loads one only if `kernel.modules` has its module.
+- `kernel.files`: the size of each by its name. They are saved before all else.
 
 All gateways share `world.save_bandwidth`, in bytes a second, and `world.save_capacity`, the bytes of the disk.
 """
@@ -176,13 +177,22 @@ async def _look_for_work(kernel, stream, arguments):
     return {"counters": str(now()), "work": "process train was computing" * has_worked}
 
 
-JOBS = {"work": _look_for_work}  # by entry point
+async def _save_files(kernel, stream, arguments):
+    with kernel.paused():
+        ends = now() + arguments["seconds"]
+        await stream.work_for(kernel.transfer_time if kernel.files else 0.03)
+        await _Save(kernel, stream, arguments | {"is_trial": False}, ends, only_files=True).run()
+
+
+JOBS = {"work": _look_for_work, "save_files": _save_files}  # by entry point
 
 
 class _Save:
     """Smallest first, as far as the room and the time go. The cells take no time."""
 
-    def __init__(self, kernel, stream, arguments, ends):
+    def __init__(self, kernel, stream, arguments, ends, only_files=False):
+        self._only_files, self._files = only_files, {} if arguments["image"] is None else dict(kernel.files)
+        self._file_losses = Losses()
         self._kernel, self._stream, self._arguments, self._ends = kernel, stream, arguments, ends
         self._losses = Losses(must_be_whole=arguments["must_be_whole"])
         self._sent = 0
@@ -193,45 +203,70 @@ class _Save:
         except NotWhole:
             await self._stream.send(_report({}, [], self._losses.summary()))
             return
-        await self._stream.send(_report(kept, self._kernel.variables, self._losses.summary()))
+        cells = [] if self._only_files else self._kernel.variables
+        await self._stream.send(_report(kept, cells, self._losses.summary() | {"files": self._files_report}))
         if not self._arguments["is_trial"]:
             await self._stream.read_frame()
             await asyncio.sleep(30)
 
+    @property
+    def _files_report(self):
+        return None if self._arguments["image"] is None else _files_report(self._files, self._kernel)
+
     async def _save(self):
+        if self._only_files and not self._files:
+            return {}
         values = self._kernel.values | ({DATA: Value(self._kernel.save_size)} if self._kernel.save_size else {})
+        values = {} if self._only_files else values
         for name, value in list(values.items()):
             if error := LeftOut() if value.is_socket else _lacks(value.memory_to_save, self._arguments):
                 self._losses.add([name], "a socket" if value.is_socket else "saving it needs more memory", error)
                 del values[name]
-        size = sum(value.size for value in values.values())
+        size = sum(value.size for value in values.values()) + sum(self._files.values())
         self._expected = getattr(self._kernel, "expected_size", size + 1000)
         await self._ask()
-        await self._send(frames.encode(frames.BEGIN, {"name": CELLS, "cells": self._kernel.variables}))
-        await self._send(frames.encode(frames.DONE, None))
+        if self._files:
+            await self._write_files()
+        if not self._only_files:
+            await self._send(frames.encode(frames.BEGIN, {"name": CELLS, "cells": self._kernel.variables}))
+            await self._send(frames.encode(frames.DONE, None))
         kept = {}
         for name, value in sorted(values.items(), key=lambda pair: pair[1].size):
             if self._sent + value.size > self._room:
                 self._losses.add([name], self._why_full, NoRoom())
             elif await self._write(name, value):
                 kept[name] = value
-        await self._send(frames.encode(frames.END, self._losses.summary()))
+        files = None if self._arguments["image"] is None else self._file_losses.summary()
+        await self._send(frames.encode(frames.END, self._losses.summary() | {"files": files}))
         return kept
+
+    async def _write_files(self):
+        """The end of their part lists those that were sent whole."""
+        await self._send(frames.encode(frames.BEGIN, {"files": 1, "has_packages": self._kernel.has_packages}))
+        for name, size in sorted(self._files.items(), key=lambda pair: pair[1]):
+            if failure := await self._send_bytes(size):
+                del self._files[name]
+                for losses in (self._file_losses, self._losses):
+                    losses.add([name], *failure)
+        await self._send(frames.encode(frames.DONE, self._files))
 
     async def _write(self, name, value):
         await self._send(frames.encode(frames.BEGIN, {"name": name, "value": asdict(value)}))
-        for start in range(0, value.size, frames.MAX_PAYLOAD):
-            size = min(frames.MAX_PAYLOAD, value.size - start)
+        if failure := await self._send_bytes(value.size):
+            self._losses.add([name], *failure)
+        await self._send(frames.encode(frames.ABORT if failure else frames.DONE, None))
+        return not failure
+
+    async def _send_bytes(self, in_all):
+        """Returns why it has stopped short, if it has."""
+        for start in range(0, in_all, frames.MAX_PAYLOAD):
+            size = min(frames.MAX_PAYLOAD, in_all - start)
             if self._sent + size > self._granted and not self._arguments["is_trial"]:
                 await self._ask()
             if (is_late := now() > self._ends) or self._sent + size > self._room:
-                why, error = ("saving it took too long", OutOfTime()) if is_late else (self._why_full, NoRoom())
-                self._losses.add([name], why, error)
-                await self._send(frames.encode(frames.ABORT, None))
-                return False
+                return ("saving it took too long", OutOfTime()) if is_late else (self._why_full, NoRoom())
             await self._send(frames.HEAD.pack(frames.DATA, size) + bytes(size))
-        await self._send(frames.encode(frames.DONE, None))
-        return True
+        return None
 
     async def _ask(self):
         await self._stream.send(frames.encode(frames.ROOM, self._expected))
@@ -244,13 +279,18 @@ class _Save:
 
 
 async def _restore(kernel, stream, arguments):
-    parts, only, losses = [], arguments["only"], Losses()
+    parts, only, losses, files = [], arguments["only"], Losses(), {}
     while (frame := await stream.read_frame())[0] != frames.END:
         if frame[0] == frames.BEGIN:
             parts.append(frame[1])
         elif frame[0] == frames.ABORT:
             parts.pop()
-    cells, loaded, missing = [] if only else parts[0]["cells"], {}, []
+        elif frame[0] == frames.DONE and frame[1] is not None:
+            files, kernel.has_packages = frame[1], parts.pop()["has_packages"]
+    kernel.files = files | kernel.files
+    at_save = frame[1]["files"] if arguments["only_files"] else frame[1]
+    parts = [] if arguments["only_files"] else parts
+    cells, loaded, missing = [] if only or not parts else parts[0]["cells"], {}, []
     for number, part in enumerate(parts[1:], 1):
         if only and number not in only:
             continue
@@ -269,10 +309,15 @@ async def _restore(kernel, stream, arguments):
     kernel.variables = cells + kernel.variables
     kernel.values |= {name: value for name, value in loaded.items() if name != DATA}
     kernel.save_size = loaded[DATA].size if DATA in loaded else kernel.save_size
-    at_save, at_load = frame[1], losses.summary()
+    at_load = losses.summary()
+    at_save = at_save or Losses().summary()
     summary = {key: at_save[key] + at_load[key] for key in ("left_out", "unnamed")}
     summary |= {"shortfall": at_load["shortfall"] or at_save["shortfall"], "missing": missing}
-    await stream.send(_report(loaded, cells, summary))
+    await stream.send(_report(loaded, cells, summary | {"files": frame[1]["files"] and _files_report(files, kernel)}))
+
+
+def _files_report(files, kernel):
+    return {"count": len(files), "size": sum(files.values()), "has_packages": kernel.has_packages}
 
 
 def _lacks(memory, arguments):

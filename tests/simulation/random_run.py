@@ -61,6 +61,7 @@ WEIGHTS = {
     "roll_gateway": 2,
     "roll_during_outage": 1,
     "add_value": 4,
+    "add_file": 2,
     "limit_saves": 1,
 }
 # These may cost a kernel its variables. A run without them has only passing faults, and so may lose next to nothing.
@@ -196,6 +197,7 @@ class RandomRun:
             "wake_timeout": self.any([20, 600, 600, "never"]),
             "deletion_timeout": self.any([8, 8, 30, "never"]),
             "save_variables": self.any([True, True, True, False]),
+            "save_files": self.any([True] * 5 + [False]),
             "save_timeout": self.any([10, 120]),
             "max_unsaved_idle": self.any([None] * 5 + [20]),
             "on_state_loss": self.any(["continue"] * 5 + ["fail"]),
@@ -209,7 +211,7 @@ class RandomRun:
 
     def cell(self):
         return self._with_notebook(
-            lambda notebook: notebook.run(self.any(["0", "0", "0", "0.2", "3", "20", "0 raise", "3 raise"]))
+            lambda notebook: notebook.run(self.any(["0", "0", "0 write", "0.2", "3 write", "20", "0 raise", "3 raise"]))
         )
 
     def silent_cell(self):
@@ -278,6 +280,13 @@ class RandomRun:
         def act(pod):
             if pod.kernel and pod.kernel.variables and pod.kernel.can_run_code and not pod.deleted:
                 pod.kernel.values.setdefault(str(value), value)
+
+        return self._with_pod(act)
+
+    def add_file(self):
+        def act(pod):
+            if pod.kernel and pod.kernel.variables and pod.kernel.can_run_code and not pod.deleted:
+                pod.kernel.files["large"] = 3 * 10**5
 
         return self._with_pod(act)
 

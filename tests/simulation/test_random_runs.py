@@ -40,7 +40,15 @@ def test_the_rules_hold_after_every_operation_and_nothing_leaks(share, record_pr
             "end resized",
             "wake woken",
         ]
-        outcomes += ["stuck", "unreachable", "restored", "claimed", "kept"]
+        outcomes += [
+            "stuck",
+            "unreachable",
+            "restored",
+            "claimed",
+            "kept",
+            "kept files at a restart",
+            "restart refused",
+        ]
         assert [name for name in [*WEIGHTS, *outcomes] if not counts[name]] == []
 
 

@@ -4,11 +4,13 @@ import asyncio
 import json
 import logging
 import random
+import re
 import sqlite3
 from collections import Counter
 from dataclasses import dataclass, field
 
 from eg_proxies.config.precedence import resolve
+from eg_proxies.kernel.restarter import SECOND_PRESS
 from eg_proxies.kube.paths import path
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.notices import Outlook
@@ -26,6 +28,7 @@ from .virtual_time import VirtualLoop, now
 SHARED = "team"
 DEATHS = ("oom_killed", "evicted", "deleted", "crashed", "exited", "node_lost")
 OPERATOR = resolve({}, {"orphan_grace": 240}, {})
+LOSS_OF_FILES = re.compile("iles outside volumes (are lost|are gone|were not kept)")
 LOG_LINES = 80
 PROBE_TIME = 8  # a probe that was lost, and the pause before the next
 ASKED_AHEAD = 120  # how long a request that loses variables may wait, and so meet a later pod
@@ -58,6 +61,7 @@ class Notebook:
         self.messages = []
         self.last_pod = None  # where its variables are, as far as it has been told
         self.last_cell = None  # which those variables include
+        self.files = set()  # those that it has written, and has not been told are lost
         kernel.router.join(self)
 
     def send(self, kind, channel="shell", **content):
@@ -106,6 +110,9 @@ class Notebook:
         cell.notices.append(text)
         cell.codes.append(code)
         self.world.expect(not cell.silent, f"a silent request was told: {text}")
+        self.files = set() if LOSS_OF_FILES.search(text) else {name for name in self.files if name not in text}
+        if code is Code.RESTART_REFUSED:
+            self.world.counts["restart refused"] += 1
         if code in (Code.STATE_LOST, Code.SHUT_DOWN):
             restarted = self.world.restarted.get(self.kernel.options.kernel_id, 0)
             cell.hears_of_loss |= bool(self.last_pod and restarted <= self.last_pod.created and not cell.pods)
@@ -137,6 +144,7 @@ class World:
         self.deleted = set()  # the kernels whose deletion somebody has asked for
         self.restarted = {}  # when each kernel's restart button was last pressed, or answered
         self.emptied = {}  # when it was last pressed with success
+        self.insisted = {}  # until when a press goes ahead, after a refusal
         self.excused = {}  # when somebody last did what may cost a kernel its variables
         self._pods_with_cells, self._began = set(), {}
         self._persists = persists
@@ -181,14 +189,15 @@ class World:
 
     async def restart(self, kernel):
         self.restarted[kernel.options.kernel_id] = float("inf")
-        pressed = now()
+        kernel_id, pressed = kernel.options.kernel_id, now()
         try:
             await kernel.restart()
-            self.emptied[kernel.options.kernel_id] = pressed
-            if pod := self.cluster.pods.get(kernel.record.pod_name):
+            if kernel.record.state is State.RUNNING and kernel.is_settled and not kernel.session.is_behind:
+                self.emptied[kernel_id] = pressed
+                pod = self.cluster.pods[kernel.record.pod_name]
                 self._check_emptied(pod, pod.kernel.variables)
         finally:
-            self.restarted[kernel.options.kernel_id] = now()
+            self.restarted[kernel_id] = now()
 
     async def delete(self, kernel, by_operator=False):
         self.deleted.add(kernel.options.kernel_id)
@@ -246,6 +255,8 @@ class World:
         self.history.append(record)
         self.expect(record.kernel in self.specs, "a waiting pod is in the history")
         self.counts[f"{record.event} {record.cause}"] += 1
+        if record.cause == "refused" and "restart" in record.event:
+            self.insisted[record.kernel] = now() + SECOND_PRESS
         if record.event in ("end", "suspend") and (pod := self.cluster.pods.get(record.pod)):
             # A gateway may be killed between recording a pod's end and storing that.
             explained = pod.struck or pod.endings or record.kernel in self.deleted
@@ -355,6 +366,7 @@ class World:
             return
         old, new, settings = used[-1].kernel, pod.kernel, self.specs[pod.kernel_id][0].kernel
         keepable = {name for name, value in old.values.items() if value == Value(value.size)}
+        self._check_files_kept(used[-1], pod, pods[pods.index(used[-1]) : -1])
         if old.variables == new.variables and keepable <= new.values.keys() and old.save_size == new.save_size:
             self.counts["kept"] += 1
             return
@@ -369,6 +381,18 @@ class World:
             not was_well or was_asked or may_lose or not settings.save_variables,
             f"{used[-1].name} was well, and lost its variables",
         )
+
+    def _check_files_kept(self, old, new, left):
+        """A well pod loses files only to a second press of Restart, or to what may cost a sleep its variables too."""
+        kernel_id, settings = new.kernel_id, self.specs[new.kernel_id][0].kernel
+        if old.kernel.files.keys() <= new.kernel.files.keys():
+            self.counts["kept files at a restart"] += bool(old.kernel.files) and "restarted" in old.endings
+            return
+        was_well = not any(each.struck or (each.kernel and each.kernel.cut_until) for each in left)
+        was_asked = max(self.insisted.get(kernel_id, 0), self.excused.get(kernel_id, 0)) > old.created - ASKED_AHEAD
+        may_lose = settings.max_age or settings.max_unsaved_idle or settings.idle_action == "shutdown"
+        is_excused = not was_well or was_asked or may_lose or kernel_id in self.deleted or not settings.save_files
+        self.expect(is_excused, f"{old.name} was well, and lost its files")
 
     def _check_emptied(self, pod, variables):
         emptied = self.emptied.get(pod.kernel_id, 0)
@@ -399,6 +423,9 @@ class World:
             is_after_exit = any(each.kernel and each.kernel.has_exited for each in self.pods_of(pod.kernel_id))
             self.expect(not cell.hears_of_loss or cell.is_command or is_after_exit, "a cell ran as it heard of a loss")
             notebook.last_pod, notebook.last_cell = pod, request.id[:8]
+            if self.specs[pod.kernel_id][0].kernel.save_files:
+                self.expect(notebook.files <= kernel.files.keys(), f"{notebook.key} lost files untold")
+                notebook.files |= {request.id[:8]} if "write" in request.field("code") else set()
 
     def _new_gateway(self, slot):
         return FakeGateway(self, slot, persists=self._persists, operator=OPERATOR)

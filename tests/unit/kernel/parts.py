@@ -22,6 +22,7 @@ from eg_proxies.kernel.kernel import Kernel
 from eg_proxies.kernel.lifecycle import Lifecycle
 from eg_proxies.kernel.memory_watch import MemoryWatch
 from eg_proxies.kernel.resizer import Resizer
+from eg_proxies.kernel.restarter import Restarter
 from eg_proxies.kernel.saver import Saver
 from eg_proxies.kernel.sleep import Sleep
 from eg_proxies.kernel.states import StateMachine
@@ -38,7 +39,7 @@ from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.router import MessageRouter, Mode
 from eg_proxies.model.tasks import Tasks
-from eg_proxies.model.variables import Save, Shortfall, Variables
+from eg_proxies.model.variables import Files, Save, Shortfall, Variables
 from eg_proxies.sessions.record import KernelRecord, State
 from eg_proxies.sessions.sync import SessionSync
 from eg_proxies.sessions.turns import Turns
@@ -55,6 +56,7 @@ OPTIONS = KernelOptions("k1", "python", "python", 2, autorestart=True, can_wake=
 
 SAVE = Save("/saves", "jo/1", MIB, 2, "key")
 WHOLE = Variables(3, MIB)
+NO_FILES = Variables(files=Files(), only_files=True)
 SOCKET = replace(WHOLE, left_out=(("s", "a socket"),))
 NO_ROOM = replace(WHOLE, left_out=(("big", "too large"),), shortfall=Shortfall.ROOM)
 NO_MEMORY = replace(NO_ROOM, shortfall=Shortfall.MEMORY)
@@ -154,13 +156,15 @@ class Saves:
         return result
 
     async def save(self, pod, *, must_be_whole, commit):
+        if pod.only_files:
+            return NO_FILES
         variables = await self.trial(pod)
         if not (must_be_whole and variables.shortfall):
             await commit(SAVE, variables)
         return variables
 
     async def rescue(self, pod, secret):
-        return SAVE, await self.trial(pod)
+        return (None, NO_FILES) if pod.only_files else (SAVE, await self.trial(pod))
 
     async def restore(self, pod, save, only=None):
         return replace(await self.trial(pod), is_restored=True), self.missing
@@ -217,7 +221,10 @@ class Parts:
         self.sleep = sleep = Sleep(context, current, saver, resizer, steps, turns)
         self.lines = StatusLines(context, current, culler, saver, follower, steps)
         self.commands = Commands(context, current, culler, saver, resizer, follower, steps, sleep)
-        self.lifecycle = Lifecycle(context, current, cleaner, culler, memory, saver, resizer, follower, steps, sleep)
+        restarter = Restarter(context, current, saver, steps, sleep)
+        self.lifecycle = Lifecycle(
+            context, current, cleaner, culler, memory, saver, resizer, follower, steps, sleep, restarter
+        )
 
     @property
     def record(self):

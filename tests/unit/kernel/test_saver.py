@@ -27,7 +27,8 @@ async def save(parts):
 
 
 @pytest.mark.parametrize(
-    ("options", "settings"), [({"language": "r"}, {}), ({"can_wake": False}, {}), ({}, {"save_variables": False})]
+    ("options", "settings"),
+    [({"language": "r"}, {}), ({"can_wake": False}, {}), ({}, {"save_variables": False, "save_files": False})],
 )
 async def test_a_kernel_that_saves_nothing_is_neither_tried_nor_rescued(options, settings):
     parts = await running(options, **settings)

@@ -112,7 +112,7 @@ CUTS = {
 @pytest.mark.parametrize("change", CUTS.values(), ids=CUTS)
 async def test_a_file_with_another_size_header_or_version_is_no_rescue_and_gives_the_kernel_nothing(holding, change):
     data, save = await written()
-    assert await found(holding(data), "", NAME, "secret") == save
+    assert await found(holding(data), "", NAME, "secret") == replace(save, files_end=save.size)
     store = holding(change(data))
     assert await passed_before_refusal(store, save) == 0
     with pytest.raises(SaveLost, match=DAMAGED):

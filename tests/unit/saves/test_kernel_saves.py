@@ -112,7 +112,8 @@ async def test_another_gateway_finds_a_rescue_whole_although_its_own_has_failed(
         with pytest.raises(SaveError) as raised:
             await other.rescue(replace(pod, seconds=0.1), "secret")
         await second.stores.flush(60)
-        assert (raised.value.shortfall, await other.find_rescued("secret", pod.settings)) == (Shortfall.KERNEL, save)
+        found = await other.find_rescued("secret", pod.settings)
+        assert (raised.value.shortfall, found) == (Shortfall.KERNEL, replace(save, files_end=save.size, closing_at=0))
         assert await second.restore(save) == replace(saved, is_restored=True, size=pytest.approx(saved.size, 0.001))
     assert names(saved) == ["rows"]
 
