@@ -24,6 +24,7 @@ class Changes:
         self._linked: set[tuple[int, int]] = set()
         self.records: list[bytes] = []  # of all but regular files
         self.files: list[tuple[int, bytes]] = []  # each regular file's bytes on the disk, and its path
+        self.second_names: set[bytes] = set()  # hard links to an earlier one of those
         self.specials = 0  # how many symlinks and FIFOs there are
         self.unreadable: dict[bytes, OSError] = {}
         self.package_folders: list[
@@ -92,7 +93,8 @@ class Changes:
                 return []
             size = status.st_size if status.st_size < 2**20 else min(status.st_size, status.st_blocks * 512)
             if status.st_nlink > 1:
-                size *= (status.st_dev, status.st_ino) not in self._linked
+                if (status.st_dev, status.st_ino) in self._linked:
+                    self.second_names.add(path)
                 self._linked.add((status.st_dev, status.st_ino))
             self.files.append((size, path))
             return [b""]

@@ -14,6 +14,8 @@ from eg_proxies.in_kernel.files.disk import Disk
 
 PYTHON = "{}.{}".format(*sys.version_info)
 
+_TOP_FOLDER = re.compile(rb".*/(site|dist)-packages/[^/]+(?=/)")
+
 
 class Package(NamedTuple):
     description: bytes  # the path of pip's `.dist-info` folder, or of conda's JSON file
@@ -49,18 +51,26 @@ def plan(disk: Disk, body: bytes) -> Plan:
     made = Plan([], set(), {})
     for folder in {each.folder for each in packages if each.is_conda}:
         _fit_conda(disk, [each for each in packages if each.folder == folder], saved["python"], made)
+    brought = {path for each in packages if each.is_conda for path in each.files} - made.skipped
     for package in packages:
-        if not (package.is_conda or package.description + b"/METADATA" in made.skipped):
-            _fit_pip(disk, package, saved["python"], made)
+        if package.description + b"/METADATA" in made.skipped:  # conda installed it
+            _skip(package, made)
+        elif not package.is_conda:
+            _fit_pip(disk, package, saved["python"], brought, made)
+    skipped = [each for each in packages if each.description in made.skipped]
+    kept = [each for each in packages if each.description not in made.skipped]
+    made.skipped.update(_top_folders(skipped) - _top_folders(kept))  # Python would import an empty one
     return made
 
 
-def _fit_pip(disk: Disk, package: Package, python: str, made: Plan) -> None:
+def _fit_pip(disk: Disk, package: Package, python: str, brought: set[bytes], made: Plan) -> None:
     """It takes the place of the image's version, whose RECORD says exactly what to remove."""
     name = project(package.description)
     rivals = [each for each in _descriptions(disk, [package.folder]) if project(each) == name]
     old_files = [_files_of(disk, each) for each in rivals if not _is_new(disk, each)]
-    if python != PYTHON and f"/python{python}/".encode() in package.folder:
+    prefix, is_for_it, _ = package.folder.rpartition(f"/lib/python{python}/".encode())
+    program = prefix + f"/bin/python{python}".encode()  # an environment may have a Python of its own
+    if python != PYTHON and is_for_it and not (program in brought or os.path.exists(disk.root + program)):
         made.lost[name] = f"it was installed for Python {python}, and the image now has {PYTHON}"
     elif not all(old_files):
         made.lost[name] = "the image has changed, and has a version that pip cannot replace"
@@ -84,11 +94,11 @@ def _fit_conda(disk: Disk, packages: list[Package], python: str, made: Plan) -> 
 
 
 def _skip(package: Package, made: Plan) -> None:
-    """Its folders too, since Python would import an empty one."""
     made.skipped.update([package.description, *package.files])
-    for path in package.files:
-        if inner := re.match(rb".*/(site|dist)-packages/(?!__pycache__/)[^/]+(?=/)", path):
-            made.skipped.add(inner[0])
+
+
+def _top_folders(packages: list[Package]) -> set[bytes]:
+    return {found[0] for each in packages for found in map(_TOP_FOLDER.match, each.files) if found}
 
 
 def project(description: bytes) -> str:

@@ -61,7 +61,7 @@ class SavedFiles:
         kept = [each for each in self._files if each[1] not in self._unread]
         return {
             "count": self._changes.specials + sum(BYTECODE not in path for _, path in kept),
-            "size": sum(size for size, _ in kept),
+            "size": sum(size for size, path in kept if path not in self._changes.second_names),
             "has_packages": bool(self._changes.package_folders),
         }
 
@@ -76,7 +76,7 @@ class SavedFiles:
     def fit(self, room: int, why: str) -> None:
         """Leave out the largest files until the rest take no more than that."""
         if (excess := self.stored_size - max(room, 0)) > 0:
-            self._files.sort()
+            self._files.sort(key=lambda each: each[0])  # a second name stays after the first
             keep = len(self._files)
             while keep and excess > 0:
                 keep -= 1
@@ -104,6 +104,7 @@ class SavedFiles:
     def _room_for(self, file: tuple[int, bytes]) -> int:
         """A package's file is also listed. Frames and extents add a little."""
         size, path = file
+        size = 2 * len(path) if path in self._changes.second_names else size
         return archive.HEAD.size + len(path) * (2 if self._changes.package_folders else 1) + size + size // 2**14 + 32
 
     def _give_up(self, keep: int, keeps_records: bool, why: str, error: BaseException) -> None:

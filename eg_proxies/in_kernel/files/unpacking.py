@@ -117,7 +117,8 @@ class Unpacker:
                 self._restore_file(entry, folder)
         except (OSError, LeftOut) as error:
             self._refused[path] = error.with_traceback(None)
-            if not is_folder and BYTECODE not in path:
+            is_empty = entry.body == archive.listing([], [])  # any other folder is named by what it held
+            if (not is_folder or (is_empty and isinstance(error, OSError))) and BYTECODE not in path:
                 self._name(path, "it cannot be written", error)
         while self._has_extents:
             self._next_extent()

@@ -41,9 +41,10 @@ def test_a_record_cannot_remove_anything_in_a_volume(pod):
 
 def test_a_version_that_has_no_record_stays_and_the_saved_one_is_named(pod):
     write((first := pod()).root, pip("demo", "2", "demo/__init__.py", "demo/more.py"))
+    write(first.root, plugin := pip("plugin", "1", "demo/plugin.py"))
     theirs = {f"{SITE}/demo-3.egg-info/PKG-INFO": "", f"{SITE}/demo/__init__.py": "3"}
     woken = pod(theirs).restore(first.save(), is_same_image=False)
-    assert (woken.texts(), list(woken.lost)) == (theirs, ["package demo"])
+    assert (woken.texts(), list(woken.lost)) == (theirs | plugin, ["package demo"])
 
 
 def test_packages_for_another_python_are_named_and_the_work_is_kept(pod, monkeypatch):
@@ -53,6 +54,14 @@ def test_packages_for_another_python_are_named_and_the_work_is_kept(pod, monkeyp
     woken = pod({"conda/bin/demo": "theirs"}).restore(saved, is_same_image=False)
     assert woken.texts() == {"conda/bin/demo": "theirs", "work/notes": ""}
     assert woken.lost == {"package demo": f"it was installed for Python {old}, and the image now has 4.0"}
+
+
+def test_an_environment_with_its_own_python_does_not_need_the_images(pod, monkeypatch):
+    mine = conda("python", "3", {f"bin/python{packages.PYTHON}": ""}) | pip("demo", "2", "demo/__init__.py")
+    write((first := pod()).root, mine)
+    saved = first.save()
+    monkeypatch.setattr(packages, "PYTHON", "4.0")
+    assert pod().restore(saved, is_same_image=False).texts() == mine
 
 
 @pytest.mark.parametrize("clashes", [False, True])
@@ -87,18 +96,20 @@ import site
 site.ENABLE_USER_SITE, site.USER_BASE, site.USER_SITE = True, root, root + '/user/site-packages'
 use_own_packages(types.SimpleNamespace(meta={}))
 sys.path.append(root + '/site-packages')
-import upgraded.old, hidden, removed, same, traitlets
+import upgraded.old, hidden, removed, same, traitlets, threading
+os.mkdir(root + '/start'); os.chdir(root + '/start'); os.rmdir(root + '/start')
 written = {'site-packages/upgraded/__init__.py': 'V = 2', 'user/site-packages/hidden.py': 'V = 2',
            'site-packages/traitlets.py': 'V = 2', 'user/site-packages/editable.pth': root + '/src', 'src/mine.py': ''}
 for path, text in written.items():
     os.makedirs(os.path.dirname(f'{root}/{path}'), exist_ok=True)
     with open(f'{root}/{path}', 'w') as file: file.write(text)
-assert __import__('importlib.util').util.find_spec('editable') is None and os.get_exec_path()[0] == root + '/bin'
+assert os.get_exec_path()[0] == root + '/bin'
 os.remove(removed.__file__)
-imports.refresh_imports({os.fsencode(f'{root}/{each}') for each in written}, {os.fsencode(removed.__file__)}, losses := Losses())
+paths = [f'{root}/{each}' for each in written] + [os.path.realpath(threading.__file__)]  # as if conda had renewed it
+imports.refresh_imports(set(map(os.fsencode, paths)), {os.fsencode(removed.__file__)}, losses := Losses())
 import upgraded, hidden, mine
-print(upgraded.V, hidden.V, [name for name in ('upgraded.old', 'removed', 'same') if name in sys.modules], losses.summary()['left_out'][0][0])
-"""  # noqa: E501
+print(upgraded.V, hidden.V, [name for name in ('upgraded.old', 'removed', 'same', 'threading') if name in sys.modules])
+print(*sorted(name for name, why in losses.summary()['left_out']), sep=', ')"""
 
 
 @pytest.mark.parametrize("python", [sys.executable, OLDEST_IPYTHON / "bin/python", NEWEST_IPYTHON / "bin/python"])
@@ -106,4 +117,7 @@ def test_the_next_import_loads_the_restored_version(tmp_path, python):
     modules = ["upgraded/__init__", "upgraded/old", "hidden", "removed", "same", "traitlets"]
     write(tmp_path, {f"site-packages/{each}.py": "V = 1" for each in modules})
     command = [Path(python), "-S", "-c", IN_A_KERNEL, tmp_path, REPO]
-    assert subprocess.check_output(command, text=True, cwd="/") == "2 2 ['same'] package traitlets\n"
+    assert (
+        subprocess.check_output(command, text=True, cwd="/")
+        == "2 2 ['same', 'threading']\npackage python, package traitlets\n"
+    )

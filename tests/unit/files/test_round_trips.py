@@ -165,8 +165,9 @@ def test_what_cannot_be_read_is_named_and_keeps_no_kernel_awake(pod):
 
 def test_the_largest_files_give_way_when_room_is_short(pod):
     write((first := pod()).root, {"huge": "x" * 2**21, "large": "x" * 2**19, "small": "x"})
+    os.link(first.root / "huge", first.root / "same")
     assert set(pod().restore(first.save(room=2**20)).texts()) == {"large", "small"}
-    assert (first.lost, first.report["count"]) == ({"/huge": "no room"}, 2)
+    assert (first.lost, first.report["count"]) == ({"/huge": "no room", "/same": "no room"}, 2)
     assert (first.save(room=10), first.lost) == (b"", {"the files": "no room"})
     with pytest.raises(NotWhole):
         first.save(room=2**20, must_be_whole=True)
