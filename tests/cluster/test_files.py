@@ -32,7 +32,8 @@ TOOL = distribution(
 )
 NEWER_PLATFORMDIRS = distribution("platformdirs", "99", {"platformdirs/__init__.py": "__version__ = '99'"})
 PACKAGES = """import importlib.metadata, importlib.util, os, demo
-print(demo.V, [each.version for each in importlib.metadata.distributions(name='demo')], os.popen('tool').read().strip(),
+print(demo.V, [each.version for each in importlib.metadata.distributions(name='demo')],
+      os.popen('/opt/conda/bin/tool').read().strip(),
       [name for name in ('demo.old', 'demo.later', 'doomed', 'linked') if importlib.util.find_spec(name)],
       os.path.exists('sample.txt'))"""
 
@@ -138,3 +139,18 @@ def test_a_file_that_does_not_fit_keeps_the_kernel_awake_and_costs_nothing_else_
     assert "/home/jovyan/big" in notebook.run("%kernel sleep").reply["evalue"]
     assert "/home/jovyan/big" in sleep(gateway, kernel, notebook, force=True)
     assert notebook.run("print(x, Path('small').read_text(), Path('big').exists())").text == "1 s False"
+
+
+def test_a_file_that_the_new_pod_refuses_waits_for_kernel_restore(gateway, tag):
+    add_layer(tag, {"home/jovyan/sample.txt": ""}, Entrypoint=["sh", "-c", 'ulimit -Sf 2048; exec "$@"', "-"])
+    lift = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1)); from pathlib import Path\n"
+    code = "Path('big').write_bytes(bytes(2**22)); Path('notes').write_text('old')"
+    kernel, notebook = opened(gateway, lift + code, image_name=tag)
+    sleep(gateway, kernel, notebook)
+    assert "/home/jovyan/big (it cannot be written: file too large)" in notebook.run("pass").stderr
+    notebook.run(lift + "Path('notes').write_text('new')")
+    print(notebook.run("%kernel").text)
+    cell = notebook.run("%kernel restore")
+    print(cell.text, cell.stderr)
+    assert not cell.errors
+    assert notebook.run("print(Path('big').stat().st_size, Path('notes').read_text())").text == "4194304 new"

@@ -37,9 +37,13 @@ def flush_open_files() -> None:
         return
     wrappers = (getattr(sys.modules[name], kind) for name, kind in _WRAPPERS if name in sys.modules)
     kinds: Any = (io.IOBase.__base__, *wrappers)
+    if is_frozen := gc.get_freeze_count() > 0:  # which hides objects from the list
+        gc.unfreeze()
     everything = gc.get_objects()
     found = list(compress(everything, map(issubclass, map(type, everything), repeat(kinds))))
     del everything
+    if is_frozen:
+        gc.freeze()
     for step in (_flush, _end_stream, _flush):
         for each in found:
             with suppress(Exception):  # it is closed, or read-only, or its own disk is full

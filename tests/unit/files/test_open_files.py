@@ -1,6 +1,7 @@
 """A file that is still open is whole on the disk after a flush, and can be written on."""
 
 import bz2
+import gc
 import gzip
 import logging.handlers
 import lzma
@@ -49,6 +50,16 @@ def test_held_log_records_and_mapped_pages_are_on_the_disk(tmp_path):
         flush_open_files()
         assert [(tmp_path / name).read_text() for name in ("log", "map")] == ["held\n", "new"]
     target.close()
+
+
+def test_a_file_is_found_among_frozen_objects(tmp_path):
+    with (tmp_path / "rows").open("w") as file:
+        file.write("a")
+        gc.freeze()
+        flush_open_files()
+        frozen = gc.get_freeze_count()
+        gc.unfreeze()
+        assert ((tmp_path / "rows").read_text(), frozen > 0) == ("a", True)
 
 
 def test_a_pipe_is_not_flushed(tmp_path):

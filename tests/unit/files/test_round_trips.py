@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from eg_proxies.in_kernel.files.disk import HEAD_START
 from eg_proxies.in_kernel.files.saving import BATCH
 from eg_proxies.in_kernel.reasons import NotWhole
 
@@ -79,6 +80,14 @@ def test_an_idle_kernel_has_nothing_to_save(pod):
     assert pod().restore(first.save()).texts() == {}
     assert first.report == {"count": 0, "size": 0, "has_packages": False}
     assert pod({"a/b": ""}, {"token": ""}).save() == b""
+
+
+def test_on_overlayfs_a_folder_that_was_never_copied_up_is_not_entered(pod):
+    first = pod({"untouched/unseen": "", "copied/seen": ""})
+    write(first.root, {"untouched/unseen": "new", "copied/seen": "new"})
+    (first.root / "copied").chmod(0o755)
+    first.disk = first.disk._replace(is_overlay=True, container_began=first.disk.kernel_began + HEAD_START)
+    assert pod().restore(first.save()).texts() == {"copied/seen": "new"}
 
 
 def test_names_like_those_of_caches_are_saved_elsewhere(pod):
