@@ -3,39 +3,34 @@
 from __future__ import annotations
 
 import io
-import mmap
-import socket
-import tempfile
-import threading
-import types
-import weakref
+import re
 from contextlib import suppress
-from pickle import PicklingError
+from itertools import accumulate
 from typing import Any, Iterable
 
 from eg_proxies.in_kernel.watchdog import Hung, OutOfTime
 
 MAX_WORDS = 100
-MAX_NAMED = 20
+MAX_NAMED = 200
 MAX_NAME = 60
 
-# Most of these would pickle without complaint, and come back as something else or tied to what no longer exists.
-_BY_TYPE = (
-    (socket.socket, "a socket"),
-    (io.IOBase, "a file"),
-    ((tempfile._TemporaryFileWrapper, tempfile.SpooledTemporaryFile), "a file"),
-    (tempfile.TemporaryDirectory, "a temporary folder"),
-    (mmap.mmap, "a memory-mapped file"),
-    (memoryview, "a memoryview"),
-    ((types.GeneratorType, types.AsyncGeneratorType), "a generator"),
-    (threading.Thread, "a thread"),
-    ((weakref.ref, weakref.finalize), "a weak reference"),
-)
-_BY_MODULE = {
-    "ipywidgets": "a widget",
-    "comm": "a widget",
-    "multiprocessing": "a link to another process",
+# By the name of a class, or of its module or package. Most of these would pickle without complaint, and come back as
+# something else or tied to what no longer exists. The others would get a reason that says little.
+_UNSAVEABLE = {
+    "a socket": "_socket.socket",
+    "a generator": "builtins.async_generator",
+    "a compressed stream": "zlib.Compress zlib.Decompress zlib._ZlibDecompressor _bz2 _lzma",
+    "a digest in progress": "_hashlib.HASH _hashlib.HMAC _blake2",
+    "a widget": "ipywidgets comm",
+    "a link to another process": "multiprocessing",
+    "a duckdb relation": "duckdb._relation _duckdb.DuckDBPyRelation duckdb.duckdb.DuckDBPyRelation",
+    "a database session": "sqlalchemy.orm.session.Session",
+    "a database connection": "sqlalchemy.pool sqlalchemy.engine.interfaces.Dialect",
+    "the result of a query": "sqlalchemy.engine.cursor.CursorResult",
+    "an xgboost QuantileDMatrix": "xgboost.core.QuantileDMatrix",
 }
+_WORDS = {name: words for words, names in _UNSAVEABLE.items() for name in names.split()}
+_REFUSAL = re.compile(r"pickl|serializ|__reduce__", re.IGNORECASE)
 
 
 class LeftOut(Exception):
@@ -93,17 +88,17 @@ def is_closed_file(value: Any) -> bool:
 
 def unsaveable(kind: type) -> str:
     """What to call a value of this type if it must not be saved, and "" otherwise."""
-    if issubclass(kind, (io.StringIO, io.BytesIO)):
-        return ""
-    by_type = (words for kinds, words in _BY_TYPE if issubclass(kind, kinds))
-    by_module = (_BY_MODULE.get(str(base.__module__).partition(".")[0], "") for base in kind.__mro__)
-    return next(filter(None, [*by_type, *by_module]), "")
+    paths = (f"{base.__module__}.{base.__name__}".split(".") for base in kind.__mro__)
+    names = (name for path in paths for name in accumulate(path, "{}.{}".format))
+    return next(filter(None, map(_WORDS.get, names)), "")
 
 
 def is_by_nature(error: BaseException) -> bool:
-    """Whether the error shows that the value could never be pickled."""
-    is_refusal = isinstance(error, (TypeError, PicklingError)) and str(error).startswith("cannot pickle")
-    return is_refusal or isinstance(error, LeftOut)
+    """Whether the error shows that the value could never be pickled. Libraries say so with errors of any type."""
+    is_refusal = isinstance(error, Exception) and any(
+        type(each) is str and _REFUSAL.search(each) for each in error.args
+    )
+    return isinstance(error, LeftOut) or (is_refusal and not _is_too_deep(error) and not isinstance(error, OSError))
 
 
 def why_not_saved(error: BaseException, value: object, culprit: object) -> str:
@@ -123,6 +118,8 @@ def why_not_saved(error: BaseException, value: object, culprit: object) -> str:
 def why_not_loaded(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name:
         return f"module {error.name[:MAX_WORDS]} is not in the new pod"
+    if isinstance(error, FileNotFoundError) and error.filename:
+        return f"the file {str(error.filename)[-MAX_WORDS:]} is not in the new pod"
     return str(error) if isinstance(error, LeftOut) else _what_went_wrong(error, "loading")
 
 

@@ -6,11 +6,14 @@ import functools
 import gc
 import importlib
 import marshal
+import sys
 import typing
 import weakref
-from importlib.util import MAGIC_NUMBER
-from types import CellType, CodeType, FunctionType
-from typing import Any, Callable, Literal
+from abc import ABCMeta
+from contextlib import contextmanager, suppress
+from importlib.util import MAGIC_NUMBER, module_from_spec, spec_from_file_location
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from typing import Any, Callable, Iterator, Literal
 
 from eg_proxies.in_kernel.reasons import LeftOut
 
@@ -21,11 +24,127 @@ def code(magic: bytes, data: bytes) -> Any:
     return marshal.loads(data)
 
 
-def function(body: CodeType, scope: dict[str, Any] | str, closure: tuple[CellType, ...] | None) -> FunctionType:
-    """`scope` is the notebook's live globals, or the name of a module."""
-    return FunctionType(
-        body, vars(importlib.import_module(scope)) if isinstance(scope, str) else scope, None, None, closure
-    )
+def function(body: CodeType, scope: Any, closure: tuple[CellType, ...] | None) -> FunctionType:
+    """`scope` is its globals, or their module, or that module's name."""
+    scope = importlib.import_module(scope) if isinstance(scope, str) else scope
+    return FunctionType(body, scope if isinstance(scope, dict) else vars(scope), None, None, closure)
+
+
+def module(name: str, is_listed: bool) -> ModuleType:
+    made = ModuleType(name)
+    vars(made)["__builtins__"] = __builtins__
+    if is_listed:
+        sys.modules[name] = made
+    return made
+
+
+def module_from_file(name: str, file: str) -> ModuleType:
+    """`file` is that of its outermost package, which is not on the path."""
+    if (package := name.partition(".")[0]) not in sys.modules:
+        spec: Any = spec_from_file_location(package, file)
+        sys.modules[package] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[package])
+        except BaseException:
+            del sys.modules[package]
+            raise
+    return importlib.import_module(name)
+
+
+def member(holder: Any, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), holder)
+
+
+def empty_class(
+    meta: Any, at: int, name: str, bases: tuple[type, ...], body: dict[str, Any], silent: list[type]
+) -> Any:
+    """The code of the base at that place in its metaclass's order runs. The silent bases' hooks do not."""
+    maker = meta.__mro__[at]
+    with suppress(Exception), _without_hooks(silent):  # That code may need the arguments or the body that it once had.
+        namespace = maker.__prepare__(name, bases)
+        namespace.update(body)
+        made = maker.__new__(meta, name, bases, namespace)
+        maker.__init__(made, name, bases, namespace)
+        return made
+    with _without_hooks([each for base in bases for each in base.__mro__]):
+        return (ABCMeta if issubclass(meta, ABCMeta) else type).__new__(meta, name, bases, body)
+
+
+@contextmanager
+def _without_hooks(bases: list[type]) -> Iterator[None]:
+    name = "__init_subclass__"
+    hooks = {base: vars(base)[name] for base in bases if type(vars(base).get(name)) is classmethod}
+    for base in hooks:
+        type.__delattr__(base, name)
+    try:
+        yield
+    finally:
+        for base, hook in hooks.items():
+            type.__setattr__(base, name, hook)
+
+
+def fill_class(kind: type, at: int, members: dict[str, Any]) -> None:
+    """What it holds already is moved, since the order of a class's members can matter."""
+    for name, value in members.items():
+        if type(vars(kind).get(name)) in (FunctionType, property):
+            type.__delattr__(kind, name)
+        type(kind).__mro__[at].__setattr__(kind, name, value)  # type: ignore[call-arg, arg-type]
+
+
+def finish_class(kind: type, state: tuple[None, int, dict[str, Any], list[tuple[Any, type]], None]) -> None:
+    _, at, members, registrations, _ = state
+    fill_class(kind, at, members)
+    for base, subclass in registrations:
+        ABCMeta.register(base, subclass)
+
+
+def bare(kind: type, native: Any, arguments: tuple[Any, ...], *early: dict[str, Any]) -> Any:
+    """An instance for which no code of its class has run. `early` has some of its attributes, and some of its slots."""
+    made = native.__new__(kind, *arguments)
+    if early:
+        fill(made, (native, early[0] or None, early[1], ()))
+    return made
+
+
+def fill(target: Any, state: tuple[Any, dict[str, Any] | None, dict[str, Any], tuple[Any, ...]]) -> None:
+    native, attributes, slots, contents = state
+    if attributes is not None:
+        try:
+            object.__setattr__(target, "__dict__", attributes)
+        except AttributeError:  # as for a stream
+            update_dict(target, attributes)
+    for name, value in slots.items():
+        object.__setattr__(target, name, value)
+    if issubclass(native, dict):
+        for key, value in zip(*contents):
+            native.__setitem__(target, key, value)
+    elif contents:
+        native.__init__(target, *contents)
+
+
+def set_state(target: Any, state: Any) -> None:
+    """Do what pickle does with a state."""
+    if hasattr(type(target), "__setstate__"):
+        target.__setstate__(state)
+    else:
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        update_dict(target, attributes or {})
+        set_attributes(target, slots or {})
+
+
+def finish_with_forgotten(target: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
+    setter, own_state, forgotten = state
+    if own_state is not None:
+        (setter or set_state)(target, own_state)
+    for name, value in forgotten.items():
+        vars(target).setdefault(name, value)
+
+
+def finish_exception(error: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    update_dict(error, state[0])
+    for name, value in state[1].items():
+        with suppress(AttributeError):  # as for the members of a group, which it was made with
+            object.__setattr__(error, name, value)
 
 
 def set_attributes(target: object, attributes: dict[str, Any]) -> None:
@@ -82,7 +201,9 @@ def cached(wrapped: Callable[..., Any], options: dict[str, Any]) -> Any:
 
 
 def exception(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
-    return kind.__new__(kind, *arguments)
+    makers = (vars(base).get("__new__") for base in kind.__mro__)
+    made: BaseException = next(each for each in makers if type(each) is BuiltinFunctionType)(kind, *arguments)
+    return made
 
 
 def array(data: bytearray, kind: type, shape: tuple[int, ...], dtype: Any, order: Literal["C", "F"]) -> Any:

@@ -10,6 +10,7 @@ are markers, and all others are code:
     # sleep             One of the two kernels sleeps here. All that is shown from the first sleep on is compared.
     # named: x (a sock  The case does not come back true, and a line of what the user is told begins like this.
     # fresh             Nothing is preloaded for this case, so the wake must import whatever it needs.
+    # every Python      It relies on what differs between versions, so it runs on the oldest and the newest too.
 
 Files are no part of these saves. A kernel finds its working folder and `$TMPDIR` as the one before it left them.
 """
@@ -27,10 +28,9 @@ from eglab.paths import SCIENCE
 
 from .shells import Shell
 
-PYTHON = SCIENCE / "bin/python"
 SLEEP = "sleep"
 
-_MARKER = re.compile(r"^# (cell$|raises$|sleep$|fresh$|named: |preload: )(.*)\n?", re.MULTILINE)
+_MARKER = re.compile(r"^# (cell$|raises$|sleep$|fresh$|every Python$|named: |preload: )(.*)\n?", re.MULTILINE)
 
 
 @dataclass
@@ -39,6 +39,7 @@ class Case:
     steps: list = field(default_factory=list)  # each is a kind, which is a marker's name, and its code
     named: list = field(default_factory=list)
     preload: tuple = ()
+    is_for_every_python: bool = False
 
 
 def parse(text, prefix=""):
@@ -51,7 +52,9 @@ def _case(title, text):
     first, *rest = _MARKER.split(text)
     case = Case(title, [["cell", first]])
     for marker, argument, code in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-        if marker == "named: ":
+        if marker == "every Python":
+            case.is_for_every_python = True
+        elif marker == "named: ":
             case.named.append(argument)
         elif marker in ("preload: ", "fresh"):
             case.preload = tuple(argument.replace(",", " ").split())
@@ -70,8 +73,9 @@ def all_cases():
 class Kernels:
     """Forks kernels from two processes, so that one that wakes has other addresses and hashes than one that slept."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, python=SCIENCE):
         self._folder = folder
+        self._python = python / "bin/python"
         self._preload = None
         self._parents = []
 
@@ -100,7 +104,7 @@ class Kernels:
         }
         script, pipe = Path(__file__).with_name("kernel_forks.py"), asyncio.subprocess.PIPE
         return await asyncio.create_subprocess_exec(
-            PYTHON, "-sP", script, *preload, stdin=pipe, stdout=pipe, cwd=self._folder, env=env, limit=2**26
+            self._python, "-s", script, *preload, stdin=pipe, stdout=pipe, cwd=self._folder, env=env, limit=2**26
         )
 
     @asynccontextmanager

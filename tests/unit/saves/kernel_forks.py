@@ -77,7 +77,7 @@ def main():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     sys.stdout, sys.stderr = Stream("stdout"), Stream("stderr")
-    sys.path.append("")
+    sys.path[0] = ""
     shell = NotebookShell.instance(
         config=Config(HistoryManager={"enabled": False}),
         displayhook_class=Results,

@@ -7,6 +7,7 @@ import re
 
 import pytest
 import pytest_asyncio
+from eglab.paths import NEWEST_IPYTHON, OLDEST_IPYTHON, SCIENCE
 
 from .differential import Kernels, all_cases, faults, parse
 
@@ -17,8 +18,8 @@ LEAST_TRUE = 0.9
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def kernels(tmp_path_factory):
-    made = Kernels(tmp_path_factory.mktemp("differential"))
+async def kernels(request, tmp_path_factory):
+    made = Kernels(tmp_path_factory.mktemp("differential"), getattr(request, "param", SCIENCE))
     yield made
     await made.close()
 
@@ -32,6 +33,12 @@ def _parameter(case):
 async def test_it_is_true_or_named(kernels, case):
     if found := await faults(kernels, case):
         pytest.fail("\n".join(found), pytrace=False)
+
+
+@pytest.mark.parametrize("case", [_parameter(case) for case in CASES if case.is_for_every_python])
+@pytest.mark.parametrize("kernels", [OLDEST_IPYTHON, NEWEST_IPYTHON], ids=["oldest", "newest"], indirect=True)
+async def test_on_other_pythons(kernels, case):
+    await test_it_is_true_or_named(kernels, case)
 
 
 async def test_nearly_all_are_true():

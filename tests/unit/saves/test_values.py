@@ -101,6 +101,11 @@ KEPT = {
     "a dict's view": ("stock = {'a': 1}; keys = stock.keys()", "stock['b'] = 2\nassert list(keys) == ['a', 'b']"),
     "an iterator": ("letters = iter('abc'); next(letters)", "assert next(letters) == 'b'"),
     "text in memory": ("import io; buffer = io.StringIO('ab'); buffer.read(1)", "assert buffer.read() == 'b'"),
+    "open files": (
+        "with open('out.txt', 'w') as closed: closed.write('mine')\nreading = open('out.txt'); reading.read(1)\n"
+        "logs = {'file': open('out.txt', 'a')}",
+        "assert reading.read() == 'ine' and logs['file'].tell() == 4",
+    ),
     "imports": (
         "import os.path as osp, xml.dom.minidom\nfrom math import sqrt",
         "assert osp.join('a') and xml.dom.minidom.parseString('<a/>') and sqrt(4) == 2",
@@ -184,14 +189,9 @@ KEPT = {
 }
 LEFT_OUT = {
     "conn": ("import socket; conn = socket.socket()", "a socket"),
-    "rows": ("rows = (n for n in range(3))", "a generator"),
-    "reading": ("with open('out.txt', 'w') as closed: closed.write('mine')\nreading = open('out.txt')", "a file"),
-    "logs": ("logs = {'file': open('out.txt', 'a')}", "holds a file"),
-    "lock": ("import threading; lock = threading.Lock()", "a lock"),
-    "database": ("import sqlite3; database = sqlite3.connect(':memory:')", "a sqlite3.Connection"),
-    "window": ("window = memoryview(bytearray(3))", "a memoryview"),
+    "rows": ("rows = (n for n in range(3)); next(rows)", "a generator that has begun"),
+    "held": ("held = {'socket': conn}", "holds a socket"),
     "pipe": ("import multiprocessing; pipe = multiprocessing.Pipe()[0]", "a link to another process"),
-    "mapped": ("mapped = np.memmap('map', 'u1', 'w+', shape=9)[2:]", "a memory-mapped file"),
     "raises": ("class Raises:\n def __reduce__(self): 1 / 0\nraises = Raises()", "saving it raised ZeroDivisionError"),
     "exits": ("class Exits:\n def __reduce__(self): raise SystemExit\nexits = Exits()", "saving it raised SystemExit"),
     "deep": ("deep = []\nfor _n in range(10**5): deep = [iter(deep)]", "nested too deeply"),
