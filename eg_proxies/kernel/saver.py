@@ -201,10 +201,12 @@ class Saver:
 
     async def trial(self) -> Variables:
         """What a save would keep now. Nothing is stored."""
+        if not self._saves_anything:
+            return self.why_off
         try:
-            return await self._saves.trial(self._subject(self.timeout)) if self.is_on else self.why_off
+            return await self._saves.trial(replace(self._subject(self.timeout), only_files=not self.is_on))
         except SaveError as error:
-            return self._failed("saved", error)
+            return self._failed("saved", error, only_files=not self.is_on)
 
     # Rescuing a pod that is being taken away
 

@@ -99,7 +99,10 @@ class KernelSaves:
             return _room(ledger.room(self._user), pod.settings)
 
         with self._transferring(pod, "save_timeout") as transfer:
-            variables = await transfer.trial(room, pod.image_for_files)
+            if pod.only_files:
+                variables = await transfer.trial_of_files(room, pod.image)
+            else:
+                variables = await transfer.trial(room, pod.image_for_files)
         return variables if store_is_well else replace(variables, shortfall=Shortfall.STORE)
 
     async def save(

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from eg_proxies.in_kernel import frames
 from eg_proxies.in_kernel.bootstrap import OUTCOME
 from eg_proxies.messaging.connection import KernelConnection, PodUnreachable, Stream
-from eg_proxies.messaging.jobs import failure_of, open_job
+from eg_proxies.messaging.jobs import failure_of, open_job, run_as_job
 from eg_proxies.messaging.kernel_code import CANNOT, KernelCodeError, printable, run_in_kernel, start_in_kernel
 from eg_proxies.messaging.message import PROBE_PREFIX
 from eg_proxies.model.tasks import unless
@@ -92,6 +92,16 @@ class Transfer:
             return _variables(await self._read_frame(frames.REPORT))
 
         return await self._converse("save", {"is_trial": True, "must_be_whole": False, "image": image}, talk)
+
+    async def trial_of_files(self, room: Room, image: str) -> Variables:
+        most, why_full = await room(0)
+        arguments = {"seconds": self._seconds * KERNEL_SHARE, "image": image, "room": most, "why_full": why_full}
+        try:
+            with _kernels_fault():
+                report = await unless(run_as_job(self._connection, "try_files", arguments), self._watch_time())
+        except KernelCodeError as error:
+            raise SaveError(str(error)) from None
+        return replace(_variables(report), only_files=True)
 
     async def save(
         self, store: SaveStore, name: str, seal: Sealing, room: Room, image: str | None, *, must_be_whole: bool

@@ -1,5 +1,7 @@
 """A restart discards the variables and keeps the files. tests/simulation has the races."""
 
+import re
+
 import pytest
 from eglab import kube, node
 from eglab.kernelspecs import BARE_IMAGE, IPYKERNEL_7_IMAGE
@@ -93,3 +95,6 @@ def test_each_switch_leaves_the_other_kind_kept(gateway):
     assert notebook.run("%kernel idle 1h").reply["status"] == "ok"
     assert notebook.run("1").notices[-1] == "state_lost"
     assert notebook.run(LOOK).text == "False not flushed"
+    assert re.search(
+        r"Variables: None can be saved.*\nFiles: +\d+ files? .* can be saved", notebook.run("%kernel").text
+    )

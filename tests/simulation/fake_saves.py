@@ -184,7 +184,11 @@ async def _save_files(kernel, stream, arguments):
         await _Save(kernel, stream, arguments | {"is_trial": False}, ends, only_files=True).run()
 
 
-JOBS = {"work": _look_for_work, "save_files": _save_files}  # by entry point
+async def _try_files(kernel, stream, arguments):
+    return {"count": 0, "size": 0, "files": _files_report(kernel.files, kernel), **Losses().summary()}
+
+
+JOBS = {"work": _look_for_work, "try_files": _try_files, "save_files": _save_files}  # by entry point
 
 
 class _Save:
