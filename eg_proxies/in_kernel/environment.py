@@ -23,7 +23,7 @@ from eg_proxies.in_kernel.held import read_held, write_held
 from eg_proxies.in_kernel.module_objects import put_back, variables_in_modules
 from eg_proxies.in_kernel.own import OWN
 from eg_proxies.in_kernel.reasons import Losses, why_not_saved
-from eg_proxies.in_kernel.settings import CELLS_BEFORE_WAKE, Reading, Setting, first_environ
+from eg_proxies.in_kernel.settings import BEFORE_WAKE, Reading, Setting, first_environ
 from eg_proxies.in_kernel.watchdog import Watchdog
 
 __all__ = ["Setting", "after_wake", "read_settings", "write_setting"]
@@ -109,13 +109,14 @@ def _read_cells(reading: Reading) -> tuple[list[str], list[str], dict[str, Any]]
     """
     lines = {name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None}
     lines.update((name, (size, None, text, name)) for name, (size, _, text, _) in _ipython_7_lines().items())
-    return reading.cells, reading.shell.history_manager.input_hist_raw, lines
+    history = reading.shell.history_manager
+    return history.input_hist_parsed, history.input_hist_raw, lines
 
 
 def _write_cells(shell: Any, cells: tuple[list[str], list[str], dict[str, Any]]) -> None:
     shell.history_manager.input_hist_parsed[:], shell.history_manager.input_hist_raw[:], lines = cells
     shell.push({f"_i{number}": text for number, text in enumerate(cells[1]) if number}, interactive=False)
-    shell.meta[CELLS_BEFORE_WAKE] = len(cells[0])
+    shell.meta[BEFORE_WAKE] = list(cells[0]), set(lines)
     linecache.cache.update(lines)
     _ipython_7_lines().update(lines)
 
@@ -165,15 +166,21 @@ _PROCESS_WORDS = (
     *("umask", "recursionlimit", "rlimit", "nice(", "setpriority", "setaffinity", "setlocale", "gc.", "from gc"),
     *("signal(", "set_start_method", "register_dialect", "field_size_limit", "hash(", "tracemalloc", "mock"),
 )
-_LIBRARIES = frozenset({"decimal", "numpy", "matplotlib", "nest_asyncio", "polars", "pyarrow", "duckdb"})
+
+
+def _uses_library(reading: Reading) -> bool:
+    """Whether `options.py` may find something. pandas and matplotlib import numpy."""
+    is_imported = not sys.modules.keys().isdisjoint({"numpy", "polars", "pyarrow", "duckdb", "torch"})
+    return is_imported or reading.mentions("context", "nest_asyncio")
+
 
 # Each module of `settings`, what a notice calls its subject, and whether the notebook may have touched that.
 SUBJECTS: list[tuple[str, str, Callable[[Reading], object]]] = [
     ("own_modules", "the variables of your modules", lambda reading: reading.own_sources),
     ("ipython", "IPython's settings", lambda reading: reading.mentions("ipython", "IPython", "matplotlib", "sympy")),
     ("results", "the results of earlier cells", lambda reading: reading.shell.history_manager.output_hist),
-    ("changes", "changes to modules", lambda reading: reading.mentions("import", "get_ipython")),
-    ("options", "the options of libraries", lambda reading: "import" in reading.text and _LIBRARIES & {*sys.modules}),
+    ("changes", "changes to modules", lambda reading: reading.mentions(".", "(")),
+    ("options", "the options of libraries", _uses_library),
     ("logs", "the settings of logging", lambda reading: reading.mentions("logg", "Logg", "verbosity")),
     ("process", "the process's settings", lambda reading: reading.mentions(*_PROCESS_WORDS)),
 ]

@@ -11,18 +11,19 @@ from __future__ import annotations
 
 import gc
 import json
+import linecache
 import os
 import re
 import sys
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, Callable, Iterator, NamedTuple
 
 from eg_proxies.in_kernel.reasons import LeftOut, Losses, why_not_saved
 
-CELLS_BEFORE_WAKE = "eg_proxies_cells_before_wake"  # a key of `shell.meta`
+BEFORE_WAKE = "eg_proxies_before_wake"  # in `shell.meta`: the history that was restored, and the cells' file names
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 MAX_WRAPPED = 30  # the parts of an object that is taken for a wrapper, and not for a collection
 
@@ -31,6 +32,7 @@ OF_THE_PROCESS = re.compile(
     r"(?i)(^|_)(init|inited|initiali[sz]ed|ready|started|running|configured|set_?up|loaded|connected|patched"
     r"|registered|installed|pid|fd)(_|$)"
 )
+_CELL_FILE = re.compile(r"^<ipython-input-|/ipykernel_\d+/\d+\.py$")
 _SCRIPT = re.compile(r"""run_line_magic\('run', ['"](?:-\w+ )*["']?([^'"]+?\.(?:py|ipy|ipynb))\b""")
 
 
@@ -49,8 +51,7 @@ class Reading:
     def __init__(self, shell: Any, losses: Losses) -> None:
         self.shell = shell
         self.settings: list[Setting] = []
-        self.cells: list[str] = shell.history_manager.input_hist_parsed  # in which magics have become calls
-        self.new_cells = self.cells[shell.meta.get(CELLS_BEFORE_WAKE, 0) :]  # whose losses have not been named yet
+        self.cells, self.new_cells = _cells(shell)  # what the new ones lose has not been named yet
         self.text = "\n".join(code for cell in dict.fromkeys(self.cells) for code in self.with_scripts(cell))
         self._kernels_own = {*map(id, (shell, shell.user_ns, *shell._orig_sys_module_state.values()))}
         self._losses = losses
@@ -131,6 +132,23 @@ class Reading:
         return sources
 
 
+def _cells(shell: Any) -> tuple[list[str], list[str]]:
+    """The code of all the cells, in which magics have become calls, and of those that have run in this pod.
+
+    Only the cache of source lines has a cell that a client kept out of the history, or that `%reset` took from it.
+    """
+    history, (old_history, old_files) = shell.history_manager.input_hist_parsed, shell.meta.get(BEFORE_WAKE, ([], ()))
+    entries = ((name, entry) for name, entry in list(linecache.cache.items()) if _CELL_FILE.search(name))
+    listed = {cell.strip() for cell in history}
+    texts = {name: "".join(entry[2]).strip() for name, entry in entries if len(entry) == 4}
+    unlisted = {name: text for name, text in texts.items() if text not in listed}
+    latest = history[len(old_history) :] if history[: len(old_history)] == old_history else history
+    return [*unlisted.values(), *history], [
+        *(text for name, text in unlisted.items() if name not in old_files),
+        *latest,
+    ]
+
+
 def first_environ() -> dict[str, str]:
     """The environment as it was when the process started."""
     entries = os.fsdecode(Path("/proc/self/environ").read_bytes())
@@ -146,7 +164,13 @@ def _own_text(name: str, file: Path) -> str | None:
     package = name.partition(".")[0]
     try:
         folder = file.parents[name.count(".") + (file.name == "__init__.py")]
-        is_installed = package in ("pyspark", "py4j") or any(folder.glob(f"{package}-*.dist-info"))
+        is_installed = package in ("pyspark", "py4j") or package in _installed_in(folder)
         return None if is_installed else file.read_text("utf-8", "replace")
     except (OSError, IndexError):
         return None
+
+
+@lru_cache(maxsize=None)
+def _installed_in(folder: Path) -> set[str]:
+    records = (each.read_text("utf-8", "replace") for each in folder.glob("*.dist-info/RECORD"))
+    return {name for record in records for name in re.findall(r"(?m)^(\w+)(?:/|\.py,)", record)}

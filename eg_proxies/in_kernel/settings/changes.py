@@ -41,7 +41,7 @@ MAGICS_WITH_CODE = ("time", "timeit", "capture", "prun")
 MUTATOR = re.compile(r"(append(left)?|extend|insert|update|setdefault|add|remove|discard|pop(item)?|clear|sort)$")
 SETTER = re.compile(
     r"_*((manual_)?seed|set|(un)?register|enable|disable|use|install|configure|listens?)($|_|[A-Z])|_*add_|pickle$"
-    r"|init_printing|threadpool_limits|parallel_(config|backend)|stack_size"
+    r"|init_printing|threadpool_limits|parallel_(config|backend)|stack_size|update$|init_notebook|output_notebook|extension$"
 )
 
 # The setters and the objects that another subject reads, or that belong to the pod.
@@ -70,9 +70,8 @@ class Changes:
     def read(self) -> None:
         new = set(self.reading.new_cells)
         imports: dict[str, Place | None] = {}
-        numbers = {cell: number for number, cell in enumerate(self.reading.cells)}
-        for cell in sorted(numbers, key=numbers.__getitem__):  # each at the last time that it ran
-            with self.reading.apart(f"what cell {numbers[cell]} has changed in modules"):
+        for cell in reversed(dict.fromkeys(reversed(self.reading.cells))):  # each at the last time that it ran
+            with self.reading.apart("a cell's changes to modules"):
                 for code in self.reading.with_scripts(cell):
                     self._block(parse(code), Scope(None, imports, True, cell in new, has_run=True))
         for label, write, *arguments in self.found.values():
@@ -187,7 +186,9 @@ class Changes:
         if isinstance(node, ast.Name) and (scope.is_users or node.id in scope.bound):
             return None
         place = self._resolve(node, scope)
-        return self._assigned(place, scope, is_deleted) if place else self._within(node, scope)
+        outcome = self._assigned(place, scope, is_deleted) if place else self._within(node, scope)
+        is_unknown = not place and outcome is None and any(type(each) is ast.Attribute for each in ast.walk(node))
+        return False if is_unknown and not scope.is_users else outcome
 
     def _within(self, node: Any, scope: Scope) -> bool | None:
         """Something has changed at or below an item whose key was computed. Save what has that item."""
@@ -210,8 +211,9 @@ class Changes:
             return self.keep(place, places.delete) if is_deleted else None
         if owner is sys and self._is_kernels(key, value):
             return None
-        is_safe = scope.is_users or (self._is_portable(value) and not OF_THE_PROCESS.search(str(key)))
-        return is_safe and self.keep(place, places.assign, value)
+        if scope.module is not None and OF_THE_PROCESS.search(str(key)):
+            return False
+        return (scope.is_users or self._is_portable(value)) and self.keep(place, places.assign, value)
 
     def _mutated(self, place: Place, scope: Scope) -> bool | None:
         value = place.value
@@ -253,8 +255,14 @@ class Changes:
         module = getattr(function, "__module__", None) or type(getattr(function, "__self__", None)).__module__
         if module in self.reading.own_sources:
             return self.follow(place, scope, is_users=True)
-        if not may_set or SETTERS_READ_ELSEWHERE.match(f"{module}:{name}"):
-            return True if may_set else None
+        receiver, owner = getattr(function, "__self__", None), place.owner.value
+        is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+        if not may_set or (isinstance(owner, type) and receiver is None and not is_static):  # as `Base.update(self)`
+            return None
+        if name == "seed" and hasattr(owner, "getstate") and receiver is place.owner.value:  # a library's own generator
+            return self.keep(place.owner.step(".", "setstate"), places.call, (owner.getstate(),), {})
+        if SETTERS_READ_ELSEWHERE.match(f"{module}:{name}"):
+            return True
         from eg_proxies.in_kernel.settings.setters import Call
 
         return Call(self, node, place, module, scope).save(is_for_effect=is_for_effect and bool(SETTER.match(name)))
@@ -276,7 +284,8 @@ class Changes:
         if name in ("stdin", "stdout", "stderr"):
             return value is live_object(self._shell, f"sys:{name}")
         maker = getattr(value, "__self__", value)
-        return type(maker).__module__.startswith(("IPython", "ipykernel")) or maker is self._shell.displayhook
+        is_default = maker is self._shell.displayhook or value is getattr(sys, f"__{name}__", MISSING)
+        return is_default or type(maker).__module__.startswith(("IPython", "ipykernel"))
 
     def _is_portable(self, value: Any, depth: int = 4) -> bool:
         """Whether it is plain, or the notebook's. A copy of anything else may be wrong in another process."""

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from io import StringIO
 from typing import Any
 
-from eg_proxies.in_kernel.settings import Reading, places
+from eg_proxies.in_kernel.settings import BEFORE_WAKE, Reading, places
 
 # What a magic sets, from the shell.
 SWITCHES = {
@@ -141,7 +141,15 @@ def register_magic(shell: Any, kind: str, name: str, magic: Any) -> None:
 
 
 def register_callback(shell: Any, event: str, callback: Any) -> None:
-    shell.events.register(event, callback)
+    """It takes the place of its twin, if a start-up file has registered that again."""
+    callbacks, code = shell.events.callbacks[event], getattr(callback, "__code__", None)
+    callbacks[:] = [each for each in callbacks if not _is_from_start(shell, each, code)]
+    callbacks.append(callback)
+
+
+def _is_from_start(shell: Any, callback: Any, code: Any) -> bool:
+    is_cells = code is None or code.co_filename in shell.meta.get(BEFORE_WAKE, ((), ()))[1]
+    return not is_cells and getattr(callback, "__code__", None) == code
 
 
 def add_printer(shell: Any, mime: str, kind: type | str, printer: Any) -> None:

@@ -45,8 +45,14 @@ def delete(shell: Any, root: Any, steps: Steps) -> None:
 def refill(shell: Any, root: Any, steps: Steps, contents: Any) -> None:
     """The library's own collection stays, since its code may hold that elsewhere."""
     target = follow(root, steps)
-    target.clear()
-    (target.update if hasattr(target, "update") else target.extend)(contents)
+    if isinstance(target, dict):  # one at a time, which a subclass may be watching for
+        for key in target.keys() - contents.keys():
+            del target[key]
+        for key, value in contents.items():
+            target[key] = value
+    else:
+        target.clear()
+        (target.update if isinstance(target, set) else target.extend)(contents)
 
 
 def add(shell: Any, root: Any, steps: Steps, members: list[tuple[int, Any]]) -> None:

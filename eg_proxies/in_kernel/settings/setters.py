@@ -74,7 +74,8 @@ class Call:
             return False
         (verb, gap, topic), owner = match.groups(), self._setter.owner
         names = [f"get{gap}{topic}", f"is_{topic}", f"is_{topic}_enabled", f"{topic}_enabled"]
-        getters = [owner.step(".", each if topic else "is_enabled").value for each in names]
+        names = names if topic else ["get" if verb == "set" else "is_enabled"]
+        getters = [owner.step(".", each).value for each in names]
         if verb == "set" and "seed" not in topic and _takes_nothing(plain := owner.step(".", topic).value):
             getters.append(plain)
         with suppress(Exception):  # there is none, or it takes other arguments
@@ -91,6 +92,10 @@ class Call:
         if len(arguments) == 2 and isinstance(key := literal(arguments[0]), str):
             with suppress(TypeError):
                 return self._keep(key, getter(key), key=key)
+        keys = literal(arguments[0]) if len(arguments) == 1 else dict.fromkeys(names)
+        if isinstance(keys, dict) and keys and _needs_key(getter):
+            values = {key: getter(key) for key in keys}
+            return self._keep(values, key=tuple(keys)) if arguments else self._keep(keywords=values, key=tuple(keys))
         if isinstance(value := getter(), dict):
             if arguments or not value.keys() >= set(names):
                 parameters = inspect.signature(self._setter.value).parameters
@@ -107,7 +112,7 @@ class Call:
         return any(str(kind.__module__).startswith(CHANGED_IN_PLACE) for kind in kinds)
 
     def _registered(self) -> bool:
-        if "register" not in self._name and self._name != "pickle":
+        if not re.search("register|^add_|^pickle$", self._name):
             return False
         owner, is_ours = self._setter.owner.value, self._reading.wraps_notebooks
         if hasattr(owner, "dispatch") and hasattr(owner, "registry"):  # from `functools.singledispatch`
@@ -153,6 +158,13 @@ def _members(package: str) -> Iterator[Place]:
                     owners.append((value, ((".", key),), key))
                 elif not (is_its_own and is_class):
                     yield Place(module, (*steps, (".", key)), f"{label}.{key}", value)
+
+
+def _needs_key(getter: Any) -> bool:
+    with suppress(ValueError, StopIteration):
+        first = next(iter(inspect.signature(getter).parameters.values()))
+        return first.default is first.empty and first.kind is first.POSITIONAL_OR_KEYWORD
+    return False
 
 
 def _takes_nothing(function: Any) -> bool:

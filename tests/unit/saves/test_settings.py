@@ -3,6 +3,8 @@
 import pytest
 from eglab.paths import NEWEST_IPYTHON, OLDEST_IPYTHON, SCIENCE
 
+from eg_proxies.messaging.kernel_code import run_in_kernel
+
 from .shells import shell, woken
 
 CAPTURE = """import os, sys
@@ -82,11 +84,10 @@ async def test_an_edit_during_the_sleep_counts_where_the_notebook_has_changed_no
 
 
 async def test_libraries_that_a_warm_pod_has_imported_are_neither_changed_nor_imported_again(tmp_path):
-    heavy = "'pandas', 'matplotlib.pyplot', 'numpy.random', 'duckdb', 'scipy.special'"
+    heavy = ["pandas", "matplotlib.pyplot", "numpy.random", "duckdb", "scipy.special", "torch"]
     python = SCIENCE / "bin/python"
     async with shell(tmp_path, python) as first, shell(tmp_path, python) as second:
-        warm = {"code": f"for name in {heavy}: __import__(name)", "silent": True}
-        assert (await first.connection.ask("shell", "execute_request", warm)).field("status") == "ok"
+        assert await run_in_kernel(first.connection, "warm_imports", {"modules": heavy}) == []
         await first.run(
             "import sys, logging, warnings\nlogging.root.setLevel(1); warnings.simplefilter('error')\n"
             "before = {*sys.modules}"
@@ -94,7 +95,28 @@ async def test_libraries_that_a_warm_pod_has_imported_are_neither_changed_nor_im
         saved, _ = await first.save()
         await first.run("assert not [x for x in {*sys.modules} - before if '-packages' in repr(sys.modules[x])]")
         await second.restore(saved)
-        await second.run("assert len({name.partition('.')[0] for name in sys.modules} & {'num' + 'py', 'duckdb'}) == 0")
+        await second.run("assert not {*sys.modules} & {'numpy', 'duckdb'}")
+
+
+async def test_a_cell_that_is_kept_out_of_the_history_counts_too(tmp_path):
+    async with shell(tmp_path) as first, shell(tmp_path) as second, shell(tmp_path) as third:
+        code = "import atexit, json; json.RATE = 2; atexit.register(print)"
+        await first.connection.ask("shell", "execute_request", {"code": code, "silent": True})
+        told = await second.restore((await first.save())[0])
+        again = await third.restore((await second.save())[0])
+        await third.run("assert json.RATE == 2")
+    assert (len(told.left_out), again.left_out) == (1, ())
+
+
+async def test_a_callback_of_a_start_up_file_is_not_doubled(tmp_path):
+    (tmp_path / "start.py").write_text("def count(_): pass\nget_ipython().events.register('post_run_cell', count)")
+    start = "get_ipython().safe_execfile('start.py', globals())"
+    async with shell(tmp_path) as first, shell(tmp_path) as second:
+        await first.run(start)
+        await second.run(start)
+        await second.restore((await first.save())[0])
+        await second.run("assert get_ipython().events.callbacks['post_run_cell'].count(count) == 1")
+        await second.run("assert str(get_ipython().events.callbacks).count('function count') == 1")
 
 
 async def test_a_cell_that_is_mostly_data_is_still_read(tmp_path):
