@@ -24,7 +24,10 @@ GROWING = {
         1000,
         "data = [[n] for n in range(V + 1)]\nglobals().update({f'v{n}': data[n : n + 2] for n in range(V)}); del data",
     ),
-    "Variables that cannot be saved": (1000, "globals().update({f'v{n}': (n for n in ()) for n in range(V)})"),
+    "Variables that cannot be saved": (
+        1000,
+        "globals().update({f'v{n}': __import__('hashlib').md5() for n in range(V)})",
+    ),
     "Variables that hold one list": (10, SHARED + "globals().update({f'v{n}': [data] for n in range(V)})"),
     "Random halves of one list": (
         4,

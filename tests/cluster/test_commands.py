@@ -9,7 +9,7 @@ from eglab.session_stores import FileStore
 from eglab.waiting import until
 
 MIB = 2**20
-UNSAVEABLE = "rows = (n for n in [7]); x = 1"
+UNSAVEABLE = "rows = (n for n in [7, 7]); assert next(rows); x = 1"
 UNTIL_TOLD = "import os, time; print(flush=True)\nwhile not os.path.exists('/tmp/go'): time.sleep(0.01)"
 
 

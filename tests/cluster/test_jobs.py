@@ -69,9 +69,9 @@ def test_a_job_goes_on_after_a_sleep_that_lost_nothing_and_fails_after_one_that_
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "result.ipynb").read_text())["cells"][-1]["outputs"][-1]["text"] == ["42\n"]
 
-    done = run_job(client, "total = (n for n in ())", "%kernel sleep", RESULT)
+    done = run_job(client, "total = (n for n in [7, 7]); assert next(total)", "%kernel sleep", RESULT)
     assert done.returncode == 1
-    assert "KernelStateLost" in done.stderr and "total (a generator)" in done.stderr
+    assert "KernelStateLost" in done.stderr and "total (a generator that has begun)" in done.stderr
 
 
 def test_a_job_whose_pod_ends_between_two_cells_exits_non_zero(run_job):

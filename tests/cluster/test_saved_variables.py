@@ -57,7 +57,7 @@ def sleep_by_force(kernel, notebook, cause, *names):
 def test_an_idle_kernel_wakes_with_its_work_in_an_image_that_has_nothing_for_it(gateway, image):
     code = """import os, socket, sys, os.path as osp
 os.mkdir('/tmp/work'); os.chdir('/tmp/work'); sys.path.append('/mine'); os.environ['STAGE'] = 'two'
-rate = 1; conn = socket.socket(); rows = (n for n in ())
+rate = 1; conn = socket.socket(); rows = (n for n in [7, 7]); assert next(rows)
 def fee(): return rate
 first = second = []
 names = {name for name in globals() if name[0] != '_'} - {'conn', 'rows'} | {'names'}"""
@@ -156,7 +156,9 @@ def test_a_value_whose_loading_freezes_the_kernel_fails_the_wake_and_stays_saved
 
 
 def test_a_cell_during_an_idle_kernels_save_keeps_its_pod(gateway):
-    kernel, notebook = opened(gateway, f"{SLOW_TO_SAVE}\nrows = (n for n in [7])", cull_idle_timeout=2)
+    kernel, notebook = opened(
+        gateway, f"{SLOW_TO_SAVE}\nrows = (n for n in [7, 7]); assert next(rows)", cull_idle_timeout=2
+    )
     pod = name_of(kube.pod(kernel))
     notebook.wait_for_notice("saving")
     assert row(gateway, kernel)["state"] == "saving"

@@ -171,7 +171,7 @@ def show_sleep(release, panels):
     notebooks = {}
     for outcome, spec, code in (
         ("whole", "python_managed", "import os; held = os.urandom(8 * 2**20)"),
-        ("partial", "python_managed", "rows = (row for row in range(3))"),
+        ("partial", "python_managed", "rows = (row for row in [7, 7]); assert next(rows)"),
         ("failed", "unsaved", "held = b'x' * 2**20"),
     ):
         kernel = release.start_kernel(spec, KERNEL_MEMORY="100Mi", KERNEL_MEMORY_LIMIT="300Mi")

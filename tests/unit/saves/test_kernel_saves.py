@@ -105,7 +105,7 @@ async def test_the_kernel_is_held_during_the_commit_and_a_save_that_it_refuses_i
 
 async def test_another_gateway_finds_a_rescue_whole_although_its_own_has_failed(tmp_path):
     async with shell(tmp_path) as first, shell(tmp_path) as second:
-        await first.run("data = b'x' * 5 * 2**20; rows = (n for n in ())")
+        await first.run("data = b'x' * 5 * 2**20; rows = (n for n in [7, 7]); assert next(rows)")
         other, pod = saves_of(second.stores), first.pod()
         assert await other.find_rescued("secret", pod.settings) is None
         save, saved = await saves_of(first.stores).rescue(pod, "secret")

@@ -108,9 +108,10 @@ async def test_a_value_whose_saving_would_pass_the_memory_limit_is_left_out(tmp_
     assert (told.left_out, not told.is_whole) == ((("copies", "saving it needs more memory"),), True)
 
 
-async def test_many_names_are_counted_past_the_first_twenty(tmp_path):
-    async with woken(tmp_path, "globals().update({f'g\\x1b{n}': (n for n in ()) for n in range(500)})") as (_, told):
-        assert (told.left_out[0], len(told.left_out), told.unnamed) == (("g?0", "a generator"), 20, 480)
+async def test_many_names_are_counted_past_the_first_two_hundred(tmp_path):
+    code = "from hashlib import md5\nglobals().update({f'g\\x1b{n}': md5() for n in range(500)})"
+    async with woken(tmp_path, code) as (_, told):
+        assert (told.left_out[0], len(told.left_out), told.unnamed) == (("g?0", "a digest in progress"), 200, 300)
 
 
 async def test_cancelling_a_save_frees_the_kernel_and_leaves_no_file(tmp_path):
