@@ -315,6 +315,8 @@ class Kernel:
             self._end(Delete())
         elif not self.ending:
             self._follow_session()
+            if (control := self.current.control) and control.take_word_of_restart():
+                self.session.polled(has_changed=True)
             if self.is_settled and (event := self._due()):
                 self._events.put(event)
         self._saver.update()

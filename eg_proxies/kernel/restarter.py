@@ -30,6 +30,7 @@ from eg_proxies.sessions.record import KernelRecord, RefusedRestart, State
 from eg_proxies.telemetry.records import FailureEvent
 
 ANSWER_AFTER = 4.0  # for saving the files, and again for restoring them
+DUE_AFTER = 0.5  # so that other replicas have read it, and hold their cells, by the time of the answer
 SECOND_PRESS = 600.0  # a later one is a first press again, since its user may have forgotten the refusal
 RETRY_TIME = 20.0  # that a second press allows whatever did not answer the first
 
@@ -64,8 +65,10 @@ class Restarter:
                 saved = await unless(self._save_files(last_try), self._answer_if_saving_is_slow())
                 if saved is None:
                     return
+                self._make_due()
                 self.steps.stop_pod(self.current.termination() or restart_notices.RESTARTED, Outlook.RESTARTING, saved)
-            self.steps.begin_anew()
+            else:
+                self.steps.begin_anew()
             await unless(self.steps.restart_pod(last_try), self._answer_if_restoring_is_slow())
         except NotRestored as error:
             last = self.record.news[-1]
@@ -103,6 +106,8 @@ class Restarter:
             return context.events.is_handing_over and self.record.restart_is_due
 
         if not ending():
+            if self.current.control and context.session.is_open and context.options.is_python:
+                self.current.control.give_word_of_restart()
             last_try = last_try or (self.saver.timeout if self.current.termination() else None)
             try:
                 with suppress(CalledOff):
@@ -121,8 +126,13 @@ class Restarter:
         return await self.saver.rescued(why, only_files=True) if (why := ending()) else None
 
     async def _answer_if_saving_is_slow(self) -> None:
-        await asyncio.sleep(ANSWER_AFTER)
+        await asyncio.sleep(DUE_AFTER)
+        self._make_due()
+        await asyncio.sleep(ANSWER_AFTER - DUE_AFTER)
         self.is_in_background = True
+        self.context.changed()
+
+    def _make_due(self) -> None:
         self.context.machine.amend(replace(self.record, restart_is_due=True))
 
     async def _answer_if_restoring_is_slow(self) -> None:

@@ -95,20 +95,24 @@ class Transitions:
             self.context.machine.amend(replace(self.record, save=None))
 
     def stop_pod(self, why: Termination, outlook: Outlook, saved: Saved | None = None, event: str = "end") -> None:
-        """Stop using the running pod, and begin its deletion. The cell that it was running is told why."""
+        """Stop using the running pod, and begin its deletion. The cell that it was running is told why.
+
+        If a restart is due, the variables are discarded in the same step.
+        """
         context, saved = self.context, saved or Saved()
         is_lost = not (saved.variables and saved.variables.is_whole) and why.cause is not Cause.RESTARTED
         news = News(why, saved.variables, is_lost and not why.by_exit and self._was_used, self.current.memory.limit)
         record = replace(
             self._with_news(news), pod_uid="", rescue_secret="", save=saved.save, kernel_info=context.router.kernel_info
         )
-        is_restart, record = record.restart_is_due, replace(record, restart_is_due=False, refused_restart=None)
+        is_restart = record.restart_is_due and outlook is not Outlook.ENDED  # whatever else has ended the pod first
+        record = replace(record, restart_is_due=False, refused_restart=None)
         self.current.kill()
         context.recorder.pod_ended(why, self.current.pod or self.record.pod_name, event)
-        self.current.detach(record.news, outlook)
+        self.current.detach(with_news(record.news, News(RESTARTED)) if is_restart else record.news, outlook)
         context.machine.move(State.STOPPING, record)
         context.host.pod_stopping(self.cleaner.delete_pods())
-        if is_restart and outlook is not Outlook.ENDED:  # even if something else has stopped the pod first
+        if is_restart:
             self.begin_anew()
 
     def begin_anew(self) -> None:

@@ -108,8 +108,8 @@ class KernelConnection:
             if not reply.done():
                 reply.set_result(None)
 
-    def tell(self, channel: str, kind: str) -> None:
-        self.transport.send(Message.make(channel, kind, {}, prefix=PROBE_PREFIX))
+    def tell(self, channel: str, kind: str, prefix: str = PROBE_PREFIX) -> None:
+        self.transport.send(Message.make(channel, kind, {}, prefix=prefix))
 
     async def listen(self, *channels: str) -> None:
         """Return once no output can be missed. A subscription takes effect some time after it is made."""

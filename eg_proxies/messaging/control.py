@@ -12,6 +12,7 @@ from eg_proxies.messaging import notices
 from eg_proxies.messaging.connection import SAVING_PREFIX, KernelConnection
 from eg_proxies.messaging.debugger import DebugSession
 from eg_proxies.messaging.demand import Demand, Traffic
+from eg_proxies.messaging.message import PROBE_PREFIX
 from eg_proxies.model.changes import Changes
 from eg_proxies.model.tasks import Tasks, is_set_within, within
 from eg_proxies.model.types import Clock, Json
@@ -23,6 +24,8 @@ IDLE_ANSWERS_IN = 1.0
 INTERRUPT_WAIT = 3.0
 REPLAY_WAIT = 15.0
 SILENCE = 10.0
+RESTART_PREFIX = f"{PROBE_PREFIX}restart-"
+RESTART_STORED_IN = 2.0  # by when another replica has put in the session that its restart is due
 QUIET = 15.0  # a kernel that has said nothing for this long is probed
 PAUSE = 2.0  # after a probe that failed
 # It counts as unreachable only after both, so that a stall of the gateway's own is not held against it.
@@ -98,6 +101,7 @@ class KernelControl:
         self.is_saved_elsewhere = False  # another replica is saving its variables just now
         self.stopping_since: float | None = None  # when its preStop hook ran
         self.is_exiting = False  # as the kernel itself has said
+        self._has_word_of_restart = False
         connection.on_probe = self._heard_probe
 
     @property
@@ -217,6 +221,14 @@ class KernelControl:
                     asking.cancel()
                     raise
 
+    def give_word_of_restart(self) -> None:
+        """Have the other replicas read the session soon. The kernel repeats a request's id in a status for all."""
+        self.connection.tell("control", "kernel_info_request", RESTART_PREFIX)
+
+    def take_word_of_restart(self) -> bool:
+        has_word, self._has_word_of_restart = self._has_word_of_restart, False
+        return has_word
+
     def kill(self) -> None:
         self._tasks.spawn(self.connection.kill())
 
@@ -264,7 +276,14 @@ class KernelControl:
             self.is_saved_elsewhere = False
             self._on_change()
 
-        if request_id == STOPPING_ID:
+        async def await_restart() -> None:
+            await asyncio.sleep(RESTART_STORED_IN)
+            self._has_word_of_restart = True
+            self._on_change()
+
+        if request_id.startswith(RESTART_PREFIX):
+            self._start("restart", await_restart)
+        elif request_id == STOPPING_ID:
             self.stopping_since = self.stopping_since or self._clock()
             self._on_change()
         elif request_id == EXITING_ID:

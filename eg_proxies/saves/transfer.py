@@ -286,8 +286,10 @@ class Transfer:
             self.expected = max(self.expected, self.done)
             if not began:
                 self.is_at_files = block[frames.HEAD.size : filled][: len(_FILES_HEADER)] == _FILES_HEADER
-            elif self.is_at_files and kind in (frames.DONE, frames.ABORT):
-                self.files_end, self.is_at_files = self.done, False
+            elif self.is_at_files and kind == frames.BEGIN:
+                self.is_at_files = False
+            elif self.is_at_files and kind != frames.END:
+                self.files_end = self.done
         self._store_awaited = self._clock()
         yield block[:filled]
 

@@ -248,7 +248,7 @@ class FakeGateway:
             self.log.warning,
         )
         self.save_store = SaveStore(self)
-        saves = SaveStores(self.log, self.tasks, "/saves", lambda _: self.save_store)
+        self.save_stores = saves = SaveStores(self.log, self.tasks, "/saves", lambda _: self.save_store)
         self.registry = KernelRegistry(
             self.log,
             operator,

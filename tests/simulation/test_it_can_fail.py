@@ -12,6 +12,7 @@ from eg_proxies.messaging import notices
 from eg_proxies.messaging.message import Message
 from eg_proxies.messaging.requests import needs_pod
 from eg_proxies.messaging.router import MessageRouter
+from eg_proxies.model.variables import Save
 from eg_proxies.pool.pool import WarmPool
 from eg_proxies.sessions.lock import KernelLock
 from eg_proxies.sessions.record import State
@@ -90,6 +91,11 @@ BUGS = {
     "a restart keeps the save of a sleeping kernel": (
         (Transitions, "begin_anew", _begin_anew_with_the_save),
         "variables from before a restart",
+    ),
+    "a restart drops the save with its files": ((Save, "without_variables", lambda _: None), "lost (its )?files"),
+    "a restart makes the loss of files old news": (
+        (Transitions, "_loses_files", lambda *_: False),
+        "lost files untold",
     ),
     "a claimed pod goes back to the pool": (
         (WarmPool, "claimed", lambda pool, pod: pool.put_back(pod)),

@@ -192,10 +192,13 @@ class World:
         kernel_id, pressed = kernel.options.kernel_id, now()
         try:
             await kernel.restart()
-            if kernel.record.state is State.RUNNING and kernel.is_settled and not kernel.session.is_behind:
+            stored = self.sessions.get(kernel_id)
+            if kernel.is_settled and not kernel.session.is_behind:
                 self.emptied[kernel_id] = pressed
-                pod = self.cluster.pods[kernel.record.pod_name]
-                self._check_emptied(pod, pod.kernel.variables)
+                if pod := self.cluster.pods.get(kernel.record.pod_name):
+                    self._check_emptied(pod, pod.kernel.variables)
+            elif stored and stored.record.restart_is_due and kernel.record.restart_is_due:  # until it is refused
+                self.emptied[kernel_id] = pressed
         finally:
             self.restarted[kernel_id] = now()
 
@@ -257,6 +260,7 @@ class World:
         self.counts[f"{record.event} {record.cause}"] += 1
         if record.cause == "refused" and "restart" in record.event:
             self.insisted[record.kernel] = now() + SECOND_PRESS
+            self.emptied.pop(record.kernel, None)
         if record.event in ("end", "suspend") and (pod := self.cluster.pods.get(record.pod)):
             # A gateway may be killed between recording a pod's end and storing that.
             explained = pod.struck or pod.endings or record.kernel in self.deleted

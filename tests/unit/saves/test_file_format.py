@@ -109,6 +109,19 @@ CUTS = {
 }
 
 
+@pytest.mark.parametrize("start", [7, BLOCK_SIZE - 1, BLOCK_SIZE])
+@pytest.mark.parametrize("stop", [BLOCK_SIZE, BLOCK_SIZE + 1, 3 * BLOCK_SIZE - 1, 3 * BLOCK_SIZE, 3 * BLOCK_SIZE + 2])
+async def test_after_a_restart_all_but_the_variables_is_read(holding, start, stop):
+    data, save = await written()
+
+    async def read(only_files):
+        wanted = replace(save, only_files=only_files, files_end=start, closing_at=stop)
+        return b"".join([block async for block in verified(holding(data), wanted, "")])
+
+    whole = await read(only_files=False)
+    assert (len(whole), await read(only_files=True) == whole[:start] + whole[stop:]) == (save.size, True)
+
+
 @pytest.mark.parametrize("change", CUTS.values(), ids=CUTS)
 async def test_a_file_with_another_size_header_or_version_is_no_rescue_and_gives_the_kernel_nothing(holding, change):
     data, save = await written()
