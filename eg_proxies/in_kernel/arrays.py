@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # Naming it here has the gateway send it.
 # Each adapter's module in `libraries`, and its functions for the subclasses of these. The first that fits is used.
 _ADAPTERS = {
     "buffers": {"builtins:memoryview": "reduce_view", "array:array": "reduce_array", "mmap:mmap": "reduce_map"},
-    "numpy_arrays": {"numpy:ndarray": "reduce_array"},
+    "numpy_arrays": {"numpy:ndarray": "reduce_array", "numpy:void": "reduce_record"},
     "pandas_frames": {
         "pandas.core.generic:NDFrame": "reduce_frame",
         "pandas.core.internals.managers:SingleBlockManager": "reduce_series_manager",

@@ -6,6 +6,7 @@ import ctypes
 import mmap
 import os
 import re
+import struct
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple
@@ -15,6 +16,9 @@ WORTH_ASKING = 32 * 2**20  # for less, reading the pages is quicker than asking 
 
 _BLOCK = 256 * PAGE
 _ZEROS = bytes(_BLOCK)
+_SAMPLES = 32
+_RUN = struct.Struct("QQ")
+_PAGEMAP = Path("/proc/self/pagemap")
 _WRITABLE, _ANY_LAYOUT = 0x200, 0x11C  # PyBUF_WRITE and PyBUF_FULL_RO
 # From the top byte of an entry of /proc/self/pagemap: whether the page is present or swapped out, and is no file's.
 _IS_PRIVATE = bytes(bool(top & 0xC0) and not top & 0x20 for top in range(256))
@@ -85,7 +89,7 @@ def written_runs(start: int, end: int) -> Iterator[tuple[int, int]]:
     """The stretches of a private mapping that this process may have written to. It is all, if Linux does not tell."""
     first, last = start // PAGE, -(-end // PAGE)
     pages = bytearray()
-    with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as entries:
+    with suppress(OSError), _PAGEMAP.open("rb", buffering=0) as entries:
         entries.seek(8 * first)
         while read := entries.read(8 * min(last - first - len(pages), 2**16)):
             pages += read[7::8].translate(_IS_PRIVATE)
@@ -93,17 +97,52 @@ def written_runs(start: int, end: int) -> Iterator[tuple[int, int]]:
         yield max(start, (first + run.start()) * PAGE), min(end, (first + run.end()) * PAGE)
 
 
-def used_runs(start: int, end: int) -> Iterator[tuple[int, int]]:
+def used_runs(start: int, end: int) -> list[tuple[int, int]]:
     """The stretches that are left when whole pages of zeros are taken out."""
     around = (each for each in (mappings() if end - start >= WORTH_ASKING else ()) if each.start < end)
-    kinds = {(each.path, each.rights[3]) for each in around if start < each.end}
-    for low, high in written_runs(start, end) if kinds == {("", "p")} else [(start, end)]:
-        for page in _zero_pages(low + -low % PAGE, high - high % PAGE):
-            if low < page[0]:
-                yield low, page[0]
-            low = page[1]
-        if low < high:
-            yield low, high
+    if {(each.path, each.rights[3]) for each in around if start < each.end} != {("", "p")}:
+        return list(_without_zeros(start, end))
+    if not _PAGEMAP.exists() and _seems_sparse(start, end):
+        return _used_runs_of_a_fork(start, end)
+    return [run for written in written_runs(start, end) for run in _without_zeros(*written)]
+
+
+def _without_zeros(start: int, end: int) -> Iterator[tuple[int, int]]:
+    for low, high in _zero_pages(start + -start % PAGE, end - end % PAGE):
+        if start < low:
+            yield start, low
+        start = high
+    if start < end:
+        yield start, end
+
+
+def _seems_sparse(start: int, end: int) -> bool:
+    return any(_ZEROS.startswith(at(each, PAGE)) for each in range(start, end - PAGE, (end - start) // _SAMPLES))
+
+
+def _used_runs_of_a_fork(start: int, end: int) -> list[tuple[int, int]]:
+    """gVisor has no pagemap, and gives memory to each page that is read. A fork can safely give that back."""
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb") as answer:
+        with os.fdopen(writing, "wb") as report:
+            if not (child := os.fork()):
+                try:
+                    answer.close()
+                    for low in range(start - start % PAGE, end, _BLOCK):
+                        runs = _without_zeros(max(low, start), min(low + _BLOCK, end))
+                        report.write(b"".join(_RUN.pack(*run) for run in runs))
+                        if start <= low <= end - _BLOCK:
+                            _madvise(low, _BLOCK, mmap.MADV_DONTNEED)
+                    report.flush()
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+        try:
+            found = answer.read()
+        finally:
+            answer.close()
+            has_failed = os.waitpid(child, 0)[1]
+    return [(start, end)] if has_failed else list(_RUN.iter_unpack(found))
 
 
 def _zero_pages(start: int, end: int) -> Iterator[tuple[int, int]]:

@@ -81,7 +81,7 @@ class Region:
             _, _, size, access = self.allocation.arguments
             return list(pages.written_runs(self.start, self.start + size)) if access == mmap.ACCESS_COPY else []
         is_small = self.end - self.start <= SMALL
-        return [(self.start, self.end)] if is_small else list(pages.used_runs(self.start, self.end))
+        return [(self.start, self.end)] if is_small else pages.used_runs(self.start, self.end)
 
     def __reduce__(self) -> tuple[Any, ...]:
         start, size, whole = self.start, self.end - self.start, self.allocation
@@ -95,7 +95,10 @@ class Region:
 
 
 class Call:
-    """It loads as what that function returns."""
+    """It loads as what that function returns.
+
+    It holds its arguments, so the survey takes them for shared. Give it none that only serve the first pickles.
+    """
 
     __slots__ = ("_reduced",)
 
@@ -115,14 +118,23 @@ class _Piece:
         if len(self._runs) > 1:
             end = 0
             for address, size in self._runs:
-                scratch()[end : (end := end + size)] = at(address, size)
-            data = scratch()[:end]
+                _scratch()[end : (end := end + size)] = at(address, size)
+            data = _scratch()[:end]
         places = [number for address, size in self._runs for number in (address - self._start, size)]
         return write, (self._target, places, PickleBuffer(data))
 
 
+class _Copy:
+    def __init__(self, read: Callable[[int, memoryview], None], put: Any, target: Call, start: int, size: int) -> None:
+        self._read, self._put, self._target, self._start, self._size = read, put, target, start, size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._read(self._start, data := _scratch()[: self._size])
+        return self._put, (self._target, self._start, PickleBuffer(data))
+
+
 @lru_cache(maxsize=None)
-def scratch() -> memoryview:
+def _scratch() -> memoryview:
     """Pickle keeps alive all that it has written, so the pieces that have to be copied first take turns at this."""
     return memoryview(bytearray(PIECE))
 
@@ -174,11 +186,21 @@ class Regions:
         return alone, start - alone.start
 
     def stands_alone(self, owner: object, start: int, size: int, allocation_of: Callable[[Any], Allocation]) -> bool:
-        """Whether a small value that owns those bytes may simply pickle them. It is much quicker than `locate`."""
+        """Whether a value that owns those bytes may simply pickle them. It is much quicker than `locate`."""
         if self._is_merged:
             return not (self._starts and self._find(start, start + size))
         self._small.append((weakref.ref(owner), start, size, self.user, allocation_of))
         return True
+
+    def copied(self, target: Call, size: int, read: Callable[[int, memoryview], None], put: Any) -> tuple[Any, ...]:
+        """A reduction that loads as `target`, for bytes that have no lasting address and so are copied piece by piece.
+
+        `read(offset, piece)` fills a piece. `put(target, offset, data)` stores it at the load, and must `free` it.
+        """
+        pieces = [(start, min(PIECE, size - start)) for start in range(0, size, PIECE)]
+        if not self._is_merged:  # Only the size matters.
+            return len, ([PickleBuffer(_scratch()[:length]) for _, length in pieces],)
+        return first, ((target,), [_Copy(read, put, target, *each) for each in pieces])
 
     def note_change(self, what: str) -> None:
         """Say that the value which is being pickled comes back without that."""
@@ -267,13 +289,15 @@ def _with_files(regions: list[Region]) -> list[Region]:
 def _file_allocation(region: Region, mapping: Mapping) -> Allocation | None:
     """An `mmap` object is mapped as it was. What a library has mapped is copied if it is small and only read."""
     own, access = region.allocation, _ACCESS.get(mapping.rights[1::2], mmap.ACCESS_READ)
-    if not (file := Path(mapping.path)).is_file():  # it has been deleted
+    try:
+        length = Path(mapping.path).stat().st_size
+    except OSError:  # It has been deleted.
         return own and own._replace(make=map_temporary_file, arguments=(own.size,))
     if own:
         offset = mapping.offset + own.start - mapping.start
         return Allocation(own.start, own.size + -own.size % PAGE, map_file, (mapping.path, offset, own.size, access))
     extent = mapping.end - mapping.start
-    size = min(extent, file.stat().st_size - mapping.offset)
+    size = min(extent, length - mapping.offset)
     is_worth_it = size >= LARGE or access == mmap.ACCESS_WRITE
     return (
         Allocation(mapping.start, extent, map_file, (mapping.path, mapping.offset, size, access))
@@ -338,16 +362,22 @@ def prepare(make: Callable[..., Any], arguments: tuple[Any, ...], size: int, sto
 
 
 def write(target: tuple[Any, int], places: list[int], data: bytearray) -> None:
-    """`places` has offsets and sizes in turn. `data` is emptied, since pickle keeps alive all that it has read."""
+    """`places` has offsets and sizes in turn."""
     with memoryview(data) as source:
         end = 0
         for offset, size in zip(places[::2], places[1::2]):
             at(target[1] + offset, size)[:] = source[end : (end := end + size)]
-    data.clear()
+    free(data)
     places.clear()
 
 
-def first(target: tuple[Any, int], _: object) -> Any:
+def free(data: bytearray) -> None:
+    """Give its memory back, since pickle keeps alive all that it has read."""
+    del data[:1]  # or `clear` would only shrink the block, and leave a hole that is just too small for the next one
+    data.clear()
+
+
+def first(target: tuple[Any, ...], _: object) -> Any:
     return target[0]
 
 

@@ -110,7 +110,7 @@ class Watchdog:
             yield
         finally:
             if own_limits:
-                self._own_limits, self._process = own_limits, _process_memory()
+                self._own_limits, self._process = own_limits, process_memory()
                 self._refuse()
 
     def attempt(self, work: Callable[[], object], share: float = 1) -> BaseException | None:
@@ -127,7 +127,7 @@ class Watchdog:
             self._is_armed = False
             if isinstance(error, Disconnected):
                 raise
-            self._peak = max(self._peak, _process_memory().used)
+            self._peak = max(self._peak, process_memory().used)
             # A traceback's frames hold all that the work had allocated.
             return MemoryError() if _is_for_memory(error) else error.with_traceback(None)
         return None
@@ -162,7 +162,7 @@ class Watchdog:
 
     def _measure(self) -> None:
         """A cgroup with a higher limit than the kernel's is not its container's, and holds more than the kernel."""
-        self._process, self._others = _process_memory(), 0
+        self._process, self._others = process_memory(), 0
         if self._memory_limit and (container := memory_use()) and container[1] <= self._memory_limit:
             self._others = max(0, container[0] - self._process.used)
 
@@ -234,7 +234,7 @@ class _Process(NamedTuple):
     bound: int  # the resource limit that applies to those
 
 
-def _process_memory() -> _Process:
+def process_memory() -> _Process:
     """gVisor shows no size of data, and applies RLIMIT_DATA to `brk` alone. It does enforce RLIMIT_AS."""
     size, resident, files, _, _, data, _ = map(int, Path("/proc/self/statm").read_bytes().split())
     page, bound = resource.getpagesize(), resource.RLIMIT_DATA if data else resource.RLIMIT_AS

@@ -9,7 +9,7 @@ from typing import Any
 from eg_proxies.in_kernel.arrays import pickles_like
 from eg_proxies.in_kernel.pages import address_of, bounds
 from eg_proxies.in_kernel.reasons import LeftOut
-from eg_proxies.in_kernel.regions import Allocation, Regions, first, window
+from eg_proxies.in_kernel.regions import Allocation, Call, Regions, first, window, write
 
 
 def reduce_view(value: Any, regions: Regions) -> Any:
@@ -47,11 +47,26 @@ def released_view() -> memoryview:
 
 
 def reduce_array(value: Any, regions: Regions) -> Any:
+    """Unless something else shows its memory, another thread may move that by appending, so it is not read in place."""
     if type(value) is not array.array or not value:
         return NotImplemented
+    start, size, make, arguments = allocation = _allocation(value)
+    if not regions.stands_alone(value, start, size, _allocation):
+        return first, (regions.locate(value, start, size, allocation), None)
+
+    def read(offset: int, piece: memoryview) -> None:
+        piece[:] = value[offset // value.itemsize : (offset + len(piece)) // value.itemsize].tobytes()
+
+    return regions.copied(Call(make, *arguments), size, read, write_items)
+
+
+def _allocation(value: Any) -> Allocation:
     start, length = value.buffer_info()
-    allocation = Allocation(start, length * value.itemsize, blank_array, (value.typecode, length))
-    return first, (regions.locate(value, start, allocation.size, allocation), None)
+    return Allocation(start, length * value.itemsize, blank_array, (value.typecode, length))
+
+
+def write_items(target: Any, offset: int, data: bytearray) -> None:
+    write((target, address_of(target)), [offset, len(data)], data)
 
 
 def blank_array(typecode: str, length: int) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 
 from eg_proxies.in_kernel.columns import Items
 from eg_proxies.in_kernel.pages import address_of, bounds
-from eg_proxies.in_kernel.regions import LARGE, SMALL, Allocation, Regions, window
+from eg_proxies.in_kernel.regions import LARGE, SMALL, Allocation, Regions, free, window
 
 _ndarray: Any = np.ndarray
 _pointer_at = ctypes.c_size_t.from_address
@@ -39,6 +39,14 @@ def reduce_array(array: Any, regions: Regions) -> Any:
     if is_simple and items is None:
         return make, arguments
     return make, arguments, (items, getattr(array, "__dict__", {}), flags.writeable), None, None, finish
+
+
+def reduce_record(record: Any, regions: Regions) -> Any:
+    """A row of a structured array is a view of it."""
+    base = record.base
+    if not (isinstance(base, _ndarray) and _is_understood(base) and base.dtype.names):
+        return NotImplemented
+    return record_of, (base, address_of(record) - _address(base), record.dtype, record.flags.writeable)
 
 
 def _reduce_memory(array: Any, regions: Regions) -> tuple[Any, tuple[Any, ...], Any]:
@@ -118,7 +126,7 @@ def _adds_only_attributes(kind: type) -> bool:
 
 def small(shape: tuple[int, ...], dtype: Any, data: bytearray) -> Any:
     made = _ndarray(shape, dtype, data).copy()
-    data.clear()  # or pickle would keep it alive
+    free(data)
     return made
 
 
@@ -158,8 +166,14 @@ def view(
     return made
 
 
+def record_of(base: Any, offset: int, dtype: Any, is_writable: bool) -> Any:
+    row = view_of_objects(base, offset, _ndarray, (), dtype, ())
+    row.flags.writeable = is_writable
+    return row[()]
+
+
 def view_of_objects(base: Any, offset: int, kind: type, shape: Any, dtype: Any, strides: tuple[int, ...]) -> Any:
     """numpy lays no array of objects over a buffer, but it does take an address."""
     layout = {"data": (_address(base) + offset, False), "shape": shape, "strides": strides, "version": 3}
-    holder = SimpleNamespace(__array_interface__={**layout, "typestr": dtype.str, "descr": dtype.descr}, base=base)
+    holder = SimpleNamespace(__array_interface__={**layout, "typestr": dtype.str, "descr": dtype}, base=base)
     return np.asarray(holder).view(dtype, kind)

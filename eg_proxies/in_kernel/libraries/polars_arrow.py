@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, addressof, c_char_p, c_int, c_int32, c_int64, c_void_p
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, Iterator
 
@@ -20,7 +21,10 @@ _Release = ctypes.CFUNCTYPE(None, c_void_p)
 _Get = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
 _new_capsule = python_function("PyCapsule_New", ctypes.py_object, c_void_p, c_char_p, c_void_p)
 _open_capsule = python_function("PyCapsule_GetPointer", c_void_p, ctypes.py_object, c_char_p)
-_DO_NOTHING = ctypes.cast(ctypes.pythonapi.labs, c_void_p)  # to release what Python owns. NULL would mean "released".
+_DO_NOTHING = ctypes.cast(ctypes.pythonapi.labs, c_void_p).value  # the release of what Python owns
+
+_NO_BYTES = allocate(ALIGNMENT, 0)  # Only the first buffer, which marks the nulls, may be missing.
+_ONE_BYTE = {"data": (address_of(_NO_BYTES), False), "shape": (1,), "typestr": "|u1", "version": 3}
 
 # The bits for each row in the second buffer, by how a type's format begins.
 _BITS = {
@@ -65,22 +69,12 @@ class _Export:
             _Release(self.structure.release)(addressof(self.structure))
 
 
-class _Buffer:
-    """It loads as a memoryview."""
-
-    def __init__(self, export: _Export, address: int, size: int, regions: Regions) -> None:
-        self._span, self._regions = (export, address, size), regions
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return window, (*self._regions.locate(*self._span), self._span[2])
-
-
 def taken_apart(series: Any, regions: Regions) -> tuple[Any, list[Any]]:
-    """Its schema and its chunks, in nested tuples."""
-    exports = _exported(series)
-    schema = next(exports)
-    described = _describe_schema(addressof(schema.structure))
-    return described, [_describe_array(addressof(each.structure), described, each, regions) for each in exports]
+    """Its schema and its chunks, in nested tuples. A buffer is None, or the arguments for `window`."""
+    export, *chunks = _exported(series)
+    schema = _describe_schema(addressof(export.structure))
+    schema = regions.stand_in(schema, lambda: schema)
+    return schema, [_describe_array(addressof(each.structure), schema, each, regions) for each in chunks]
 
 
 def _exported(series: Any) -> Iterator[_Export]:
@@ -103,29 +97,42 @@ def _inner(structure: Any) -> list[int]:
     return [structure.dictionary] if structure.dictionary else structure.children[: structure.n_children]
 
 
-def _describe_schema(address: int) -> tuple[Any, ...]:
+def _describe_schema(address: int, *, is_inner: bool = False) -> tuple[Any, ...]:
     schema, metadata = _Schema.from_address(address), None
     if start := schema.metadata:  # a count of pairs, and then each text after its length
         end = start + 4
         for _ in range(2 * c_int32.from_address(start).value):
             end += 4 + c_int32.from_address(end).value
         metadata = ctypes.string_at(start, end - start)
-    inner = [_describe_schema(each) for each in _inner(schema)]
-    return schema.format.decode(), schema.name, metadata, schema.flags, bool(schema.dictionary), inner
+    inner = tuple(_describe_schema(each, is_inner=True) for each in _inner(schema))
+    return (
+        schema.format.decode(),
+        schema.name if is_inner else b"",
+        metadata,
+        schema.flags,
+        bool(schema.dictionary),
+        inner,
+    )
 
 
 def _describe_array(address: int, schema: tuple[Any, ...], export: _Export, regions: Regions) -> tuple[Any, ...]:
     array, form = _Array.from_address(address), schema[0]
     starts, rows = array.buffers[: array.n_buffers], array.offset + array.length
-    if (bits := next((bits for start, bits in _BITS.items() if form.startswith(start)), None)) is None:
-        raise UnknownLayout
-    sizes = [(rows + 7) // 8, ((rows + (form == "+L")) * bits + 7) // 8]
+    sizes = [(rows + 7) // 8, ((rows + (form == "+L")) * _bits(form) + 7) // 8]
     if form in ("vu", "vz"):  # The texts are in any number of buffers, and the last one has the sizes of those.
         count = len(starts) - 3
-        sizes += [*(ctypes.cast(starts[-1], POINTER(c_int64))[:count] if count else ()), 8 * count]
-    buffers = [start and (size and _Buffer(export, start, size, regions)) for start, size in zip(starts, sizes)]
+        sizes += [*((c_int64 * count).from_address(starts[-1]) if count else ()), 8 * count]
+    buffers = [(*regions.locate(export, *span), span[1]) if all(span) else None for span in zip(starts, sizes)]
     inner = [_describe_array(each, its, export, regions) for each, its in zip(_inner(array), schema[-1])]
     return array.length, array.null_count, array.offset, buffers, inner
+
+
+@lru_cache(maxsize=None)
+def _bits(form: str) -> int:
+    for start, bits in _BITS.items():
+        if form.startswith(start):
+            return bits
+    raise UnknownLayout
 
 
 def put_together(schema: Any, chunks: list[Any]) -> Any:
@@ -152,10 +159,10 @@ def _made(schema: Any, chunk: Any, passing: list[Any], lasting: list[Any]) -> tu
     """`passing` is given what must stay alive during the import, and `lasting` what must while polars has the array."""
     form, name, metadata, flags, has_dictionary, inner_schemas = schema
     *counts, buffers, inner = chunk
-    buffers = [allocate(ALIGNMENT, 0) if each == 0 else each for each in buffers]
-    made_schema = _Schema(form.encode(), name, ctypes.cast(metadata, c_void_p), flags, release=_DO_NOTHING)
+    buffers = [window(*each) if each else _NO_BYTES if number else None for number, each in enumerate(buffers)]
+    made_schema = _Schema(form.encode(), name, metadata and address_of(metadata), flags, release=_DO_NOTHING)
     array = _Array(*counts, len(buffers), release=_DO_NOTHING)
-    array.buffers = (c_void_p * len(buffers))(*(each and address_of(each) for each in buffers))
+    array.buffers = (c_void_p * len(buffers))(*(None if each is None else address_of(each) for each in buffers))
     pairs = [_made(*each, passing, lasting) for each in zip(inner_schemas, inner)]
     for parent, children in zip((made_schema, array), zip(*pairs)):
         if has_dictionary:
@@ -175,11 +182,10 @@ def _release_of(holders: list[Any]) -> tuple[int, int]:
     """
     import numpy as np
 
-    byte = np.zeros(1, "u1")
-    holder = np.asarray(SimpleNamespace(__array_interface__=byte.__array_interface__, holders=(byte, holders)))
+    holder = np.asarray(SimpleNamespace(__array_interface__=_ONE_BYTE, holders=(_NO_BYTES, *holders)))
     _, export = _exported(pl.Series(holder))
     array = export.structure
-    if array.buffers[1] != address_of(byte):  # It would not hold them, and the series would lie in freed memory.
+    if array.buffers[1] != address_of(_NO_BYTES):  # It would not hold them, and the series would lie in freed memory.
         raise LeftOut("this version of polars cannot take it")
     fields, array.release = (array.release, array.private_data), None
     return fields

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import io
 import marshal
 import pickle
@@ -19,7 +20,7 @@ from eg_proxies.in_kernel.arrays import pickles_like
 from eg_proxies.in_kernel.libraries.polars_frames import COPIES, wrapped
 from eg_proxies.in_kernel.reasons import LeftOut
 from eg_proxies.in_kernel.regions import Call, Regions
-from eg_proxies.in_kernel.watchdog import unrefused
+from eg_proxies.in_kernel.watchdog import process_memory, unrefused
 
 # polars loads a function only when it runs the plan, and by then no module of ours is left to call.
 _FUNCTION = """lambda code, module, closure: __import__('types').FunctionType(
@@ -31,12 +32,21 @@ def reduce_plan(plan: Any, regions: Regions) -> Any:
     if not pickles_like(plan, pl.LazyFrame):
         return NotImplemented
     with unrefused(0):
-        frames, is_bare = _frames_in(plan)
+        walker = _walker(plan)
+        frames, is_bare = _frames_in(walker, plan) if walker else ([], False)
         size = sum(each.estimated_size() for each in frames)
     if is_bare:
-        return wrapped(plan, "_ldf", Call(pl.DataFrame.lazy, frames[0]))
-    with unrefused(COPIES * size), _functions_with_live_globals():
-        return wrapped(plan, "_ldf", Call(deserialized, pl.LazyFrame, plan.serialize(), size, MAGIC_NUMBER))
+        return wrapped(plan, "_ldf", (pl.DataFrame.lazy, frames[0]))
+    try:  # Where its frames cannot be seen, they may be all that the process holds.
+        with unrefused(COPIES * (size if walker else process_memory().used)), _functions_with_live_globals():
+            data = plan.serialize()
+    except MemoryError:
+        if walker:
+            raise
+        data = None
+    if data is None:
+        raise LeftOut("a polars plan with an error")
+    return wrapped(plan, "_ldf", (deserialized, pl.LazyFrame, data, size if walker else len(data), MAGIC_NUMBER))
 
 
 def reduce_expression(expression: Any, regions: Regions) -> Any:
@@ -46,13 +56,20 @@ def reduce_expression(expression: Any, regions: Regions) -> Any:
         return deserialized, (pl.Expr, expression.meta.serialize(), 0, MAGIC_NUMBER)
 
 
-def _frames_in(plan: Any) -> tuple[list[Any], bool]:
-    """The frames in memory that it reads, and whether it does nothing else. A plan with an error shows none."""
-    frames, steps = [], 0
+def _walker(plan: Any) -> Any:
+    """It shows the plan's steps as they were given. A plan with an error has none."""
     try:
-        walker = plan._ldf.with_optimizations(pl.QueryOptFlags.none()._pyoptflags).visit()
+        if hasattr(pl, "QueryOptFlags"):
+            return plan._ldf.with_optimizations(pl.QueryOptFlags.none()._pyoptflags).visit()
+        toggle = plan._ldf.optimization_toggle  # before polars 1.30
+        return toggle(**{name: name == "type_coercion" for name in inspect.signature(toggle).parameters}).visit()
     except Exception:
-        return [], False
+        return None
+
+
+def _frames_in(walker: Any, plan: Any) -> tuple[list[Any], bool]:
+    """The frames in memory that it reads, and whether it does nothing else."""
+    frames, steps = [], 0
     pending = [walker.get_node()]
     while pending:
         walker.set_node(pending.pop())

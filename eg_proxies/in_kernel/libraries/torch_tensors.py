@@ -8,14 +8,14 @@ where it would have gone through it.
 from __future__ import annotations
 
 import copyreg
-from pickle import PickleBuffer
+from functools import partial
 from typing import Any, Callable, Iterator
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from eg_proxies.in_kernel.arrays import pickles_like
-from eg_proxies.in_kernel.regions import PIECE, Allocation, Call, Regions, first, scratch, window
+from eg_proxies.in_kernel.regions import Allocation, Call, Regions, first, free, window
 from eg_proxies.in_kernel.watchdog import unrefused
 
 _PROTOCOL = 5
@@ -31,7 +31,9 @@ def reduce_tensor(tensor: Any, regions: Regions) -> Any:
         extras = {name: value for name, value in extras.items() if value is not None}
         is_irregular = type(tensor) is torch.Tensor and (tensor.layout != torch.strided or tensor.is_nested)
         modes = tensor.is_inference(), tensor.requires_grad, is_cut and not is_view, tensor.retains_grad
-        if is_cut and not tensor.grad_fn.name().endswith("::Error"):  # which an earlier wake has told of
+        if (
+            is_cut and not is_view and not tensor.grad_fn.name().endswith("::Error")
+        ):  # which an earlier wake has told of
             regions.note_change("its autograd graph")
     if is_view:
         layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
@@ -122,7 +124,9 @@ def reduce_storage(value: Any, regions: Regions) -> Any:
     if not size or device.type == "meta":
         return blank_storage, (size, str(device))
     if device.type != "cpu":
-        return first, (regions.stand_in(("storage", value._cdata), lambda: _through_host(value)), None)
+        if (known := regions.stand_in(("storage", value._cdata), lambda: value)) is not value:
+            return first, ((known,), None)
+        return regions.copied(Call(blank_storage, size, str(device)), size, partial(_read_slice, value), write_slice)
     start, allocation = value.data_ptr(), None
     if value.is_shared() and not getattr(value, "filename", None):
         allocation = Allocation(start, size, shared_storage, (size,))
@@ -145,29 +149,14 @@ def storage(memory: Any, offset: int, size: int, is_owner: bool) -> Any:
     return torch.frombuffer(window(memory, offset, size, True), dtype=torch.uint8).untyped_storage()
 
 
-def _through_host(value: Any) -> tuple[Call, list[_Slice]]:
-    """It loads as a pair that begins with the storage."""
-    target = Call(blank_storage, value.nbytes(), str(value.device))
-    return target, [_Slice(value, target, start) for start in range(0, value.nbytes(), PIECE)]
-
-
-class _Slice:
-    """Some bytes of a device's storage, which are copied to the host as they are pickled."""
-
-    def __init__(self, source: Any, target: Call, start: int) -> None:
-        self._source, self._target, self._start = source, target, start
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        with unrefused(0):  # a driver reserves much address space, and torch may start its threads
-            part = _bytes_of(self._source)[self._start : self._start + PIECE]
-            data = scratch()[: len(part)]
-            torch.frombuffer(data, dtype=torch.uint8).copy_(part)
-        return write_slice, (self._target, self._start, PickleBuffer(data))
+def _read_slice(source: Any, start: int, piece: memoryview) -> None:
+    with unrefused(0):  # a driver reserves much address space, and torch may start its threads
+        torch.frombuffer(piece, dtype=torch.uint8).copy_(_bytes_of(source)[start : start + len(piece)])
 
 
 def write_slice(target: Any, start: int, data: bytearray) -> None:
     _bytes_of(target)[start : start + len(data)].copy_(torch.frombuffer(data, dtype=torch.uint8))
-    data.clear()
+    free(data)
 
 
 def _bytes_of(value: Any) -> Any:
@@ -190,9 +179,9 @@ def finish_optimizer(optimizer: Any, state: tuple[dict[str, Any], bool, int]) ->
     _reserve_hook_numbers(next_hook)
     optimizer.__setstate__(attributes)
     if is_watched:  # A scheduler warns if the wrapper is missing, and one with no groups to set only adds it.
-        optimizer.param_groups = []
+        groups, optimizer.param_groups = optimizer.param_groups, []
         torch.optim.lr_scheduler.ConstantLR(optimizer)
-        optimizer.param_groups = attributes["param_groups"]
+        optimizer.param_groups = groups
 
 
 def reduce_module(module: Any, regions: Regions) -> Any:
