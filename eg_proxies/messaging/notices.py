@@ -140,8 +140,11 @@ def of_news(news: Sequence[News], outlook: Outlook, memory: ResourceLimits, home
     alike = [each for each in news if each.weight[:2] == gravest]
     main = alike[0] if alike[0].stops_cell else alike[-1]  # a page lost its work at the first, whatever came after
     termination, variables = main.termination, main.variables
+    for later in news[news.index(main) + 1 :]:
+        if variables and later.lost_files:  # the files that were saved then are not what the kernel has now
+            variables = replace(variables, files=later.variables.files if later.variables else None)
     is_kept = loss_of(variables) is not Loss.ALL
-    lines = [termination.message, *_asides(news, main)]
+    lines = [termination.message, *_asides(news, replace(main, variables=variables))]
     if outlook is Outlook.RESTARTED and termination.cause is Cause.LAUNCH_FAILED:
         lines.append("It has started since.")
     elif termination.cause not in _STOPPED_BY_GATEWAY and not (is_kept and outlook is Outlook.RESTARTED):
@@ -337,7 +340,7 @@ def _asides(news: Sequence[News], main: News) -> list[str]:
     for each in news:
         if each.termination.cause not in (Cause.CULLED, Cause.RESIZED):
             lines.append(each.termination.message)
-        if each.variables and loss_of(main.variables) is not Loss.ALL:
+        if each.variables and main.variables and (loss_of(told) is not Loss.ALL or told.files):
             others = tuple(pair for pair in each.variables.left_out if pair not in named)
             lines.append(not_kept(Variables(left_out=others), in_full=True))
             lines.append(ended([what for what in each.variables.ended if what not in named], in_full=True))

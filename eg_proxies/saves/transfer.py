@@ -159,7 +159,7 @@ class Transfer:
                     self._deadline = self._clock() + self._seconds
                     await self._send(block)
                     self.done += len(block)
-            self._deadline = self._clock() + self._seconds
+            self._deadline, self.is_at_files = self._clock() + self._seconds, save.only_files
             report: Json = await self._read_frame(frames.REPORT)
             return report
 

@@ -250,3 +250,10 @@ def test_a_notice_shortens_a_long_list_and_the_command_that_it_names_does_not():
 def test_the_remedy_names_files_where_they_may_be_the_cause(shortfall):
     assert "Delete large variables or files" in why_not_saved(Variables(shortfall=shortfall))
     assert "Delete large files" in why_not_saved(Variables(shortfall=shortfall, only_files=True))
+
+
+def test_files_that_one_pod_saved_are_not_said_to_be_kept_after_a_later_one_has_lost_them():
+    slept = News(CULLED, Variables(only_files=True, files=PACKAGES), stops_cell=True, number=1)
+    died = News(OUT_OF_MEMORY, stops_cell=True, number=2, lost_files=True)
+    alone, both = (notices.of_news(news, Outlook.RESTARTED, ResourceLimits(), "") for news in ([slept], [slept, died]))
+    assert [("12 files" in each.text, LOST in each.text) for each in (alone, both)] == [(True, False), (False, True)]
