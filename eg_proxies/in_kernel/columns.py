@@ -69,7 +69,7 @@ _EXTRAS: dict[str, Any] = {
 def steps(roots: list[Any], live: Container[int]) -> Iterator[Step]:
     """The steps for some nodes of one type. `live` has the ids of the objects that must never be copied.
 
-    Three kinds of step are left to the caller: ("nodes", column), ("atoms", column) and ("pickled", column).
+    These steps have a column, and are left to the caller: "nodes", "atoms", "pickled", and "layouts" for sets.
     """
     pending: list[Iterator[Any]] = [_taken_apart(type(roots[0]), roots)]  # no recursion, since data may be very deep
     while pending:
@@ -192,7 +192,9 @@ def _containers(shape: str, members: list[Any], is_mapping: bool) -> Iterator[An
         yield "merge", len(groups), order
         return
     views = (kind.keys, kind.values) if is_mapping else (iter,)
-    if shape in _EXTRAS:
+    if shape in ("set", "frozenset"):
+        yield "layouts", members
+    elif shape in _EXTRAS:
         yield list(map(_EXTRAS[shape], members))
     fields, total = lengths[0], sum(lengths)
     is_even = 0 < fields <= min(MAX_FIELDS, len(members)) and lengths.count(fields) == len(members)

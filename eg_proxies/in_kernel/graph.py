@@ -86,6 +86,7 @@ def explore(values: list[Any], namespace: dict[str, Any], live: dict[int, str], 
         if not doubtful or len(singles) + len(doubtful) > len(live) + MAX_SPLIT:
             return graph
         singles |= doubtful
+        graph.close()
         del graph
 
 
@@ -119,7 +120,13 @@ class Graph:
                 self._try(unit, self._link_again)
         self._try_due()
         self._add_regions()
-        del self._units, self._pickler, self._walked, self._buffers
+        del self._units, self._pickler, self._buffers
+
+    def close(self) -> None:
+        """Break the cycles among the units, which would keep the notebook's objects from being freed by `del`."""
+        for unit in self._walked:
+            unit.needs.clear()
+            unit.needed_by.clear()
 
     def doubtful_nodes(self) -> Iterator[Any]:
         for unit in self._failed:

@@ -182,7 +182,9 @@ class Restoration:
         self._shared += repeat(_ABSENT, end - len(self._shared))
         self._shared[first:end] = map(self._held.get, range(first, end), values)
 
-    def _resolve(self, reference: int | str) -> Any:
+    def _resolve(self, reference: int | str | set[Any] | frozenset[Any]) -> Any:
+        if isinstance(reference, (set, frozenset)):  # which took this way only to keep its order
+            return reference
         if isinstance(reference, str):
             return live_object(self._shell, reference)
         value = self._shared[reference]

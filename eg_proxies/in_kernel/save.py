@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import time
-from contextlib import contextmanager
+from contextlib import closing
 from itertools import accumulate
-from typing import Any, Iterator
+from typing import Any
 
 from IPython import get_ipython
 
@@ -28,12 +27,11 @@ from eg_proxies.in_kernel.work_ended import ending_with_pod
 PATIENCE = 10.0
 KILL_WAIT = 30.0  # after which the kernel carries on, since its gateway must have died
 PART_OVERHEAD = 96  # bytes for a part's frames
-UNTRIED = "Only a wake can show whether these load, since your own code loads them: {}."
 
 
 def main(token: str, seconds: float, memory_limit: int, is_trial: bool, must_be_whole: bool, image: str | None) -> None:
     """`image` identifies the pod's image, and is empty if that is not known. With None, no file is saved."""
-    with _letting_go(), connected(token, seconds) as channel:
+    with connected(token, seconds) as channel:
         watchdog = Watchdog(seconds, min(PATIENCE, seconds / 4), memory_limit, channel.is_closed)
         losses = Losses(must_be_whole=must_be_whole)
         with watchdog.running():
@@ -49,17 +47,6 @@ def main(token: str, seconds: float, memory_limit: int, is_trial: bool, must_be_
                 time.sleep(KILL_WAIT)
 
 
-@contextmanager
-def _letting_go() -> Iterator[None]:
-    """Collect the survey's cycles at the end, or `del` would free nothing. The notebook's objects are not looked at."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.collect()
-        gc.unfreeze()
-
-
 def _save(
     shell: Any, channel: Channel, watchdog: Watchdog, losses: Losses, is_trial: bool, image: str | None
 ) -> dict[str, Any]:
@@ -68,27 +55,29 @@ def _save(
     if not is_trial and (error := watchdog.attempt(flush_open_files)):  # those on volumes too
         losses.add(["the open files"], why_not_saved(error, None, None), error)
     files = SavedFiles(None if image is None else disk_of(os.getpid()), image or "", watchdog, losses)
-    survey = Survey(shell, read_settings(shell, watchdog, losses), watchdog, losses)
-    if is_trial:
-        survey.rehearse()
-    overhead = PART_OVERHEAD * len(survey.parts)
-    writer = FrameWriter(channel, watchdog, files.stored_size + survey.size + overhead, earns_time=losses.must_be_whole)
-    files.fit(writer.room - overhead - _kept_for_variables(survey, writer.room), writer.why_full)
-    survey.fit(writer.room - overhead - files.stored_size, writer.why_full)
-    for names, words in survey.kept_in_part:
-        losses.add(names, words, LeftOut(words))
-    if not is_trial:
-        files.write(writer, rest=survey.size)
-        for part in survey.parts:
-            _write_part(writer, survey, part)
-        writer.mark(frames.END, {**losses.summary(), "files": files.closing(), "ended": ended})
+    with closing(Survey(shell, read_settings(shell, watchdog, losses), watchdog, losses)) as survey:
+        if is_trial:
+            survey.rehearse()
+        overhead = PART_OVERHEAD * len(survey.parts)
+        expected = files.stored_size + survey.size + overhead
+        writer = FrameWriter(channel, watchdog, expected, earns_time=losses.must_be_whole)
+        files.fit(writer.room - overhead - _kept_for_variables(survey, writer.room), writer.why_full)
+        survey.fit(writer.room - overhead - files.stored_size, writer.why_full)
+        for names, words in survey.kept_in_part:
+            losses.add(names, words, LeftOut(words))
+        if not is_trial:
+            files.write(writer, rest=survey.size)
+            for part in survey.parts:
+                _write_part(writer, survey, part)
+            writer.mark(frames.END, {**losses.summary(), "files": files.closing(), "ended": ended})
     count = sum(len(each.names) for each in survey.kept if not (each.is_import or each.setting))
-    remarks = (
-        [UNTRIED.format(", ".join(names[:5]) + (", and more" if names[5:] else ""))]
-        if (names := survey.untried) and is_trial
-        else []
-    )
+    remarks = _about_untried(survey.untried) if is_trial else []
     return {"count": count, "size": survey.size, "files": files.report(), "ended": ended, "remarks": remarks}
+
+
+def _about_untried(names: list[str]) -> list[str]:
+    listed = ", ".join([*names[:5], "and more"] if names[5:] else names)
+    return [f"Only a wake can show whether these load, since your own code loads them: {listed}."] if names else []
 
 
 def _kept_for_variables(survey: Survey, room: int) -> int:

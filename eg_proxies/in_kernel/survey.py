@@ -9,19 +9,22 @@ from __future__ import annotations
 
 import pickle
 from bisect import bisect
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, repeat
 from types import FunctionType, ModuleType
 from typing import Any, Callable, Container, Iterable, Iterator
 
-from eg_proxies.in_kernel.columns import Step, cycle_steps, is_fillable, steps
+from eg_proxies.in_kernel.columns import Step, cycle_steps, is_atom, is_fillable, steps
 from eg_proxies.in_kernel.environment import Setting
 from eg_proxies.in_kernel.graph import Counter, Failure, Unit, components, explained, explore
 from eg_proxies.in_kernel.loading_code import has_loading_code, names_read_by, rebuilds_itself
 from eg_proxies.in_kernel.module_objects import live_names
 from eg_proxies.in_kernel.pickling import PROTOCOL, ValuePickler
 from eg_proxies.in_kernel.reasons import Losses, NoRoom, is_closed_file, why_not_saved
+from eg_proxies.in_kernel.regions import Call
+from eg_proxies.in_kernel.set_order import arranged, layouts
 from eg_proxies.in_kernel.watchdog import Watchdog
 
 TABLE_WEIGHT = 512  # objects. Fewer are not worth a part of their own.
@@ -70,14 +73,12 @@ class Survey:
         self.variables = [*_variables(shell), *(Variable(each.value, [each.label], each) for each in settings)]
         graph = explore([each.value for each in self.variables], self._namespace, self._live, watchdog)
         self._regions = graph.regions
-        roots = {}
-        for variable, root in zip(self.variables, graph.roots):
-            if root.failure:
-                self._lose(variable, root.failure)
-            else:
-                roots[root] = Part(variable)
-        divided = _divide(roots)
-        _inherit(divided)
+        with closing(graph):
+            for variable, root in zip(self.variables, graph.roots):
+                if root.failure:
+                    self._lose(variable, root.failure)
+            roots = {root: Part(variable) for variable, root in zip(self.variables, graph.roots) if variable.is_kept}
+            _inherit(_divide(roots))
         self._own = {part.variable: part for part in roots.values()}
         self.parts = list(_in_order(_by_turn(self._own, self._namespace)))
         self.size = sum(part.size for part in self.parts)
@@ -85,6 +86,11 @@ class Survey:
         self._numbers: dict[int, int] = {}  # of each shared object, by `id`
         self._starts: list[int] = []  # each shared part's first number
         self._label()
+
+    def close(self) -> None:
+        """Break the cycles among the parts, as `Graph.close` does."""
+        for part in self.parts:
+            part.needs.clear()
 
     @property
     def kept(self) -> list[Variable]:
@@ -123,12 +129,15 @@ class Survey:
     def dump(self, part: Part, file: Any) -> bool:
         """Returns whether it worked. If not, the variables that need the part are left out."""
         live, numbers, starts, shared, needs = self._live, self._numbers, self._starts, self._shared, part.needs
+        sets: dict[int, tuple[Any, Call]] = {}
 
         def reference(value: object) -> object:
             if (key := id(value)) in live:
                 return live[key]
             # Pickling can add to an object, as it does to a class. So not all that is met now is sure to come earlier.
-            return numbers[key] if key in numbers and shared[bisect(starts, numbers[key]) - 1] in needs else None
+            if key in numbers and shared[bisect(starts, numbers[key]) - 1] in needs:
+                return numbers[key]
+            return _in_its_order(value, sets) if type(value) in (set, frozenset) else None
 
         began, buffer = file.size, _Buffer(file)
         pickler = ValuePickler(buffer, self._namespace, reference, self._regions)
@@ -192,6 +201,8 @@ class Survey:
             elif kind in ("nodes", "pickled"):
                 pickler.dump(("column", column))
                 pickler.clear_memo()
+            elif kind == "layouts":
+                write(("column", list(layouts(column))))
             elif kind != "atoms":
                 write(step)
             elif type(column[0]) is not str or all(map(str.isascii, column)):
@@ -221,6 +232,15 @@ class _Buffer:
     def flush(self) -> None:
         waiting, self._waiting = self._waiting, bytearray()
         self._file.write(waiting)
+
+
+def _in_its_order(members: Any, known: dict[int, tuple[Any, Call]]) -> Call | None:
+    """What loads as that set. Pickle shows a set to no reducer. One of other objects has new hashes in any case."""
+    if id(members) not in known:
+        if len(members) < 2 or not all(kind is tuple or is_atom(kind) for kind in set(map(type, members))):
+            return None
+        known[id(members)] = members, Call(arranged, type(members), next(layouts([members])), list(members))
+    return known[id(members)][1]
 
 
 def _text_steps(texts: list[str]) -> Iterator[tuple[Any, ...]]:

@@ -13,11 +13,13 @@ from itertools import accumulate, chain, repeat
 from types import SimpleNamespace
 from typing import Any, Callable, Iterable
 
+from eg_proxies.in_kernel.set_order import arranged
+
 _MAKERS: dict[str, Callable[..., Any]] = {
     "list": list,
     "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
+    "set": lambda layout, members: arranged(set, layout, members),
+    "frozenset": lambda layout, members: arranged(frozenset, layout, members),
     "dict": dict,
     "Counter": lambda pairs: Counter(dict(pairs)),
     "OrderedDict": OrderedDict,
@@ -26,7 +28,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "namedtuple": tuple.__new__,
 }
 _MAPPINGS = ("dict", "Counter", "OrderedDict", "defaultdict")
-_WITH_EXTRA = ("defaultdict", "deque", "namedtuple")  # whose first argument is a column of its own
+_WITH_EXTRA = ("set", "frozenset", "defaultdict", "deque", "namedtuple")  # whose first argument is a column of its own
 
 
 class Table:

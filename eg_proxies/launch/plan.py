@@ -263,6 +263,8 @@ def _variables(spec: Kernelspec, start: StartRequest, request: dict[str, str], r
     env = {name: value for name, value in rules.apply(given).items() if name not in left_out}
     env.setdefault("KERNEL_LANGUAGE", spec.language.lower() or "unknown-kernel-language")
     env["KERNEL_ID"] = start.kernel_id
+    if settings.save_variables and env["KERNEL_LANGUAGE"].lower() == "python":
+        env.setdefault("PYTHONHASHSEED", "0")  # or a wake would change `hash` of a string, and the order of each set
     check_evaluated(request, spec.env, spec.language)
     return env
 

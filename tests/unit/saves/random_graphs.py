@@ -62,6 +62,11 @@ def make_graph(seed):
     def keyed(items):
         return ((rng.choice([n, f"k{n}", (n, "t"), Key(n)]), item) for n, item in enumerate(items))
 
+    def with_removals(items):
+        made = {(f"s{n}", n) for n in range(len(items) + 3)}
+        made.pop()
+        return made
+
     small = [
         lambda items: with_attributes(Plain(), items, rng.choice(["ab", "ab", "ab", "a", ["default", "b"]])),
         lambda items: with_attributes(Slim(), items, rng.choice(["ab", "ab", "b"])),
@@ -79,7 +84,8 @@ def make_graph(seed):
         lambda items: collections.OrderedDict(keyed(items)),
         lambda items: collections.Counter(dict(keyed(items))),
         lambda items: collections.defaultdict(rng.choice([list, Plain]), keyed(items)),
-        lambda items: {f"s{n}" for n in range(len(items))},
+        lambda items: {f"s{n}" for n in range(len(items) + 9)} - {"s1"},
+        with_removals,
     ]
 
     def value(depth, make=None):
@@ -131,7 +137,7 @@ def describe(variables):
     lines += (f"{key} = {name(value)}" for key, value in sorted(variables.items()))
     for value in objects:
         if isinstance(value, (str, bytearray, set, type)):
-            parts = [ascii(sorted(value) if type(value) is set else value)]
+            parts = [ascii(value)]
         elif isinstance(value, dict):
             parts = [f"{name(key)}: {name(item)}" for key, item in value.items()]
         elif isinstance(value, (list, tuple, collections.deque)):

@@ -92,14 +92,15 @@ class Shell:
 
 @asynccontextmanager
 async def shell(folder, python=sys.executable, **env):
+    own = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     process = await asyncio.create_subprocess_exec(
         python,
-        "-I",
+        "-s",
         Path(__file__).with_name("shell_process.py"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         cwd=folder,
-        env=os.environ | {"IPYTHONDIR": str(folder / ".ipython"), "OPENBLAS_NUM_THREADS": "1"} | env,
+        env=own | {"IPYTHONDIR": str(folder / ".ipython"), "OPENBLAS_NUM_THREADS": "1"} | env,
     )
     made = Shell(process, folder)
     try:

@@ -13,6 +13,7 @@ SEEDS = int(os.environ.get("GRAPH_SEEDS", 30))
 GRAPHS = (
     Path(__file__).with_name("random_graphs.py").read_text().replace(", strict=False", "").replace(", strict=True", "")
 )
+SAME_HASHES = {"PYTHONHASHSEED": "0"}  # as in a kernel's pods
 RESIDENT = "int(open('/proc/self/statm').read().split()[1]) * 4096"
 ROW = "class Row:\n def __init__(self, n): self.n, self.name = n, f'row {n}'\n"
 
@@ -24,7 +25,7 @@ async def test_random_graphs_come_back_with_the_same_contents_and_identities(tmp
     if python and not python.exists():
         pytest.skip("needs other Pythons: run `make prepare ARGS=other_ipythons` as root")
     which = [python / "bin/python"] if python else []
-    async with shell(tmp_path, *which) as first, shell(tmp_path, *which) as second:
+    async with shell(tmp_path, *which, **SAME_HASHES) as first, shell(tmp_path, *which, **SAME_HASHES) as second:
         await first.run(GRAPHS)
         for seed in range(seeds):
             await first.run(f"made = make_graph({seed}); globals().update(made); names = list(made); del made")
@@ -164,3 +165,12 @@ async def test_a_trial_holds_on_to_nothing_and_says_what_only_a_wake_can_show(tm
         [remark] = (await kernel.trial()).remarks
         await kernel.run("watched = weakref.ref(row); del row, rows; assert watched() is None")
     assert remark.endswith(": models.")
+
+
+async def test_sets_are_whole_where_the_hashes_have_changed(tmp_path):
+    code = "few, many = set('abcdefgh'), [frozenset(map(str, range(n))) for n in range(600)]; many[9] = few"
+    async with shell(tmp_path, PYTHONHASHSEED="1") as first, shell(tmp_path, PYTHONHASHSEED="2") as second:
+        await first.run(code)
+        await second.restore((await first.save())[0])
+        await second.run("assert many[9] is few and all(letter in few for letter in 'abcdefgh')")
+        await second.run("assert all(str(n) in many[599] for n in range(599)) and len(many[599]) == 599")
