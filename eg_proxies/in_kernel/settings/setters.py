@@ -27,12 +27,8 @@ REPEATABLE = re.compile(
     r"(init_printing|threadpool_limits|parallel_(config|backend)|set_detect_anomaly|set_flush_denormal|add_type"
     r"|stack_size|(en|dis)able_string_cache)$"
 )
-CHANGED_IN_PLACE = (
-    "torch.nn",
-    "numpy",
-    "pandas",
-    "matplotlib",
-)  # the modules of values that a function may be called on
+# The modules of values that a function may be called on, and that are saved with what it has done to them.
+CHANGED_IN_PLACE = ("torch.nn", "numpy", "pandas", "matplotlib", "sqlalchemy.engine")
 
 
 class Call:
