@@ -19,7 +19,7 @@ from eg_proxies.launch.launcher import Launched
 from eg_proxies.messaging import notices, restart_notices, variable_notices
 from eg_proxies.messaging.connection import KernelConnection
 from eg_proxies.messaging.jobs import NoKeeper
-from eg_proxies.messaging.kernel_code import WHAT_R_NEEDS, is_saving_r
+from eg_proxies.messaging.kernel_code import WHAT_R_NEEDS, flush_r, is_saving_r
 from eg_proxies.model.causes import TAKEN_AWAY, Remedy, Termination
 from eg_proxies.model.changes import CalledOff
 from eg_proxies.model.errors import Failure, Refusal
@@ -187,6 +187,8 @@ class Saver:
         try:
             try:
                 with self._in_phase(Phase.SAVING):
+                    if (control := self._current.control) and not self._context.demand.busy:
+                        await flush_r(control.connection)
                     variables = await save(has_turn=False)
             except NeedsTurn:
                 async with self.admitted():

@@ -11,6 +11,7 @@ import re
 import zlib
 from base64 import b64encode
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, partial
 from importlib.abc import Traversable
 from importlib.resources import files
@@ -22,10 +23,12 @@ from eg_proxies.in_kernel.keeper import NAME
 from eg_proxies.messaging.connection import KEEPER_PORT, KernelConnection
 from eg_proxies.messaging.message import PROBE_PREFIX, Message
 from eg_proxies.model.errors import ExpectedError
+from eg_proxies.model.tasks import within
 from eg_proxies.model.types import Json
 
 PACKAGE = "eg_proxies.in_kernel"
 ABORTED_PAUSE = 0.05
+FLUSH_WAIT = 2.0
 CANNOT = "this kind of kernel cannot do it"
 WHAT_R_NEEDS = "An R kernel can save only if its image has IRkernel on R 4.2 or later, and Python 3.8 or later."
 
@@ -114,6 +117,13 @@ async def start_r(connection: KernelConnection, keeper_program: str) -> None:
     if not isinstance(port, int) or not 0 < port < 2**16:
         raise KernelCodeError(CANNOT)
     connection.address[KEEPER_PORT] = port
+
+
+async def flush_r(connection: KernelConnection) -> None:
+    """Have an idle R kernel write out its open files, which its keeper cannot ask for. Others are left alone."""
+    if is_saving_r(connection.address):
+        with suppress(KernelCodeError, asyncio.TimeoutError):
+            await within(FLUSH_WAIT, run_in_kernel(connection, "flush", {}))
 
 
 def program_for(runner: str, entry: str, *arguments: object) -> str:

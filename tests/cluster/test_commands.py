@@ -171,12 +171,12 @@ def test_memory_growth_without_the_role_warns_as_usual(gateway):
     assert "%kernel memory 600Mi" in notebook.wait_for("stream", running)["content"]["text"]
 
 
-def test_another_language_is_answered_too_and_told_that_it_keeps_nothing(resizing):
-    spec = resizing.spec("r", "r_managed", image_name=images.load("kernel-r"), save_variables=True)
+def test_another_language_is_answered_too_and_told_if_it_keeps_nothing(resizing):
+    spec = resizing.spec("r", "r_managed", image_name=images.load("kernel-r"), save_variables=False)
     kernel = resizing.start_kernel(spec)
     notebook = resizing.notebook(kernel)
     notebook.run("x <- 1")
-    assert "Python" in answer(notebook, "%kernel", "status")
+    assert "save_variables" in answer(notebook, "%kernel", "status")
     assert "%kernel sleep force" in refusal(notebook, "%kernel memory 1Gi")
     answer(notebook, "%kernel memory 3Gi", "limit_set")
     assert "%kernel sleep force" in refusal(notebook, "%kernel sleep", "kept_awake")

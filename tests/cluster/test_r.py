@@ -16,7 +16,7 @@ log <- file("log.txt", "w"); writeLines("unflushed", log); system("sleep 600", w
 following <- local({ seed <- .Random.seed; value <- runif(1); .Random.seed <<- seed; value })"""
 # This image lacks the tools that `install.packages` runs, so this copies a package under a library of the user's.
 INSTALL = r"""dir.create(own <- Sys.getenv("R_LIBS_USER"), recursive = TRUE)
-stopifnot(file.copy(find.package("R6"), own, recursive = TRUE))
+stopifnot(file.copy(find.package("data.table"), own, recursive = TRUE))
 writeLines("TOKEN=secret", "~/.Renviron"); writeLines("result", "result.txt"); x <- 1"""
 
 
@@ -40,16 +40,15 @@ def test_interrupt_restart_limit_and_delete(gateway, start):
     assert notebook.result(cell).reply["status"] != "ok"
     assert notebook.run("cat(x)").text == "42"
 
-    # A port scan ends the launcher's listener, and IRkernel reads no message during a cell. Its user is told so.
+    # A port scan ends the launcher's listener, and the keeper then passes the signals on.
     first = kube.pod(kernel)
     for port in (ports := listening_ports(first)):
         socket.create_connection((first["status"]["podIP"], port)).close()
     until(lambda: len(listening_ports(first)) < len(ports), what="the listener to end")
-    cell = notebook.execute("cat('began\\n'); flush.console(); while (!file.exists('/tmp/go')) Sys.sleep(0.1)")
+    cell = notebook.execute("cat('began\\n'); flush.console(); Sys.sleep(600)")
     notebook.wait_for("stream", cell)
-    assert gateway.interrupt(kernel).status == 504
-    node.touch(first, "/tmp/go")
-    assert (notebook.result(cell).reply["status"], notebook.run("cat(x)").text) == ("ok", "42")
+    assert gateway.interrupt(kernel).status == 204
+    assert (notebook.result(cell).reply["status"], notebook.run("cat(x)").text) == ("abort", "42")
 
     assert gateway.restart(kernel).status == 200
     assert not node.live_pids(first)
@@ -101,9 +100,13 @@ def test_a_restart_keeps_files_and_packages_even_if_the_kernel_hangs(gateway, st
     notebook.wait_for("stream", notebook.execute("cat(1); flush.console(); suspendInterrupts(repeat {})"))
     assert gateway.restart(kernel).status == 200
     cell = notebook.run(
-        "cat(exists('x'), readLines('result.txt'), Sys.getenv('TOKEN'), grepl('^/home', find.package('R6')))"
+        "cat(exists('x'), readLines('result.txt'), Sys.getenv('TOKEN'), grepl('^/home', find.package('data.table')))"
     )
     assert cell.text == "FALSE result secret TRUE"
+
+    notebook.run("log <- file('log.txt', 'w'); writeLines('unflushed', log)")
+    assert gateway.restart(kernel).status == 200
+    assert notebook.run("cat(readLines('log.txt'), readLines('result.txt'))").text == "unflushed result"
 
 
 def test_a_drain_interrupts_the_cell_and_saves_the_kernel(gateway, start):

@@ -48,7 +48,8 @@ begin_save <- function(path, connections) {
     out <<- open_file(path, "wb")
     commands <<- c(commands, saving(holders, out, connections))
     fields <- c("item", "label", "is_early", "can_wait", "error")
-    columns <- sapply(fields, simplify = FALSE, function(field) unlist(lapply(items, function(item) item[[field]] %||% NA)))
+    column <- function(field) unlist(lapply(items, function(item) item[[field]] %||% NA))
+    columns <- sapply(fields, column, simplify = FALSE)
     names <- lapply(items, `[[`, "names")
     lapply(c(columns, list(names = as.character(unlist(names)), counts = lengths(names))), I)
 }
@@ -99,12 +100,15 @@ commands <- list(
     end_restore = function(save, ...) {
         parts <- Filter(function(part) !inherits(part, "condition"), mget(as.character(c(...)), shared))
         state$held[[save]] <- if (length(parts)) parts
-        if (any(startsWith(bound, ".__"))) methods::cacheMetaData(globalenv(), TRUE, globalenv())  # S4 and reference classes
+        # R keeps S4 classes and methods under such names, and uses them only once it has been told of them.
+        if (any(startsWith(bound, ".__"))) methods::cacheMetaData(globalenv(), TRUE, globalenv())
         NULL
     },
     on_wake = function() {
-        if (is.function(on_wake <- get0("on_wake", globalenv(), inherits = FALSE))) on_wake()
-        NULL
+        if (!is.function(on_wake <- get0("on_wake", globalenv(), inherits = FALSE))) return()
+        show <- function(condition) cat(trimws(conditionMessage(condition)), "\n", sep = "")
+        lines <- utils::capture.output(invisible(withCallingHandlers(on_wake(), message = show, warning = show)))
+        I(sprintf("on_wake(): %s", lines))
     }
 )
 CAN_HANG <- c("load_setting", "on_wake", "catch_up_with_files")  # which the helper then interrupts
@@ -122,7 +126,8 @@ carry_out <- function(name, arguments) {
         list(error = message, kind = if (is_for_memory(message)) "memory" else intersect(kinds, class(error))[1L])
     }
     call <- function() do.call(commands[[name]], arguments)
-    tryCatch(list(value = if (name %in% CAN_HANG) interruptibly(call) else call()), error = failure, interrupt = failure)
+    run <- if (name %in% CAN_HANG) interruptibly else function(call) call()
+    tryCatch(list(value = run(call)), error = failure, interrupt = failure)
 }
 
 # An interrupt that is pending was meant for an earlier cell.

@@ -42,6 +42,7 @@ def _restore(link: Link, **arguments: Any) -> None:
 
 ENTRIES: dict[str, Callable[..., object]] = {
     "start": _start,
+    "flush": lambda link: link.ask("flush"),
     "listen": _listen,
     "home": _home,
     "save": _save,

@@ -59,15 +59,15 @@ class Restoration:
             self._losses.add(["the S4 classes and methods"], _why(error), error)
         remarks = [] if self._is_late else self._finish_waking()
         end, files = frame[1], self._files
-        no_files = {"count": 0, "size": 0, "has_packages": False} if end["files"] else None
-        at_save, at_load = (end["files"] if self._only_files else end) or Losses().summary(), self._losses.summary()
+        no_files = {"count": 0, "size": 0, "has_packages": False} if end.get("files") else None
+        at_save, at_load = (end.get("files") if self._only_files else end) or Losses().summary(), self._losses.summary()
         return {
             "count": self._count,
             "size": self._size,
             "missing": sorted(self._missing),
             "files": files.report() if files else no_files,
             "remarks": (files.remarks() if files else []) + remarks,
-            "ended": [] if self._is_late else end.get("ended"),
+            "ended": [] if self._is_late or self._only_files else end.get("ended"),
             "left_out": at_save["left_out"] + at_load["left_out"],
             "unnamed": at_save["unnamed"] + at_load["unnamed"],
             "shortfall": at_load["shortfall"] or at_save["shortfall"],

@@ -6,28 +6,24 @@ Each is tried out first, so that nothing is sent of one that fails. `values.R` s
 from __future__ import annotations
 
 import resource
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, Iterator
 
 from eg_proxies.in_kernel import frames
+from eg_proxies.in_kernel.conversation import PART_OVERHEAD, kept_for_variables, save_and_report
 from eg_proxies.in_kernel.files.disk import disk_of
 from eg_proxies.in_kernel.files.saving import SavedFiles
-from eg_proxies.in_kernel.frames import Channel, encode
+from eg_proxies.in_kernel.frames import Channel
 from eg_proxies.in_kernel.parts import FrameWriter
 from eg_proxies.in_kernel.r.link import Link, RError
-from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, NotWhole, why_not_saved
+from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, why_not_saved
 from eg_proxies.in_kernel.session import connected
 from eg_proxies.in_kernel.watchdog import LEAST_HEADROOM, RESERVE, Watchdog
 from eg_proxies.in_kernel.work_ended import child_processes
 
-PATIENCE = 10.0
-KILL_WAIT = 30.0
-PART_OVERHEAD = 96
 MAX_LISTED_USERS = 10_000
 S4_PREFIX = ".__"  # of the names under which R keeps classes and methods, which nobody would count as variables
 
@@ -175,18 +171,10 @@ def save(
     link: Link, token: str, seconds: float, memory_limit: int, is_trial: bool, must_be_whole: bool, image: str | None
 ) -> None:
     with connected(token, seconds) as channel:
-        watchdog = Watchdog(seconds, min(PATIENCE, seconds / 4), 0, channel.is_closed)
+        watchdog = Watchdog(seconds, seconds, 0, channel.is_closed)  # none of the notebook's code runs, so none hangs
         losses = Losses(must_be_whole=must_be_whole)
-        with watchdog.running():
-            try:
-                with _refusing_allocations(link.kernel, memory_limit):
-                    kept = _save(link, channel, watchdog, losses, is_trial, image)
-            except NotWhole:
-                channel.send(encode(frames.REPORT, {"count": 0, "size": 0, **losses.summary()}))
-                return
-            channel.send(encode(frames.REPORT, {**kept, **losses.summary()}))
-            if not is_trial and channel.read_json()[0] == frames.KEEP_WAITING:
-                time.sleep(KILL_WAIT)
+        with watchdog.running(), _refusing_allocations(link.kernel, memory_limit):
+            save_and_report(channel, losses, is_trial, partial(_save, link, channel, watchdog, losses, is_trial, image))
 
 
 def _save(
@@ -198,8 +186,7 @@ def _save(
     survey, ended = Survey(link, watchdog, losses), sorted(set(child_processes(link.kernel)))
     expected = files.stored_size + survey.size + survey.overhead
     writer = FrameWriter(channel, watchdog, expected, earns_time=losses.must_be_whole)
-    totals = accumulate(sorted(item.size for item in survey.kept))
-    for_variables = max((total for total in totals if total <= writer.room // 2), default=0)
+    for_variables = kept_for_variables((item.size for item in survey.kept), writer.room)
     files.fit(writer.room - survey.overhead - for_variables, writer.why_full)
     survey.fit(writer.room - survey.overhead - files.stored_size, writer.why_full)
     if not is_trial:

@@ -2,8 +2,9 @@
 #
 # Only what differs from the kernel's start is saved. The rest belongs to the pod, and may differ in the next.
 
-LOCALE <- c("LC_COLLATE", "LC_CTYPE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME", "LC_MESSAGES", "LC_PAPER", "LC_MEASUREMENT")
+LOCALE <- paste0("LC_", c("COLLATE", "CTYPE", "MONETARY", "NUMERIC", "TIME", "MESSAGES", "PAPER", "MEASUREMENT"))
 START_UP_FILES <- c("~/.Renviron", "~/.Rprofile")
+IN_USE <- c("IRkernel", "pbdZMQ", "evaluate")  # by the very request that would load them again
 
 attached <- new.env(parent = emptyenv())  # what this restore has attached, by its key in the old search path
 placed <- NULL  # the last of those
@@ -21,7 +22,7 @@ note_start <- function() {
         locale = read_locale(),
         options = read_options(),
         libraries = .libPaths(),
-        namespaces = sapply(loadedNamespaces(), function(name) getNamespaceVersion(name)[[1L]]),
+        namespaces = loadedNamespaces(),
         search = search(),
         start_up_files = file.mtime(START_UP_FILES)
     )
@@ -141,6 +142,7 @@ WRITERS <- list(
     tempdir = write_tempdir,
     umask = Sys.umask,
     libraries = function(paths) .libPaths(paths, include.site = FALSE),
+    upgrades = function(nothing) reload_upgraded(),
     options = options,
     namespace = load_namespace,
     search = place,
@@ -155,7 +157,8 @@ WRITERS <- list(
     held = function(held) state$held <- held,
     seed = function(seed) {
         do.call(RNGkind, as.list(seed$kind))
-        if (is.null(seed$state)) rm(".Random.seed", envir = globalenv()) else assign(".Random.seed", seed$state, globalenv())
+        rm(".Random.seed", envir = globalenv())
+        if (!is.null(seed$state)) assign(".Random.seed", seed$state, globalenv())
     }
 )
 
@@ -173,8 +176,9 @@ read_settings <- function(add) {
     if (!is.null(getwd())) add("folder", "the working directory", getwd(), TRUE)
     add("tempdir", "tempdir()", normalizePath(tempdir(), mustWork = FALSE), TRUE)
     if (!identical(start$libraries, .libPaths())) add("libraries", ".libPaths()", .libPaths(), TRUE)
+    add("upgrades", "the upgrades of IRkernel's packages", NULL, TRUE)
     add("options", "options()", changed[is_plain], TRUE)  # some packages read theirs as they load
-    for (name in setdiff(loadedNamespaces(), names(start$namespaces))) {
+    for (name in setdiff(loadedNamespaces(), start$namespaces)) {
         add("namespace", paste("package", name), read_package(name), TRUE)
     }
     for (entry in entries) add("search", sub(":", " ", entry$name), entry, TRUE)
@@ -199,20 +203,56 @@ read_settings <- function(add) {
     add("seed", "the random seed", list(state = globalenv()$.Random.seed, kind = RNGkind()), FALSE)
 }
 
-# R has started before the files were back. Read what it would have read, and return remarks on what it cannot.
+# R has started before the files were back. Read what it would have read after a restart, and return any remarks.
 catch_up_with_files <- function() {
-    start <- state$start
-    is_new <- file.exists(START_UP_FILES) & !mapply(identical, file.mtime(START_UP_FILES), start$start_up_files)
+    is_new <- file.exists(START_UP_FILES) & !mapply(identical, file.mtime(START_UP_FILES), state$start$start_up_files)
     if (is_new[[1L]]) readRenviron(START_UP_FILES[[1L]])
     .libPaths(c(unlist(strsplit(Sys.getenv(c("R_LIBS", "R_LIBS_USER")), ":")), .libPaths()))
+    reload_upgraded()
     if (is_new[[2L]]) source(START_UP_FILES[[2L]])
-    installed <- vapply(names(start$namespaces), function(name) {
-        file <- file.path(.libPaths(), name, "Meta", "package.rds")
-        if (any(file.exists(file))) readRDS(file[file.exists(file)][[1L]])$DESCRIPTION[["Version"]] else NA_character_
-    }, "")
-    stale <- names(which(installed != start$namespaces))
-    sprintf(
-        "Package %s stays at the image's version %s, since IRkernel loads it first. Version %s needs an image that has it.",
-        stale, start$namespaces[stale], installed[stale]
-    )
+    sprintf("Package %s keeps the image's version, since the kernel itself runs on it.", upgraded())
+}
+
+# The loaded packages of which the libraries now have another version.
+upgraded <- function() {
+    Filter(x = loadedNamespaces(), function(name) {
+        files <- file.path(.libPaths(), name, "Meta", "package.rds")
+        files <- files[file.exists(files)]
+        length(files) && readRDS(files[[1L]])$DESCRIPTION[["Version"]] != getNamespaceVersion(name)
+    })
+}
+
+# IRkernel loads rlang, cli, vctrs and others from the image. A package that the user has installed may need newer ones.
+reload_upgraded <- function() {
+    if (!length(stale <- setdiff(upgraded(), IN_USE))) return()
+    irkernel <- asNamespace("IRkernel")
+    imported <- getNamespaceImports(irkernel)
+    before <- search()
+    unloaded <- character()
+    unload <- function(name) {
+        for (user in getNamespaceUsers(name)) if (isNamespaceLoaded(user)) unload(user)
+        path <- getNamespaceInfo(name, "path")
+        unloaded <<- c(name, unloaded)
+        unloadNamespace(name)
+        if (name %in% stale) {  # or R would use the old code and data that it holds for those paths
+            if (name %in% vapply(.dynLibs(), `[[`, "", "name")) library.dynam.unload(name, path)
+            for (file in c("R/sysdata.rdb", "data/Rdata.rdb")) .Internal(lazyLoadDBflush(file.path(path, file)))
+        }
+    }
+    .Internal(unregisterNamespace("IRkernel"))  # R unloads nothing that a loaded package imports
+    on.exit({
+        .Internal(registerNamespace("IRkernel", irkernel))
+        for (position in which(names(imported) %in% unloaded)) {
+            space <- loadNamespace(names(imported)[[position]])
+            names <- if (isTRUE(imported[[position]])) getNamespaceExports(space) else imported[[position]]
+            for (name in intersect(names, names(parent.env(irkernel)))) {
+                rebind(parent.env(irkernel), name, list2env(list(value = getExportedValue(space, name))))
+            }
+        }
+        for (name in setdiff(before, search())) {
+            package <- sub("^package:", "", name)
+            library(package, pos = match(name, before), character.only = TRUE, warn.conflicts = FALSE)
+        }
+    })
+    for (name in stale) if (isNamespaceLoaded(name)) unload(name)
 }

@@ -72,14 +72,14 @@ large_places <- function(holders, live) {
     search_environment <- function(env, depth) {
         if (!is.null(seen[[env]]) || !is.null(live[[env]]) || is_saved_by_name(env)) return()
         seen[[env]] <- TRUE
-        all <- names(env)
+        all <- ls(envir = env, all.names = TRUE, sorted = FALSE)  # `names` would call a method of its class
         for (name in plain_names(env, utils::head(all[all != "..."], max(budget, 0)))) {
             search_value(.subset2(env, name), env, name, list(), depth)
         }
         search_environment(parent.env(env), depth)
     }
     search_value <- function(x, env, name, path, depth) {
-        if ((budget <<- budget - 1) < 0 || depth > 20L || missing(x)) return()
+        if ((budget <<- budget - 1) < 0 || depth > 20L) return()
         type <- typeof(x)
         if (type == "environment") return(search_environment(x, depth + 1L))
         if (type == "closure") return(search_environment(environment(x), depth + 1L))
@@ -100,7 +100,7 @@ large_places <- function(holders, live) {
     }
     for (holder in holders) {
         budget <- NODES
-        search_environment(holder, 0L)
+        try(search_environment(holder, 0L), silent = TRUE)  # a class's own `length` may fail
     }
     places
 }
@@ -137,8 +137,12 @@ box_shared_vectors <- function(holders, live, nowhere) {
         box <- new_holder()
         box$value <- at_path(.subset2(places[[1L]]$env, places[[1L]]$name), places[[1L]]$path)
         reaches_more <- FALSE  # which could lead back to the box
-        serialize(box$value, nowhere, xdr = FALSE, refhook = function(x) { reaches_more <<- TRUE; "" })
-        if (reaches_more) next
+        note <- function(x) {
+            reaches_more <<- TRUE
+            ""
+        }
+        failure <- try(serialize(box$value, nowhere, xdr = FALSE, refhook = note), silent = TRUE)
+        if (reaches_more || !is.null(failure)) next
         boxes[[box]] <- TRUE
         for (place in places) {
             before <- new_holder()
@@ -188,7 +192,7 @@ why_useless <- function(x, connections) {
 saving <- function(holders, out, connections) {
     nowhere <- open_file("/dev/null", "wb")
     live <- live_environments()
-    boxes <- tryCatch(box_shared_vectors(holders, live, nowhere), error = function(error) new_table())
+    boxes <- box_shared_vectors(holders, live, nowhere)
     # A set of items is a number. It stands for a smaller set and one more item, and 0 is the empty set.
     set_of <- new_table()
     smaller <- added <- integer()
@@ -198,15 +202,19 @@ saving <- function(holders, out, connections) {
     # Write the item, but for what an earlier one has written, and note all that it reaches.
     try_out <- function(item) {
         has_dead_pointer <- is_cut_short <- FALSE
+        mending <- list()  # the pointers of fastmaps, which are behind `memoise` and many other caches
         grown <- new.env(parent = emptyenv())
         note <- function(x, is_counted) {
             if (typeof(x) != "environment") {
                 kind <- pointer_kind(x, connections)
                 if (kind == "connection") left_out("holds a connection")
-                has_dead_pointer <<- has_dead_pointer || kind == "dead"
+                if (kind == "dead" && !has_dead_pointer) has_dead_pointer <<- !any(vapply(mending, identical, NA, x))
                 return(if (kind == "mends") "")
             }
             if (!is.null(live[[x]])) return("")
+            if (exists("ensure_restore_map", envir = x, inherits = FALSE)) {
+                mending <<- c(mending, list(.subset2(x, "key_idx_map")))
+            }
             set <- set_of[[x]] %||% 0L
             if (set == 0L || added[[set]] != item) {
                 key <- as.character(set)

@@ -88,9 +88,12 @@ async def test_a_save_shows_nothing_and_leaves_the_kernel_as_it_was(tmp_path):
 
 
 async def test_the_execution_count_goes_on_and_on_wake_is_called(tmp_path):
-    async with woken(tmp_path, "on_wake <- function() { woke <<- TRUE; stop('no database') }") as (kernel, told):
-        assert told.remarks == ("on_wake() failed: no database",)
+    async with woken(tmp_path, "on_wake <- function() { woke <<- TRUE; message('connected') }") as (kernel, told):
+        assert told.remarks == ("on_wake(): connected",)
         assert await kernel.run("woke; environment(quit)$execution_count") == "[1] TRUE[1] 2"
+        await kernel.run("on_wake <- function() stop('no database')")
+        save, _ = await kernel.save()
+        assert (await kernel.restore(save)).remarks == ("on_wake() failed: no database",)
 
 
 async def test_an_on_wake_that_hangs_is_stopped(tmp_path):
@@ -145,6 +148,21 @@ async def test_a_missing_package_costs_only_what_needs_it_and_a_late_restore_bri
         told = await kernel.restore(kernel.saved, kernel.missing)
         assert (told.count, told.left_out) == (2, (("boxes", "the name boxes is in use: rename or delete it"),))
         assert await kernel.run("cat(identical(needy[[1]], state), box$f(1), triple(2), boxes)") == "TRUE 3 6 mine"
+
+
+async def test_an_upgrade_of_a_package_that_irkernel_has_loaded_takes_effect(tmp_path):
+    code = """
+        dir.create("library"); .libPaths("library")
+        file.copy(find.package(c("cli", "jsonlite")), "library", recursive = TRUE)
+        for (meta in Sys.glob("library/*/Meta/package.rds")) {
+            about <- readRDS(meta); about$DESCRIPTION[["Version"]] <- "99.0"; saveRDS(about, meta)
+        }
+    """
+    async with woken(tmp_path, code) as (kernel, told):
+        assert told.left_out == ()
+        assert await kernel.run("cat(getNamespaceVersion('cli'), getNamespaceVersion('jsonlite'))") == "99.0 99.0"
+        assert await kernel.run("data.frame(a = 7)") == "  a\n1 7"
+        assert (await kernel.save(must_be_whole=True))[1].left_out == ()
 
 
 async def test_a_value_that_falls_short_keeps_the_kernel_awake_or_is_named(tmp_path):
