@@ -63,9 +63,9 @@ class Restarter:
         try:
             if self.record.state is State.RUNNING:
                 saved = await unless(self._save_files(last_try), self._answer_if_saving_is_slow())
+                self._make_due()
                 if saved is None:
                     return
-                self._make_due()
                 self.steps.stop_pod(self.current.termination() or restart_notices.RESTARTED, Outlook.RESTARTING, saved)
             else:
                 self.steps.begin_anew()
@@ -92,7 +92,7 @@ class Restarter:
         return self.saver.timeout if was_too_much else min(self.saver.timeout, RETRY_TIME)
 
     async def _save_files(self, last_try: float | None) -> Saved | None:
-        """Return what the running pod leaves, or None if the restart is left to the next gateway."""
+        """Return what the running pod leaves, or None if that is left to a later turn or to the next gateway."""
         context, earlier = self.context, self.record.save
         if not self.saver.saves_files or (earlier and not self.record.restart_is_due):
             return Saved(self.record.variables, earlier) if earlier else Saved()

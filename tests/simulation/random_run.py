@@ -371,6 +371,9 @@ class RandomRun:
     def roll_gateway(self):
         if self.gateway.is_stopping:
             return None
+        for notebook in self.world.notebooks:  # so that the rollout often meets a cell that waits for a pod
+            if notebook.gateway is self.gateway and notebook.is_open and not notebook.kernel.ending:
+                notebook.run()
         self._rollouts.append(
             asyncio.ensure_future(self.world.roll(self.gateway, *self.random.choices([0, 1, 5], k=2)))
         )

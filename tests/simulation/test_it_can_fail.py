@@ -67,7 +67,7 @@ BUGS = {
         (
             Sleep,
             "give_up_pod",
-            lambda sleep, why, force, is_unwanted: GIVE_UP_POD(sleep, why, force=True, is_unwanted=is_unwanted),
+            lambda sleep, why, force, **rest: GIVE_UP_POD(sleep, why, force=True, **rest),
         ),
         LOST,
     ),
