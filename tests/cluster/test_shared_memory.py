@@ -50,4 +50,4 @@ def test_a_look_at_the_kernel_counts_its_children_and_shared_memory(gateway):
     assert "greedy (saving it needs more memory)" in notebook.run("%kernel").text
     assert notebook.run("print(child.poll())").text == "None"
     notebook.run("child.kill(); child.wait()")
-    assert "greedy" not in notebook.run("%kernel").text
+    assert "needs more memory" not in notebook.run("%kernel").text

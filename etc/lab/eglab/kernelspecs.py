@@ -15,7 +15,7 @@ BARE_IMAGE = "lab.test/kernel-bare:1"
 # These two have ipywidgets and debugpy. The node gets each when a kernelspec first names it.
 IPYKERNEL_6_IMAGE = "lab.test/kernel-ipykernel6:1"
 IPYKERNEL_7_IMAGE = "lab.test/kernel-ipykernel7:1"
-SCIENCE_IMAGE = "lab.test/kernel-science:1"  # numpy, pandas, scikit-learn and matplotlib, loaded in the same way
+SCIENCE_IMAGE = "lab.test/kernel-science:1"  # the libraries of science_image.py, loaded in the same way
 
 _QUICK_JVM = "-XX:TieredStopAtLevel=1"  # a test's JVM ends before the optimizing compiler's work would pay off
 
