@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import os
-import time
 from contextlib import closing
-from itertools import accumulate
 from typing import Any
 
 from IPython import get_ipython
 
 from eg_proxies.in_kernel import frames
+from eg_proxies.in_kernel.conversation import PART_OVERHEAD, kept_for_variables, save_and_report
 from eg_proxies.in_kernel.environment import read_settings
 from eg_proxies.in_kernel.files.disk import disk_of
 from eg_proxies.in_kernel.files.open_files import flush_open_files
 from eg_proxies.in_kernel.files.saving import SavedFiles
-from eg_proxies.in_kernel.frames import Channel, encode
+from eg_proxies.in_kernel.frames import Channel
 from eg_proxies.in_kernel.graph import Failure
 from eg_proxies.in_kernel.parts import FrameWriter
-from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, NotWhole, why_not_saved
+from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, why_not_saved
 from eg_proxies.in_kernel.session import connected
 from eg_proxies.in_kernel.survey import Part, Survey
 from eg_proxies.in_kernel.watchdog import Watchdog
 from eg_proxies.in_kernel.work_ended import ending_with_pod
 
 PATIENCE = 10.0
-KILL_WAIT = 30.0  # after which the kernel carries on, since its gateway must have died
-PART_OVERHEAD = 96  # bytes for a part's frames
 
 
 def main(token: str, seconds: float, memory_limit: int, is_trial: bool, must_be_whole: bool, image: str | None) -> None:
@@ -34,17 +31,13 @@ def main(token: str, seconds: float, memory_limit: int, is_trial: bool, must_be_
     with connected(token, seconds) as channel:
         watchdog = Watchdog(seconds, min(PATIENCE, seconds / 4), memory_limit, channel.is_closed)
         losses = Losses(must_be_whole=must_be_whole)
+
+        def save() -> dict[str, Any]:
+            with watchdog.refusing_large_allocations():
+                return _save(get_ipython(), channel, watchdog, losses, is_trial, image)
+
         with watchdog.running():
-            try:
-                with watchdog.refusing_large_allocations():
-                    kept = _save(get_ipython(), channel, watchdog, losses, is_trial, image)
-            except NotWhole:
-                channel.send(encode(frames.REPORT, {"count": 0, "size": 0, **losses.summary()}))
-                return
-            channel.send(encode(frames.REPORT, {**kept, **losses.summary()}))
-            # A cell that ran between the save and the end of the pod would be lost without a word.
-            if not is_trial and channel.read_json()[0] == frames.KEEP_WAITING:
-                time.sleep(KILL_WAIT)
+            save_and_report(channel, losses, is_trial, save)
 
 
 def _save(
@@ -61,7 +54,8 @@ def _save(
         overhead = PART_OVERHEAD * len(survey.parts)
         expected = files.stored_size + survey.size + overhead
         writer = FrameWriter(channel, watchdog, expected, earns_time=losses.must_be_whole)
-        files.fit(writer.room - overhead - _kept_for_variables(survey, writer.room), writer.why_full)
+        for_variables = min(survey.size, kept_for_variables((each.size for each in survey.kept), writer.room))
+        files.fit(writer.room - overhead - for_variables, writer.why_full)
         survey.fit(writer.room - overhead - files.stored_size, writer.why_full)
         for names, words in survey.kept_in_part:
             losses.add(names, words, LeftOut(words))
@@ -78,12 +72,6 @@ def _save(
 def _about_untried(names: list[str]) -> list[str]:
     listed = ", ".join([*names[:5], "and more"] if names[5:] else names)
     return [f"Only a wake can show whether these load, since your own code loads them: {listed}."] if names else []
-
-
-def _kept_for_variables(survey: Survey, room: int) -> int:
-    """If not everything fits, the smallest variables get up to half of the room before the files get any."""
-    totals = accumulate(sorted(each.size for each in survey.kept))
-    return min(survey.size, max((total for total in totals if total <= room // 2), default=0))
 
 
 def _write_part(writer: FrameWriter, survey: Survey, part: Part) -> None:
