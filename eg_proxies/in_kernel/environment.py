@@ -176,6 +176,7 @@ def _uses_library(reading: Reading) -> bool:
 
 # Each module of `settings`, what a notice calls its subject, and whether the notebook may have touched that.
 SUBJECTS: list[tuple[str, str, Callable[[Reading], object]]] = [
+    ("rewrites", "the files that your modules write", lambda reading: reading.own_sources),
     ("own_modules", "the variables of your modules", lambda reading: reading.own_sources),
     ("ipython", "IPython's settings", lambda reading: reading.mentions("ipython", "IPython", "matplotlib", "sympy")),
     ("results", "the results of earlier cells", lambda reading: reading.shell.history_manager.output_hist),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import sys
 from functools import cmp_to_key, lru_cache
+from operator import is_
 from types import ModuleType
 from typing import Any, Callable, Hashable, TypeVar
 
@@ -34,7 +35,7 @@ _DEFINITIONS: dict[str, Reducer] = {
     **dict.fromkeys(["typing.NewType", "typing.ParamSpec", "typing.TypeVarTuple"], definitions.reduce_named),
 }
 
-dir(cmp_to_key(id))  # Python 3.8 sets that type up at its first use, and crashes if it is looked at before.
+dir(cmp_to_key(is_))  # Python 3.8 sets that type up at its first use, and crashes if it is looked at before.
 
 
 class ValuePickler(Pickler):  # type: ignore[misc]

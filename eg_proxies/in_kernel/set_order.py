@@ -37,7 +37,7 @@ def layouts(sets: list[Any]) -> Iterator[bytes]:
         if not _is_understood():
             yield b""
             continue
-        table = memoryview(next(copies)).cast("n")
+        table = _words(next(copies))
         marks = map(bool, table[::2])
         yield bytes(marks if head.fill == head.used else map(add, marks, map((-1).__eq__, table[1::2])))
 
@@ -53,7 +53,7 @@ def arranged(kind: Any, layout: bytes, members: Sequence[Any]) -> Any:
     new = _allocate(len(layout), 2 * _WORD)
     if not new:
         raise MemoryError
-    table = memoryview((ctypes.c_char * (2 * _WORD * len(layout))).from_address(new)).cast("B").cast("n")
+    table = _words((ctypes.c_char * (2 * _WORD * len(layout))).from_address(new))
     removed = ctypes.c_void_p.in_dll(ctypes.pythonapi, "_PySet_Dummy").value if 2 in layout else 0
     for mark, ids, hashes in ((_USED, map(id, members), map(hash, members)), (_REMOVED, repeat(removed), repeat(-1))):
         slots = list(compress(count(0, 2), layout.translate(mark)))
@@ -64,6 +64,10 @@ def arranged(kind: Any, layout: bytes, members: Sequence[Any]) -> Any:
     if not id(made) < old < id(made) + kind.__basicsize__:  # a small table lies within its set
         _free(old)
     return made if all(map(made.__contains__, members)) else kind(members)
+
+
+def _words(memory: Any) -> Any:
+    return memoryview(memory).cast("B").cast("n")  # type: ignore[call-overload]
 
 
 def _head(members: Any) -> _Head:

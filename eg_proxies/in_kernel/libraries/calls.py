@@ -59,7 +59,7 @@ def _entries(cache: Any, is_typed: bool) -> list[tuple[tuple[Any, ...], tuple[An
 
     A key has the arguments, then a mark and the keywords if there are any, and then the type of each value if asked.
     """
-    sample = functools.lru_cache(None)(dict)
+    sample: Any = functools.lru_cache(None)(dict)
     sample(keyword=None)
     mark = _stored(sample)[0][0][0]
     entries = []
