@@ -23,7 +23,7 @@ from .tables import Figures, Table, median_at_most
 GNU_TAR = "LD_LIBRARY_PATH=/gnu /gnu/tar"
 RATIO = "{} ÷ tar"
 ON, OFF = "Restart to first result (s)", "The same with `save_files: false` (s)"
-RESTARTS = "With files ÷ without"
+RESTARTS = "The fastest with files ÷ the fastest without"
 
 MAKE = """import os
 for number in range({count}):
@@ -67,8 +67,10 @@ def restarts(rounds: int = 9, files: int = 100_000) -> Table:
         where.first_result(specs[ON])
         where.clear()
         took = in_turns(rounds, lambda row: _restart(where, specs[row]), [ON, OFF])
-    measured = [{ON: on, OFF: off, RESTARTS: on / off} for on, off in zip(took[ON], took[OFF], strict=True)]
-    table.add_rounds({OURS: measured}, {RESTARTS: median_at_most(1.1)})
+    for row, samples in took.items():
+        table.add(row, {OURS: samples})
+    # The kubelet's once-a-second report adds far more to a round than the look at the files does.
+    table.add(RESTARTS, {OURS: [min(took[ON]) / min(took[OFF])]}, median_at_most(1.1))
     return table
 
 

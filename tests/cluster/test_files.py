@@ -149,8 +149,5 @@ def test_a_file_that_the_new_pod_refuses_waits_for_kernel_restore(gateway, tag):
     sleep(gateway, kernel, notebook)
     assert "/home/jovyan/big (it cannot be written: file too large)" in notebook.run("pass").stderr
     notebook.run(lift + "Path('notes').write_text('new')")
-    print(notebook.run("%kernel").text)
-    cell = notebook.run("%kernel restore")
-    print(cell.text, cell.stderr)
-    assert not cell.errors
+    assert not notebook.run("%kernel restore").errors
     assert notebook.run("print(Path('big').stat().st_size, Path('notes').read_text())").text == "4194304 new"
