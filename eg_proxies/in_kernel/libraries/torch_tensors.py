@@ -41,11 +41,22 @@ def reduce_tensor(tensor: Any, regions: Regions) -> Any:
     elif type(tensor) is torch.Tensor:
         reduced, attributes = (tensor.detach() if is_irregular else tensor)._reduce_ex_internal(_PROTOCOL), vars(tensor)
     elif len(reduced := tensor.__reduce_ex__(_PROTOCOL)) == 2:
-        attributes = {}
+        reduced, attributes = _without_attributes(type(tensor), *reduced)
     else:
         return reduced
     state = (extras, attributes, RemovableHandle.next_id) if extras or attributes else None
     return remade, (*reduced, *modes), state, None, None, finish_tensor
+
+
+def _without_attributes(kind: Any, make: Any, arguments: tuple[Any, ...]) -> tuple[Any, dict[str, Any]]:
+    """torch passes a subclass's attributes as an argument, which loses those that lead back to the tensor."""
+    has_state = getattr(make, "__name__", "") in ("_rebuild_parameter_with_state", "_rebuild_from_type_v2")
+    is_plain = all(
+        getattr(kind, name) is getattr(torch.Tensor, name) for name in ("__setstate__", "__torch_dispatch__")
+    )
+    if has_state and is_plain and type(arguments[-1]) is dict:
+        return (make, (*arguments[:-1], {})), arguments[-1]
+    return (make, arguments), {}
 
 
 def _is_plain_view(tensor: Any) -> bool:
