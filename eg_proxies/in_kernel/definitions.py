@@ -9,31 +9,27 @@ import marshal
 import sys
 import typing
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from types import (
-    BuiltinFunctionType,
     CellType,
     CodeType,
     FunctionType,
     GetSetDescriptorType,
     MemberDescriptorType,
-    MethodDescriptorType,
     ModuleType,
-    WrapperDescriptorType,
 )
 from typing import Any
 
 from eg_proxies.in_kernel import rebuild
 from eg_proxies.in_kernel.cloudpickle import _BUILTIN_TYPE_NAMES, _class_reduce, _should_pickle_by_reference
-from eg_proxies.in_kernel.instances import Call, Saving, is_by_name, reduce_bare
+from eg_proxies.in_kernel.instances import Call, Saving, is_compiled, is_imported
 from eg_proxies.in_kernel.reasons import MAX_NAME, LeftOut
 
 _FUNCTION_PARTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _STARS = {getattr(typing, "TypeVarTuple", None): "*", getattr(typing, "ParamSpec", None): "**"}
 _FIRST_IN_CLASS = ("__module__", "__doc__", "__slots__", "__orig_bases__")  # which have no effect if set later
-_MADE_AT_RUN_TIME = 1 << 9  # among the flags of a class
 
 # How the next kernel gets a module
 BY_IMPORT, FROM_FILE, AS_IT_IS, NOT_AT_ALL = range(4)
@@ -51,7 +47,7 @@ def _way_back(package: str) -> int:
     if file is None:  # Compiled code makes such modules too, as it is imported.
         return (
             BY_IMPORT
-            if found or any(_is_compiled(each) and each.__module__ == package for each in members)
+            if found or any(is_compiled(each) and each.__module__ == package for each in members)
             else AS_IT_IS
         )
     if found and (not found.has_location or found.origin == file or not Path(file).exists()):
@@ -62,13 +58,6 @@ def _way_back(package: str) -> int:
 def _can_find(finder: Any) -> bool:
     """Not by setuptools' hook for `pip` and `distutils`, which changes `sys.modules` when it is asked."""
     return hasattr(finder, "find_spec") and type(finder).__module__ != "_distutils_hack"
-
-
-def _is_compiled(value: Any) -> bool:
-    if not issubclass(type(value), type):
-        return type(value) is BuiltinFunctionType
-    methods = (each for each in vars(value).values() if type(each) in (MethodDescriptorType, WrapperDescriptorType))
-    return not value.__flags__ & _MADE_AT_RUN_TIME or any(each.__objclass__ is value for each in methods)
 
 
 def _way_back_for(module: Any) -> int:
@@ -162,7 +151,7 @@ def reduce_class(kind: Any, saving: Saving) -> Any:
         return _class_reduce(kind)
     if (reduced := _by_name(kind)) is not None:
         return reduced
-    if _is_compiled(kind):
+    if is_compiled(kind):
         return getattr, saving.once(kind, lambda: _other_name(kind))
     if any(str(type(each).__module__).startswith("sqlalchemy.orm") for each in vars(kind).values()):
         raise LeftOut("a mapped class of SQLAlchemy")
@@ -170,11 +159,9 @@ def reduce_class(kind: Any, saving: Saving) -> Any:
     body = {"__qualname__": kind.__qualname__, **{name: held[name] for name in _FIRST_IN_CLASS if name in held}}
     body.update({"__dict__": held.pop("__dict__")} if "__dict__" in held else {})
     meta = next((Call(type, base) for base in kind.__bases__ if type(base) is type(kind) is not type), type(kind))
-    makers = (
-        each for each in type(kind).__mro__ if issubclass(each, type) and (is_by_name(each) or _is_compiled(each))
-    )
+    makers = (each for each in type(kind).__mro__ if issubclass(each, type) and (is_imported(each)))
     maker = type(kind).__mro__.index(type if issubclass(kind, Enum) else next(makers))
-    silent = [base for base in kind.__mro__[1:] if not (is_by_name(base) or _is_compiled(base))]
+    silent = [base for base in kind.__mro__[1:] if not is_imported(base)]
     made = meta, maker, kind.__name__, kind.__bases__, body, silent
     methods = {name: value for name, value in held.items() if type(value) in (FunctionType, property)}
     state = Call(rebuild.fill_class, kind, maker, methods), maker, held, _registrations(kind), _told(kind)
@@ -218,12 +205,20 @@ def _told(kind: type) -> Call | None:
     return Call(remember_generic, kind, generic["origin"], generic["args"])
 
 
-def reduce_named(value: Any, saving: Saving) -> Any:
-    """Pickle saves only the name of a `NewType` or a `ParamSpec`, which a notebook that is loading lacks."""
-    name = getattr(value, "__qualname__", value.__name__)
-    if value.__module__ != "__main__" and getattr(sys.modules.get(value.__module__), name, None) is value:
-        return NotImplemented
-    return (type(value), (name,)) if type(value) in _STARS else reduce_bare(value)
+def reduce_type_parameter(parameter: Any, saving: Saving) -> Any:
+    """Pickle saves only its name, which a notebook that is loading lacks, and cloudpickle drops its default."""
+    module, kind = sys.modules.get(parameter.__module__), parameter.__class__
+    if parameter.__module__ != "__main__" and id(getattr(module, parameter.__name__, None)) == id(parameter):
+        return getattr, (module, parameter.__name__)
+    names = ("bound", "covariant", "contravariant", "infer_variance")
+    options = {name: value for name in names if (value := getattr(parameter, f"__{name}__", None))}
+    if hasattr(parameter, "has_default") and parameter.has_default():
+        options["default"] = parameter.__default__
+    # typing_extensions makes the same type, with options that an older Python lacks.
+    has_more = "has_default" in getattr(parameter, "__dict__", ())
+    make: Any = getattr(sys.modules["typing_extensions"], kind.__name__) if has_more else kind
+    arguments = parameter.__name__, *getattr(parameter, "__constraints__", ())
+    return partial(make, **options), arguments, {"__module__": parameter.__module__}, None, None, rebuild.set_attributes
 
 
 def reduce_alias(alias: Any, saving: Saving) -> Any:

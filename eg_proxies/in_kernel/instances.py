@@ -14,11 +14,19 @@ from collections import OrderedDict, defaultdict, deque
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
-from types import BuiltinFunctionType, CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType
-from typing import Any, Callable, Hashable, Iterator, Protocol, TypeVar
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
+)
+from typing import Any, Callable, Hashable, Iterator, Protocol, Sequence, TypeVar
 
 from eg_proxies.in_kernel import rebuild
-from eg_proxies.in_kernel.reasons import MAX_NAME
+from eg_proxies.in_kernel.reasons import MAX_NAME, LeftOut
 
 T = TypeVar("T")
 
@@ -30,6 +38,7 @@ _NATIVE = frozenset({object, dict, OrderedDict, defaultdict, list, set, deque, *
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _REDUCERS = ("__reduce_ex__", "__reduce__")
 _HOOKS = (*_REDUCERS, "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
+_MADE_AT_RUN_TIME = 1 << 9  # among the flags of a class
 
 
 class Saving(Protocol):
@@ -54,11 +63,20 @@ class Call:
         return self._reduced
 
 
-def is_by_name(kind: type) -> bool:
-    """Whether a module other than the notebook has that class."""
+def is_imported(kind: type) -> bool:
+    """Whether that class is a library's, and not one that is saved with the notebook."""
     with suppress(Exception):
-        return kind.__module__ != "__main__" and rebuild.member(sys.modules[kind.__module__], kind.__qualname__) is kind
-    return False
+        if kind.__module__ != "__main__" and rebuild.member(sys.modules[kind.__module__], kind.__qualname__) is kind:
+            return True
+    return is_compiled(kind)
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether it is a function or a class that is not written in Python."""
+    if not issubclass(type(value), type):
+        return type(value) is BuiltinFunctionType
+    methods = (each for each in vars(value).values() if type(each) in (MethodDescriptorType, WrapperDescriptorType))
+    return not value.__flags__ & _MADE_AT_RUN_TIME or any(each.__objclass__ is value for each in methods)
 
 
 def _defined(kind: type, name: str) -> Any:
@@ -89,9 +107,12 @@ def _slots(kind: type) -> dict[str, Any]:
 
 
 def _own_hooks(kind: type) -> list[str]:
+    """The names of its pickling code. What a named tuple or a data class is given only copies its fields."""
     native = native_base(kind) or object
     hooks = [name for name in _HOOKS if _defined(kind, name) is not _defined(native, name)]
-    return [] if hooks == ["__getnewargs__"] and _defined(kind, "_fields") is not None else hooks
+    is_named_tuple = hooks == ["__getnewargs__"] and _defined(kind, "_fields") is not None
+    is_data_class = all(getattr(_defined(kind, name), "__module__", "") == "dataclasses" for name in hooks)
+    return [] if is_named_tuple or is_data_class else hooks
 
 
 def is_bare(kind: type) -> bool:
@@ -106,30 +127,37 @@ def general_reducer(kind: Any) -> Callable[[Any, Saving], Any] | None:
     if kind in _NATIVE:
         return None
     if issubclass(kind, Enum):
-        return None if is_by_name(kind) else _reduce_member
-    if issubclass(kind, BaseException) and _is_builtin(kind, "__new__") and _is_builtin(kind, "__reduce__"):
-        return _reduce_exception if not {"__reduce_ex__", "__getstate__"} & set(_own_hooks(kind)) else None
+        return None if is_imported(kind) else _reduce_member
+    if issubclass(kind, BaseException) and all(_is_builtin(kind, name) for name in ("__new__", *_own_hooks(kind))):
+        return _reduce_exception
     if _own_hooks(kind) or kind in copyreg.dispatch_table:
-        return _reduce_with_own_code if kind.__dictoffset__ or not is_by_name(kind) else None
+        return _OwnCode(kind) if kind.__dictoffset__ or not is_imported(kind) else None
     if native_base(kind) is None or _may_give_its_modules_own(kind):
         return None
     is_hashed = type(_defined(kind, "__hash__")) is FunctionType
     is_guarded = _slots(kind) and _defined(kind, "__setattr__") is not object.__setattr__
-    if is_hashed or is_guarded or not is_bare(kind):
+    if is_hashed or is_guarded or not (is_bare(kind) or _only_adds_to_builtin(kind)):
         return lambda value, saving: reduce_bare(value)
     return _reduce_plain if kind.__dictoffset__ else None
+
+
+def _only_adds_to_builtin(kind: type) -> bool:
+    """Whether it replaces no method that pickle would call to read or to fill an instance."""
+    called = "__new__", "__getattr__", "__getattribute__", "__iter__", "__setitem__", "items", "append", "extend"
+    native = native_base(kind)
+    return native in (dict, list, *_FIXED) and all(_defined(kind, x) is _defined(native, x) for x in called)
 
 
 def _is_builtin(kind: type, name: str) -> bool:
     """Whether that method is a builtin type's. The `__new__` of a class in Python is passed over."""
     bases = (base for base in kind.__mro__ if name in vars(base) and type(vars(base)[name]) is not staticmethod)
-    return next(bases).__module__ == "builtins"
+    return next(bases, object).__module__ == "builtins"
 
 
 def _may_give_its_modules_own(kind: type) -> bool:
     """Whether a library's `__new__` needs no arguments, as that of a singleton, which must then be called."""
     new = getattr(_defined(kind, "__new__"), "__func__", None)
-    if type(new) is not FunctionType or native_base(kind) is not object or not is_by_name(kind):
+    if type(new) is not FunctionType or native_base(kind) is not object or not is_imported(kind):
         return False
     return new.__code__.co_argcount - len(new.__defaults__ or ()) <= 1
 
@@ -198,60 +226,109 @@ def _reduce_member(member: Any, saving: Saving) -> Any:
     return reduce_bare(member, native=native_base(kind) or kind._member_type_)
 
 
+@lru_cache(maxsize=None)
+def _fields_of_exception(kind: Any) -> list[str]:
+    """Such as `errno`. Whether its context is hidden comes last, since setting a cause changes that."""
+    members = (each for base in kind.__mro__ if base.__module__ == "builtins" for each in vars(base).items())
+    names = [name for name, each in members if type(each) is MemberDescriptorType and name[0] != "_"]
+    return ["args", *names, *_slots(kind), "__traceback__", "__context__", "__cause__", "__suppress_context__"]
+
+
 def _reduce_exception(error: Any, saving: Saving) -> Any:
     """Pickle would call its own `__init__` with what that had passed on to its base, and drop what led to it."""
-    kind = type(error)
-    builtins = [base for base in kind.__mro__ if base.__module__ == "builtins"]
-    members = {k: v for base in builtins for k, v in vars(base).items() if type(v) is MemberDescriptorType}
-    fields = {name: getattr(error, name, None) for name in (*members, "__cause__", "__context__", "__traceback__")}
-    for name in ("__cause__", "__context__", "obj"):
-        if fields.get(name) is not None and not saving.can_save(fields[name], error, (id(error), name)):
-            del fields[name]
-    fields = {name: each for name, each in fields.items() if each is not None}
-    fields["__suppress_context__"] = fields.pop("__suppress_context__")  # last, since setting a cause changes it
-    state = vars(error), {**fields, "args": error.args, **reduce_bare(error, native=object)[2][2]}
-    return rebuild.exception, (kind, error.args), state, None, None, rebuild.finish_exception
-
-
-def _reduce_with_own_code(value: Any, saving: Saving) -> Any:
-    kind: Any = type(value)
-    attributes = attributes_of(value)
-    is_own, known = _known_names(kind)
-    names = [x for x in attributes if x not in known and type(x) is str and (is_own or not x.startswith("_"))]
-    if not (names or is_own):
+    kind: Any = type(error)
+    fields = {x: each for x in _fields_of_exception(kind) if (each := getattr(error, x, None)) is not None}
+    if len(fields) == 2 and not (vars(error) or error.__suppress_context__) and kind.__module__ == "builtins":
         return NotImplemented
-    reduced = saving.dispatch_table[kind](value) if kind in saving.dispatch_table else value.__reduce_ex__(PROTOCOL)
-    if isinstance(reduced, str):  # the name of a global, which a notebook that is loading does not have yet
-        return reduce_bare(value) if is_own and native_base(kind) else reduced
-    make, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
-    given = [each for each in (state if type(state) is tuple else [state]) if isinstance(each, dict)]
-    forgotten = {}
-    for name in (name for name in names if not any(name in each for each in given)):
-        if saving.can_save(attributes[name], value, (kind, name, type(attributes[name]))):
-            forgotten[name] = attributes[name]
-        else:
-            saving.lacks(f"the attribute {name[:MAX_NAME]}")
-    if not forgotten:
-        return reduced
-    return make, arguments, (setter, state, forgotten), items, pairs, rebuild.finish_with_forgotten
+    for name in fields.keys() & {"__cause__", "__context__", "obj"}:
+        if not saving.can_save(fields[name], error, (id(error), name)):
+            del fields[name]
+    return rebuild.exception, (kind, error.args), (vars(error), fields), None, None, rebuild.finish_exception
+
+
+class _OwnCode:
+    """The reducer for one class that has pickling code of its own."""
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+        self._is_notebooks = not is_imported(kind)
+        self._known = _known_names(kind)
+        # Pickle would ask its `__getattr__` for `__setstate__` while it is still empty.
+        self._is_asked = type(_defined(kind, "__getattr__")) is FunctionType and not _defined(kind, "__setstate__")
+        self._needing_no_help: set[tuple[Any, ...]] = set()  # the names and types of such instances' attributes
+
+    def __call__(self, value: Any, saving: Saving) -> Any:
+        attributes = attributes_of(value)
+        if (layout := (*attributes, *map(type, attributes.values()))) in self._needing_no_help:
+            return NotImplemented
+        is_notebooks = self._is_notebooks or attributes.get("__module__") == "__main__"  # as a decorator's result is
+        names = [x for x in attributes if type(x) is str and x not in self._known and (is_notebooks or x[:1] != "_")]
+        reduced = self._helped(value, names, is_notebooks, saving) if names or is_notebooks or self._is_asked else None
+        if reduced is None and "__module__" not in attributes:
+            self._needing_no_help.add(layout)
+        return NotImplemented if reduced is None else reduced
+
+    def _helped(self, value: Any, names: list[str], is_notebooks: bool, saving: Saving) -> Any:
+        """None if its code does all that is needed. `names` are the attributes that it may forget."""
+        kind, attributes = self._kind, attributes_of(value)
+        reduced = saving.dispatch_table[kind](value) if kind in saving.dispatch_table else value.__reduce_ex__(PROTOCOL)
+        if isinstance(reduced, str):  # the name of a global, which a notebook that is loading does not have yet
+            if is_notebooks and not native_base(kind):
+                raise LeftOut(f"a {kind.__name__[:MAX_NAME]}")
+            return reduce_bare(value) if is_notebooks else reduced
+        made = _past_own_constructor(kind, *reduced[:2]) if self._is_notebooks else reduced[:2]
+        state, items, pairs, setter = (*reduced[2:], None, None, None, None)[:4]
+        dicts = [each for each in (state if type(state) is tuple else [state]) if isinstance(each, dict)]
+        dicts += [each["__dict__"] for each in dicts if "__dict__" in each]
+        dropped = [name for name in names if not any(name in each for each in dicts)]
+        if not (dropped or self._is_asked) and made[0] is reduced[0]:
+            return None
+        forgotten = {}
+        for name in dropped:
+            if saving.can_save(attributes[name], value, (kind, name, type(attributes[name]))):
+                forgotten[name] = attributes[name]
+            else:
+                saving.lacks(f"the attribute {name[:MAX_NAME]}")
+        return (*made, (setter, state, forgotten), items, pairs, rebuild.finish_with_forgotten)
+
+
+def _past_own_constructor(kind: Any, make: Any, arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """Pickling code may call a constructor of the notebook's that it was not written for, as a `Counter`'s does."""
+    is_inherited = all(map(is_imported, _hook_owners(kind).values()))
+    if make is kind and is_inherited:
+        return rebuild.as_base, (kind, next(filter(_has_constructor, kind.__mro__)), arguments)
+    is_default = getattr(make, "__name__", "") == "__newobj__" and len(arguments) == 1 and native_base(kind)
+    is_default = is_default and not is_imported(next(base for base in kind.__mro__ if "__new__" in vars(base)))
+    return (rebuild.bare, (kind, native_base(kind), ())) if is_default else (make, arguments)
+
+
+def _has_constructor(base: type) -> bool:
+    return is_imported(base) and ("__new__" in vars(base) or "__init__" in vars(base))
 
 
 @lru_cache(maxsize=None)
-def _known_names(kind: type) -> tuple[bool, frozenset[str]]:
-    """Whether its pickling code is the notebook's, and the attributes which that code can be trusted with.
+def _hook_owners(kind: type) -> dict[str, type]:
+    return {name: base for base in kind.__mro__[::-1] for name in _own_hooks(kind) if name in vars(base)}
 
-    Those are all that the class's code mentions. But a notebook's lone `__getstate__` remakes nothing.
+
+def _known_names(kind: type) -> frozenset[str]:
+    """The attributes that its pickling code can be trusted with, which are all that the code around it mentions.
+
+    But a notebook's lone `__getstate__` makes nothing again that it drops.
     """
-    hooks = {name: base for base in kind.__mro__[::-1] for name in _own_hooks(kind) if name in vars(base)}
-    is_own = any(not is_by_name(base) for base in hooks.values())
-    if is_own and list(hooks) == ["__getstate__"]:
-        return True, frozenset()
-    bases = [base for base in kind.__mro__ if is_own or is_by_name(base)]
-    members = [each for base in bases for each in vars(base).values()]
+    is_own = not all(map(is_imported, _hook_owners(kind).values()))
+    if is_own and list(_hook_owners(kind)) == ["__getstate__"]:
+        return frozenset()
+    unknown_to_it = [base for base in kind.__mro__ if not (is_own or is_imported(base))]
+    return _names_in(kind.__mro__) - _names_in(unknown_to_it)
+
+
+def _names_in(classes: Sequence[type]) -> frozenset[str]:
+    members = [each for base in classes for each in vars(base).values()]
     members += [each.__func__ for each in members if type(each) in (classmethod, staticmethod)]
     members += [part for each in members if type(each) is property for part in (each.fget, each.fset)]
     mentioned = (name for each in members if type(each) is FunctionType for name in _mentioned(each.__code__))
-    return is_own, frozenset({*mentioned, *(name for base in bases for name in vars(base))})
+    return frozenset({*mentioned, *(name for base in classes for name in vars(base))})
 
 
 def _mentioned(code: CodeType) -> Iterator[str]:

@@ -32,7 +32,7 @@ _DEFINITIONS: dict[str, Reducer] = {
     "builtins.cell": definitions.reduce_cell,
     "typing.TypeAliasType": definitions.reduce_alias,
     "annotationlib.ForwardRef": definitions.reduce_forward_reference,
-    **dict.fromkeys(["typing.NewType", "typing.ParamSpec", "typing.TypeVarTuple"], definitions.reduce_named),
+    **dict.fromkeys(["typing.TypeVar", "typing.ParamSpec", "typing.TypeVarTuple"], definitions.reduce_type_parameter),
 }
 
 dir(cmp_to_key(is_))  # Python 3.8 sets that type up at its first use, and crashes if it is looked at before.

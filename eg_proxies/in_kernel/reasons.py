@@ -30,7 +30,7 @@ _UNSAVEABLE = {
     "an xgboost QuantileDMatrix": "xgboost.core.QuantileDMatrix",
 }
 _WORDS = {name: words for words, names in _UNSAVEABLE.items() for name in names.split()}
-_REFUSAL = re.compile(r"pickl|serializ|__reduce__", re.IGNORECASE)
+_REFUSAL = re.compile(r"(?!.*(memory|alloc)).*(pickl|serializ|__reduce__)", re.IGNORECASE | re.DOTALL)
 
 
 class LeftOut(Exception):
@@ -95,9 +95,7 @@ def unsaveable(kind: type) -> str:
 
 def is_by_nature(error: BaseException) -> bool:
     """Whether the error shows that the value could never be pickled. Libraries say so with errors of any type."""
-    is_refusal = isinstance(error, Exception) and any(
-        type(each) is str and _REFUSAL.search(each) for each in error.args
-    )
+    is_refusal = isinstance(error, Exception) and any(type(each) is str and _REFUSAL.match(each) for each in error.args)
     return isinstance(error, LeftOut) or (is_refusal and not _is_too_deep(error) and not isinstance(error, OSError))
 
 

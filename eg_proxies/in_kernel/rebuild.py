@@ -106,6 +106,14 @@ def bare(kind: type, native: Any, arguments: tuple[Any, ...], *early: dict[str, 
     return made
 
 
+def as_base(kind: type, base: Any, arguments: tuple[Any, ...]) -> Any:
+    """An instance that is made by the constructor of that base class."""
+    made = object.__new__(kind) if base.__new__ is object.__new__ else base.__new__(kind, *arguments)
+    if base.__init__ is not object.__init__:
+        base.__init__(made, *arguments)
+    return made
+
+
 def fill(target: Any, state: tuple[Any, dict[str, Any] | None, dict[str, Any], tuple[Any, ...]]) -> None:
     native, attributes, slots, contents = state
     if attributes is not None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import sys
+from pathlib import Path
 from typing import Any
 
 from eg_proxies.in_kernel import rebuild
 from eg_proxies.in_kernel.instances import Saving
+from eg_proxies.in_kernel.libraries.streams import if_there
 from eg_proxies.in_kernel.reasons import LeftOut
 
 _POOL_OPTIONS = {
@@ -16,6 +18,7 @@ _POOL_OPTIONS = {
     "_max_overflow": "max_overflow",
     "_timeout": "pool_timeout",
 }
+_WRAPPED = ("before_execute", "before_cursor_execute")  # events whose listeners are wrapped, unless they give values
 
 
 def reduce_engine(engine: Any, saving: Saving) -> Any:
@@ -33,18 +36,32 @@ def reduce_engine(engine: Any, saving: Saving) -> Any:
         if value := getattr(dialect, f"_{name}", None) or getattr(dialect, name, None):
             options[name] = value
     if _is_the_librarys(pool._creator):
-        given = inspect.getclosurevars(pool._creator).nonlocals
-        options["connect_args"] = dict(next(value for name, value in given.items() if name.startswith("cparams")))
+        held = inspect.getclosurevars(pool._creator).nonlocals
+        options["connect_args"] = dict(next(value for name, value in held.items() if name.startswith("cparams")))
     else:
         options["creator"] = pool._creator
     listeners = [
-        (name, listener)
+        (name, listener, name in _WRAPPED and listener is given)
         for holder in (engine, pool, dialect)
         for name in holder.dispatch._event_names
-        for listener in getattr(holder.dispatch, name).listeners
-        if not _is_the_librarys(listener)
+        for given in getattr(holder.dispatch, name).listeners
+        if not _is_the_librarys(listener := _unwrapped(given))
     ]
-    return new_engine, (engine.url, options, _in_memory(engine, saving)), listeners, None, None, listen
+    has_file = dialect.name in ("sqlite", "duckdb") and Path(engine.url.database or "").is_file()
+    made = (
+        str(Path(engine.url.database).resolve()) if has_file else None,
+        new_engine,
+        engine.url,
+        options,
+        _in_memory(engine, saving),
+    )
+    return if_there, made, listeners, None, None, listen
+
+
+def _unwrapped(listener: Any) -> Any:
+    """The function that the notebook gave."""
+    is_wrapper = inspect.isfunction(listener) and _is_the_librarys(listener)
+    return inspect.getclosurevars(listener).nonlocals.get("orig_fn", listener) if is_wrapper else listener
 
 
 def _is_the_librarys(function: Any) -> bool:
@@ -57,14 +74,15 @@ def _kept_connection(engine: Any) -> Any:
     return pool.get("connection") or getattr(pool.get("_conn"), "current", lambda: None)()
 
 
+def _is_in_memory(url: Any) -> bool:
+    is_embedded = url.get_backend_name() in ("sqlite", "duckdb")
+    return is_embedded and (":memory:" in (url.database or ":memory:") or url.query.get("mode") == "memory")
+
+
 def _in_memory(engine: Any, saving: Saving) -> Any:
     """The contents of its database, if that lives in the one connection that its pool keeps."""
-    record = _kept_connection(engine)
-    if not (connection := getattr(record, "dbapi_connection", None)) or engine.url.database not in (
-        None,
-        "",
-        ":memory:",
-    ):
+    connection = getattr(_kept_connection(engine), "dbapi_connection", None)
+    if not (_is_in_memory(engine.url) and (connection or getattr(engine.pool, "checkedin", int)())):
         return None
     if not isinstance(connection, getattr(sys.modules.get("sqlite3"), "Connection", ())):
         raise LeftOut("an engine whose database is in memory")
@@ -85,13 +103,13 @@ def new_engine(url: Any, options: dict[str, Any], contents: bytes | None) -> Any
     return engine
 
 
-def listen(engine: Any, listeners: list[tuple[str, Any]]) -> None:
+def listen(engine: Any, listeners: list[tuple[str, Any, bool]]) -> None:
     """A database in memory has connected already, so the listeners for that are called here."""
     import sqlalchemy
 
     record = _kept_connection(engine)
-    for name, listener in listeners:
-        sqlalchemy.event.listen(engine, name, getattr(listener, "__wrapped__", listener))
+    for name, listener, gives_values in listeners:
+        sqlalchemy.event.listen(engine, name, listener, **({"retval": True} if gives_values else {}))
         if record and name == "connect":
             listener(record.dbapi_connection, record)
 

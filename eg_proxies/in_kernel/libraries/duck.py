@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from eg_proxies.in_kernel.instances import Call, Saving
-from eg_proxies.in_kernel.libraries.streams import read_by, written_by
+from eg_proxies.in_kernel.libraries.streams import if_there, read_by, written_by
 from eg_proxies.in_kernel.reasons import LeftOut
 
 COPY = "eg_proxies_copy"  # the name under which a database is attached for a moment
@@ -72,7 +72,7 @@ def _described(cursor: Any) -> tuple[Call, list[str]]:
         if kind != "duckdb":
             raise LeftOut(f"a duckdb connection to {kind}")
         copy = partial(_export, cursor, [f"copy from database {_quoted(name)} to {COPY}"])
-        databases.append((name, path or written_by(copy), is_read_only))
+        databases.append((name, Call(if_there, path, str, path) if path else written_by(copy), is_read_only))
     extensions = [name for (name,) in _ask(cursor, "select extension_name from duckdb_extensions() where loaded")]
     with closing(sys.modules["duckdb"].connect()) as fresh:
         for name in extensions:

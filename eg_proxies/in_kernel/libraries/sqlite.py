@@ -15,7 +15,7 @@ from typing import Any
 from eg_proxies.in_kernel import rebuild
 from eg_proxies.in_kernel.instances import Call, Saving, attributes_of
 from eg_proxies.in_kernel.libraries.standard import initialized
-from eg_proxies.in_kernel.libraries.streams import read_by, written_by
+from eg_proxies.in_kernel.libraries.streams import if_there, read_by, written_by
 from eg_proxies.in_kernel.reasons import LeftOut
 
 _PRAGMAS = ("busy_timeout", "cache_size", "foreign_keys", "recursive_triggers", "synchronous", "query_only")
@@ -77,7 +77,7 @@ def _extensions(connection: Any) -> set[Any]:
     return set()
 
 
-def _address(path: str) -> str:
+def _address(path: str) -> Call:
     """A file that this process has open only for reading stays so. One that has gone is not made again."""
     is_writable = False
     for link in Path("/proc/self/fd").iterdir():
@@ -85,7 +85,7 @@ def _address(path: str) -> str:
             is_writable |= os.readlink(link) == path and bool(link.lstat().st_mode & stat.S_IWUSR)
     if not Path(path).exists():
         raise LeftOut("a sqlite3 connection to a file that has been removed")
-    return f"{Path(path).as_uri()}?mode={'rw' if is_writable else 'ro'}"
+    return Call(if_there, path, str, f"{Path(path).as_uri()}?mode={'rw' if is_writable else 'ro'}")
 
 
 def contents(connection: Any, saving: Saving) -> Any:

@@ -8,7 +8,7 @@ import sys
 from ast import literal_eval
 from contextlib import suppress
 from itertools import islice
-from types import FunctionType, ModuleType, TracebackType
+from types import FunctionType, ModuleType, SimpleNamespace, TracebackType
 from typing import TYPE_CHECKING, Any, Iterator
 
 from eg_proxies.in_kernel import rebuild
@@ -125,6 +125,11 @@ def reduce_count(counter: Any, saving: Saving) -> Any:
     with suppress(ValueError):
         return type(counter), literal_eval(f"{repr(counter).partition('(')[2][:-1]},")
     return NotImplemented
+
+
+def reduce_json_scanner(scanner: Any, saving: Saving) -> Any:
+    names = "strict", "object_hook", "object_pairs_hook", "parse_float", "parse_int", "parse_constant"
+    return sys.modules["json.scanner"].make_scanner, (SimpleNamespace(**{x: getattr(scanner, x) for x in names}),)
 
 
 def reduce_stateless(value: Any, saving: Saving) -> Any:

@@ -46,6 +46,18 @@ def _mapped(number: int) -> Any:
     return PickleBuffer(mmap.mmap(number, 0, access=mmap.ACCESS_READ)) if os.fstat(number).st_size else b""
 
 
+def reduce_temporary_folder(folder: Any, saving: Saving) -> Any:
+    make, arguments, *rest = reduce_bare(folder)
+    return if_there, (folder.name if Path(folder.name).exists() else None, make, *arguments), *rest
+
+
+def if_there(path: str | None, make: Any, *arguments: Any) -> Any:
+    """Fail with the name of a file that has not come back. A library would make an empty one, or fail later."""
+    if path:
+        Path(path).stat()
+    return make(*arguments)
+
+
 def reduce_raw_file(file: Any, saving: Saving) -> Any:
     if file.closed:
         return _reduce_closed(file)

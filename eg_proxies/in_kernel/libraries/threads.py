@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import queue
 import re
 import sys
@@ -114,19 +115,27 @@ def reduce_process_pool(pool: Any, saving: Saving) -> Any:
     return process_pool, (
         type(pool),
         pool._max_workers,
-        pool._mp_context.get_start_method(),
+        pool._mp_context,
         options,
         pool._shutdown_thread,
     )
 
 
-def process_pool(kind: Any, workers: int, method: str, options: dict[str, Any], has_ended: bool) -> Any:
-    import multiprocessing
-
-    pool = kind(workers, multiprocessing.get_context(method), **options)
+def process_pool(kind: Any, workers: int, context: Any, options: dict[str, Any], has_ended: bool) -> Any:
+    pool = kind(workers, context, **options)
     if has_ended:
         pool.shutdown()
     return pool
+
+
+def reduce_process_context(context: Any, saving: Saving) -> Any:
+    return process_context, (getattr(context, "_name", None),)
+
+
+def process_context(method: str | None) -> Any:
+    import multiprocessing
+
+    return multiprocessing.get_context(method)
 
 
 def reduce_closed_pool(pool: Any, saving: Saving) -> Any:
@@ -144,6 +153,13 @@ def reduce_child(child: Any, saving: Saving) -> Any:
     if child.poll() is None:
         raise LeftOut("a running process")
     return reduce_bare(child)
+
+
+def reduce_watched_process(process: Any, saving: Saving) -> Any:
+    """psutil knows a process by its number, which is another's in the next pod."""
+    if process.pid != os.getpid():
+        raise LeftOut("a link to another process")
+    return type(process), ()
 
 
 def reduce_event_loop(loop: Any, saving: Saving) -> Any:

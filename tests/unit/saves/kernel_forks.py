@@ -4,11 +4,15 @@ Each kernel prints its process id and answers as `shell_process.py` does, with a
 An empty line says that it has ended.
 """
 
+import builtins
+import hashlib
 import importlib
 import io
 import json
+import marshal
 import os
 import sys
+from pathlib import Path
 
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
@@ -55,6 +59,20 @@ class NotebookShell(InteractiveShell):
         shown.append(["error", f"{etype.__name__}: {evalue}"])
 
 
+def keep_compiled(folder, compile=compile):
+    """A third of a small save is the compiling of its own source, which need not be done again for each case."""
+
+    def cached(source, name, *arguments, **options):
+        if not str(name).startswith("<eg_proxies"):
+            return compile(source, name, *arguments, **options)
+        if not (file := folder / hashlib.md5((name + source).encode()).hexdigest()).exists():
+            file.write_bytes(marshal.dumps(compile(source, name, *arguments, **options)))
+        return marshal.loads(file.read_bytes())
+
+    folder.mkdir(exist_ok=True)
+    builtins.compile = cached
+
+
 def serve(shell, replies):
     print(os.getpid(), file=replies, flush=True)
     for line in sys.stdin:
@@ -88,6 +106,7 @@ def main():
     shell.user_ns_hidden.update(shell.user_ns)  # as a kernel does once it has started
     for name in sys.argv[1:]:
         importlib.import_module(name)
+    keep_compiled(Path.cwd() / ".compiled")
     shown.clear()
     while sys.stdin.readline():
         if not (kernel := os.fork()):

@@ -14,7 +14,7 @@ from .differential import Kernels, all_cases, faults, parse
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 CASES = sorted(all_cases(), key=lambda case: case.preload)
-LEAST_TRUE = 0.9
+LEAST_CASES, LEAST_TRUE = 200, 0.9
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -42,7 +42,7 @@ async def test_on_other_pythons(kernels, case):
 
 
 async def test_nearly_all_are_true():
-    assert len({case.title for case in CASES}) == len(CASES)
+    assert len({case.title for case in CASES}) == len(CASES) >= LEAST_CASES
     assert sum(not case.named for case in CASES) >= LEAST_TRUE * len(CASES)
 
 

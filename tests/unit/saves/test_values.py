@@ -1,7 +1,11 @@
 """Each value either comes back true, or is left out and named. Every case is saved and restored twice."""
 
+import re
+import shutil
+
 import pytest
 import pytest_asyncio
+from eglab.paths import SCIENCE
 
 from .shells import shell, woken
 
@@ -222,6 +226,22 @@ async def test_it_comes_back_true(notebook, case):
 async def test_it_is_left_out_and_named(notebook, name):
     assert notebook[1][name] == LEFT_OUT[name][1]
     await notebook[0][0].run(f"assert {name!r} not in globals()")
+
+
+async def test_what_needs_a_file_that_has_gone_is_named_and_makes_none(tmp_path):
+    code = """import duckdb, sqlalchemy, sqlite3, tempfile
+log, lite, duck = open('data/log', 'a'), sqlite3.connect('data/lite'), duckdb.connect('data/duck')
+engine, folder = sqlalchemy.create_engine('sqlite:///data/lite'), tempfile.TemporaryDirectory(dir='data')"""
+    (data := tmp_path / "data").mkdir()
+
+    def empty():
+        shutil.rmtree(data)
+        data.mkdir()
+
+    async with woken(tmp_path, code, empty, SCIENCE / "bin/python") as (_, told):
+        assert dict(told.left_out).keys() == {"log", "lite", "duck", "engine", "folder"}
+        assert all(re.fullmatch("the file .*data/.* is not in the new pod", why) for _, why in told.left_out)
+    assert not list(data.iterdir())
 
 
 async def test_nothing_else_is_left_out_and_no_file_is_touched(notebook):
