@@ -42,9 +42,9 @@ def memory(gateway: Gateway, tab: Tab) -> None:
 
 
 def status(gateway: Gateway, tab: Tab) -> None:
-    """`%kernel` names a variable that would not survive a sleep."""
-    tab.run(f"{LOAD}\nlog = open('/tmp/run.log', 'w')")
-    assert "These cannot be saved: log" in tab.run("%kernel")
+    """`%kernel` gives the files' size, and names a variable that would not survive a sleep."""
+    tab.run(f"{LOAD}\nnp.save('first.npy', readings[:1_000_000])\nimport socket\nfeed = socket.socket()")
+    assert "These cannot be saved: feed" in (shown := tab.run("%kernel")), shown
 
 
 def operator(gateway: Gateway, tab: Tab) -> None:

@@ -97,6 +97,7 @@ async def test_a_death_during_an_outage_is_named_though_nothing_can_be_done_yet(
         ("python", {}, "Its variables and files will be saved."),
         ("python", {"save_files": False}, "Its variables will be saved. Background jobs and files outside volumes"),
         ("python", {"save_variables": False, "save_files": False}, "will be gone. This kernel does not save"),
+        ("python", {"save_variables": False}, "Its files will be saved. Variables and background jobs will be gone."),
         ("python", {"idle_action": "shutdown"}, "files outside volumes will be gone. Run any cell"),
         ("scala", {}, "files outside volumes will be gone. Only Python and R kernels"),
     ],
