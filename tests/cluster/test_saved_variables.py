@@ -103,8 +103,8 @@ dates = arrays.pop().view('M8[s]'); rows = arrays[0][::2]; count = len(arrays)""
 def test_values_whose_saving_needs_more_memory_than_is_left_keep_the_pod(gateway):
     code = f"words = [str(n) for n in range(3 * 10**6)]; small = 1\n{GREEDY}"
     kernel, notebook = opened(gateway, code, memory_limit="340Mi")
-    sleep_by_force(kernel, notebook, "memory", "words", "greedy")
-    assert notebook.run("small").text == "1"
+    sleep_by_force(kernel, notebook, "memory", "greedy")
+    assert notebook.run("small, len(words)").text == "(1, 3000000)"
 
 
 def test_with_the_optional_role_such_a_save_is_lent_the_memory(resizing):

@@ -9,7 +9,7 @@ import marshal
 import pickle
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import MAGIC_NUMBER
 from types import FunctionType, ModuleType
 from typing import Any, Iterator
@@ -52,8 +52,19 @@ def reduce_plan(plan: Any, regions: Regions) -> Any:
 def reduce_expression(expression: Any, regions: Regions) -> Any:
     if type(expression) is not pl.Expr:
         return NotImplemented
-    with unrefused(0), _functions_with_live_globals():
-        return deserialized, (pl.Expr, expression.meta.serialize(), 0, MAGIC_NUMBER)
+    with unrefused(0):
+        size = sum(pl.select(each).estimated_size() for each in _series_in(expression))
+    with unrefused(COPIES * size), _functions_with_live_globals():
+        return deserialized, (pl.Expr, expression.meta.serialize(), size, MAGIC_NUMBER)
+
+
+def _series_in(expression: Any) -> Iterator[Any]:
+    """Its literals that hold a whole series, as that of `is_in` does."""
+    pending = [expression] if "Series" in str(expression) else []
+    for each in pending:
+        pending += (inputs := each.meta.pop())
+        if not inputs and str(each).startswith("Series"):
+            yield each
 
 
 def _walker(plan: Any) -> Any:
@@ -68,18 +79,23 @@ def _walker(plan: Any) -> Any:
 
 
 def _frames_in(walker: Any, plan: Any) -> tuple[list[Any], bool]:
-    """The frames in memory that it reads, and whether it does nothing else."""
-    frames, steps = [], 0
+    """The frames and series in memory that it holds, and whether it only reads one frame."""
+    frames, steps, last_expression = [], 0, -1
     pending = [walker.get_node()]
     while pending:
         walker.set_node(pending.pop())
         pending, steps = pending + walker.get_inputs(), steps + 1
+        last_expression = max([last_expression, *(each.node for each in walker.get_exprs())])
         try:
             node = walker.view_current_node()
         except Exception:  # polars shows only some kinds of step
             continue
         if type(node).__name__ == "DataFrameScan":
             frames.append(pl.DataFrame._from_pydf(node.df))
+    for number in range(last_expression + 1):  # an expression's parts have lower numbers
+        with suppress(Exception):
+            if type(value := walker.view_expression(number).value).__name__ == "PySeries":
+                frames.append(pl.Series._from_pyseries(value))
     return frames, steps == len(frames) == 1 and frames[0].schema == plan.collect_schema()
 
 

@@ -119,8 +119,18 @@ async def test_it_is_saved_once_and_with_no_copy(kernels, code, megabytes, check
 
 @pytest.mark.parametrize(
     "value",
-    ["pl.int_range(10**7, eager=True).to_frame().lazy().filter(pl.first() > 1)", "Copies()"],
-    ids=["a plan over a large frame", "a copy that torch is refused"],
+    [
+        "pl.int_range(10**7, eager=True).to_frame().lazy().filter(pl.first() > 1)",
+        "pl.col('a').is_in(pl.int_range(10**7, eager=True).implode())",
+        "pl.LazyFrame({'a': [1]}).filter(pl.col('a').is_in(pl.int_range(10**7, eager=True).implode()))",
+        "Copies()",
+    ],
+    ids=[
+        "a plan over a large frame",
+        "an expression with a series",
+        "a plan with a series",
+        "a copy that torch is refused",
+    ],
 )
 async def test_a_value_that_needs_a_copy_is_named_for_memory_and_kills_nothing(kernels, value):
     copies = "class Copies:\n def __reduce__(self): return len, (torch.empty(10**8),)\n"
