@@ -60,15 +60,19 @@ def stays_awake(variables: Variables) -> Notice:
 
 def restored(results: list[Variables]) -> Notice:
     """It is an error while anything is still missing, so that no cell behind it runs without that."""
-    notable = [each for each in results if each.count or each.left_out or each.failure] or results[:1]
-    lines = [
-        each.failure or sentences(f"Restored {amount(each)}.", not_kept(each, "Not restored", in_full=True))
-        for each in notable
-    ]
+    lines = list(filter(None, (each.failure or _brought(each) for each in results))) or ["Nothing was restored."]
     if is_left := any(each.has_leftover for each in results):
         lines.append("What is missing is still saved. Mend the cause, and run `%kernel restore` again.")
     is_error = is_left or any(each.failure for each in results)
     return Notice(Code.RESTORED, "\n".join(lines), REFUSED if is_error else "", any(map(needs_operator, results)))
+
+
+def _brought(result: Variables) -> str:
+    parts = [amount(result)] if result.count else []
+    if result.files and result.files.count:
+        parts.append(files_amount(result.files))
+    what = f"Restored {' and '.join(parts)}." if parts else ""
+    return sentences(what, not_kept(result, "Not restored", in_full=True), *result.remarks)
 
 
 def nothing_to_restore(last: Variables | None, *, is_running: bool) -> Notice:

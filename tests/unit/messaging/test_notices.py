@@ -257,3 +257,7 @@ def test_files_that_one_pod_saved_are_not_said_to_be_kept_after_a_later_one_has_
     died = News(OUT_OF_MEMORY, stops_cell=True, number=2, lost_files=True)
     alone, both = (notices.of_news(news, Outlook.RESTARTED, ResourceLimits(), "") for news in ([slept], [slept, died]))
     assert [("12 files" in each.text, LOST in each.text) for each in (alone, both)] == [(True, False), (False, True)]
+
+
+def test_a_late_restore_names_the_files_that_it_has_brought():
+    assert command_notices.restored([Variables(files=Files(2, 5000)), Variables()]).text == "Restored 2 files (5 kB)."
