@@ -24,6 +24,7 @@ and the kernel's process id as its last argument. It writes to file 0 the id of 
 
 from __future__ import annotations
 
+import gc
 import hmac
 import os
 import signal
@@ -122,18 +123,25 @@ class Keeper:
         ours, its = socket.socketpair()
         with ours, ours.makefile("rb") as paused:
             with its:
-                copies = (its.fileno(), 0), (caller.fileno(), JOB_CONNECTION), (2, 1)
-                command = [sys.executable, "-S", "-c", "exec(open(0, 'rb', closefd=False).read())", NAME]
-                actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in copies]
-                child = os.posix_spawn(command[0], [*command, str(self._kernel)], os.environ, file_actions=actions)
-            try:
-                ours.sendall(program)
-                ours.shutdown(socket.SHUT_WR)
-                for process in paused.read().split():
-                    with suppress(OSError):
-                        os.kill(int(process), signal.SIGCONT)
-            finally:
-                os.waitpid(child, 0)
+                if not (child := os.fork()):
+                    self._be_job(program, its.fileno(), caller.fileno())
+            for process in paused.read().split():
+                with suppress(OSError):
+                    os.kill(int(process), signal.SIGCONT)
+            os.waitpid(child, 0)
+
+    def _be_job(self, program: bytes, pauses: int, connection: int) -> None:
+        """Run it in the fork. A new interpreter would add 20 ms to every restart."""
+        try:
+            gc.freeze()  # or a socket of the keeper's could close a number that the job has used again
+            os.dup2(pauses, 0)
+            os.dup2(connection, JOB_CONNECTION)
+            os.dup2(2, 1)
+            os.closerange(JOB_CONNECTION + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)  # noqa: PTH208
+            sys.argv[1:] = [str(self._kernel)]
+            exec(program, {"__name__": "__main__"})
+        finally:
+            os._exit(0)
 
     def _signal(self, number: int) -> None:
         os.kill(self._kernel, number)

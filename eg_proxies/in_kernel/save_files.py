@@ -15,8 +15,9 @@ import time
 from contextlib import suppress
 
 from eg_proxies.in_kernel import frames
+from eg_proxies.in_kernel.files.changes import Changes
+from eg_proxies.in_kernel.files.disk import disk_of
 from eg_proxies.in_kernel.files.open_files import open_for_writing
-from eg_proxies.in_kernel.files.saving import save_only_files
 from eg_proxies.in_kernel.frames import Channel, Disconnected
 from eg_proxies.in_kernel.keeper import FLUSH, FLUSH_BEGUN, FLUSH_ENDED, JOB_CONNECTION
 
@@ -25,6 +26,19 @@ OTHER_JOB_WAIT = 2.0  # for one that has been called off
 # A kernel whose interpreter is held in C never begins to flush. One that has begun may have many objects to search.
 FLUSH_BEGINS_IN, FLUSH_ENDS_IN = 0.5, 15.0
 KEEP_ALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}  # for a gateway's lost node
+
+_NO_FILES = {
+    "count": 0,
+    "size": 0,
+    "left_out": [],
+    "unnamed": 0,
+    "shortfall": None,
+    "files": {"count": 0, "size": 0, "has_packages": False},
+}
+
+
+class _Found(Exception):
+    """The search for changes need go no further."""
 
 
 def main(seconds: float, image: str, must_be_whole: bool) -> None:
@@ -38,11 +52,30 @@ def main(seconds: float, image: str, must_be_whole: bool) -> None:
             _await_other_job(kernel)
             _flush(kernel)
             _pause(kernel)
-            save_only_files(channel := Channel(gateway), kernel, seconds, image, must_be_whole)
+            channel = Channel(gateway)
+            if _has_changes(kernel):
+                from eg_proxies.in_kernel.files.saving import save_only_files
+
+                save_only_files(channel, kernel, seconds, image, must_be_whole)
+            else:
+                channel.send(frames.encode(frames.REPORT, _NO_FILES))
             if channel.read_json()[0] == frames.KEEP_WAITING:
                 time.sleep(KILL_WAIT)
         finally:
             gateway.setblocking(True)  # for the frame that ends a job
+
+
+def _has_changes(kernel: int) -> bool:
+    """Most restarts find none, and this takes less time than loading the code that would save them."""
+    changes = Changes(disk_of(kernel))
+
+    def stop_at_first() -> None:
+        if changes.records:
+            raise _Found
+
+    with suppress(_Found):
+        changes.find(stop_at_first)
+    return bool(changes.records or changes.unreadable)
 
 
 def _await_other_job(kernel: int) -> None:

@@ -5,7 +5,7 @@ refused, and the kernel runs on. A second press soon afterwards tries again, and
 
 No request waits long for files. After a few seconds it is answered, and the restart goes on while cells are held. The
 record then says that a restart is due, so whichever gateway has the kernel next carries it out. A refusal is always
-news too: its request may have been answered already, and JupyterLab shows nobody the reply.
+news too, since its request may have been answered already.
 """
 
 import asyncio
@@ -154,7 +154,13 @@ class Restarter:
         self.context.machine.amend(replace(self.record, restart_is_due=False, news=news))
 
     def _note_refusal(self, shortfall: Shortfall | None, news: int) -> float:
-        """Return the time until which a second press goes ahead."""
+        """Return the time until which a second press goes ahead.
+
+        After a restart's request has failed, JupyterLab shows no cause and sends no further cell. So if it may be
+        there, the request succeeds, and only the next cell is told.
+        """
+        if self.context.demand.may_have_editor or self.context.session.connections_elsewhere:
+            self.is_in_background = True
         refused = RefusedRestart(self.context.clock() + SECOND_PRESS, shortfall, news * self.is_in_background)
         self.context.machine.amend(replace(self.record, refused_restart=refused))
         return refused.until

@@ -26,6 +26,15 @@ class Clients:
     def __contains__(self, key: str) -> bool:
         return self.alone_since is None and key in self._outboxes
 
+    @property
+    def may_be_editor(self) -> bool:
+        """Whether an open one may be JupyterLab, as it has not shown that it is a program."""
+        return bool(self) and not all(outbox.is_program for outbox in self._outboxes.values())
+
+    def see(self, key: str, message: Message) -> None:
+        if message.is_persons_cell and (outbox := self._outboxes.get(key)) and outbox.is_program is not False:
+            outbox.is_program = not message.is_from_editor
+
     def has_room_for(self, key: str) -> bool:
         return key in self or not 0 < self._limits.max_connections <= len(self)
 

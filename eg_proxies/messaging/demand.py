@@ -41,6 +41,10 @@ class Demand:
         return len(self._traffic.replies.clients)
 
     @property
+    def may_have_editor(self) -> bool:
+        return self._traffic.replies.clients.may_be_editor
+
+    @property
     def alone_since(self) -> float | None:
         """None while a websocket is open."""
         return self._traffic.replies.clients.alone_since

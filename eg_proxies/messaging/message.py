@@ -113,6 +113,11 @@ class Message:
         return self.is_visible_cell and self.field("store_history") is not False
 
     @property
+    def is_from_editor(self) -> bool:
+        """JupyterLab and VS Code name a cell's place in the notebook in its metadata."""
+        return b'"cellId"' in bytes(self.frames[2][:LONGEST_HEADER])
+
+    @property
     def commands(self) -> list[Line]:
         """The `%kernel` lines of a cell."""
         if self._commands is None:

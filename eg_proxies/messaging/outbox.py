@@ -53,6 +53,7 @@ class Outbox:
         self._limits = limits
         self._as_output = as_output
         self.client: Client | None = None
+        self.is_program: bool | None = None  # rather than a notebook's editor. Its first cell shows that.
         self._queue: deque[Message | _Gap] = deque()
         self._gaps: dict[str, _Gap] = {}  # those still in the queue, by their cell's id
         self.size = 0

@@ -116,6 +116,7 @@ class MessageRouter:
         by_person = traffic.activity.from_notebook(message)
         traffic.prompt.from_notebook(message)
         self._pages.see(message)
+        self._replies.clients.see(client.key, message)
         if message.is_cell:
             self._last_cell_at = self._clock()
         elif self._mode is Mode.ANSWER and by_person:

@@ -17,7 +17,7 @@ def test_a_slow_restart_shows_its_progress_and_a_refused_one_stops_the_next_cell
         assert tab.result(cell) == "(False, True, False)"
 
         tab.run("x = 1; open('large', 'wb').write(b'x' * 2**23)")
-        assert tab.restart() == 500
+        assert tab.restart() == 200  # after any other status, JupyterLab would send no further cell
         cell = tab.execute(LOOK)
         assert tab.error(cell) == "RestartRefused"
         assert "large (too large" in tab.output(cell) and "Restart again before" in tab.output(cell)

@@ -104,6 +104,18 @@ async def test_a_store_that_fails_refuses_once_on_any_replica_and_the_refusal_la
     assert (await state_after(notebook), pod.live) == ((False, {}, [Code.FILES_LOST]), False)
 
 
+@scenario()
+async def test_a_page_that_may_be_jupyterlab_hears_a_refusal_from_its_next_cell_and_not_from_the_request(world):
+    kernel, notebook, pod = await with_files(world, max_save_size="1Mi")
+    world.open(world.gateways[0], kernel.options.kernel_id)
+    for _ in range(2):
+        await world.restart(kernel)
+        await sleep(5)
+    assert ((await ran(notebook)).codes, pod.live) == ([Code.RESTART_REFUSED], True)
+    await world.restart(kernel)
+    assert await state_after(notebook) == (False, {"rows.csv": 1000}, [Code.FILES_LOST])
+
+
 @pytest.mark.parametrize("is_waiting", [True, False])
 @scenario()
 async def test_cells_that_were_meant_for_a_new_kernel_get_a_refusal_that_comes_late(world, is_waiting):

@@ -193,6 +193,8 @@ class World:
         try:
             await kernel.restart()
             stored = self.sessions.get(kernel_id)
+            if self.insisted.get(kernel_id, 0) >= pressed + SECOND_PRESS:  # a refusal that only a cell is told
+                return
             if kernel.is_settled and not kernel.session.is_behind:
                 self.emptied[kernel_id] = pressed
                 if pod := self.cluster.pods.get(kernel.record.pod_name):

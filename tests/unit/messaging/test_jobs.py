@@ -93,7 +93,7 @@ async def test_the_password_alone_runs_nothing(connection, forgery):
 
 
 async def test_what_a_job_has_paused_goes_on_even_if_the_job_is_killed(connection, kernel):
-    program = b"import os, sys; os.write(0, sys.argv[2].encode()); os.kill(int(sys.argv[2]), 19); os.read(3, 1); "
+    program = b"import os, sys; os.write(0, sys.argv[-1].encode()); os.kill(int(sys.argv[-1]), 19); os.read(3, 1); "
     with closing(await connection.transport.open_job(program + b"os.kill(os.getpid(), 9)")):
         assert await is_paused_soon(kernel.pid)
     assert await is_paused_soon(kernel.pid, wanted=False)
