@@ -63,7 +63,10 @@ _CLASSES = {
         "log_handler": "logging.Handler",
     },
     "sqlite": {"connection": "sqlite3.Connection", "cursor": "sqlite3.Cursor", "row": "sqlite3.Row"},
-    "duck": {"connection": "_duckdb.DuckDBPyConnection duckdb.duckdb.DuckDBPyConnection duckdb.DuckDBPyConnection"},
+    "duck": {
+        "connection": "_duckdb.DuckDBPyConnection duckdb.duckdb.DuckDBPyConnection duckdb.DuckDBPyConnection",
+        "type": "_duckdb._sqltypes.DuckDBPyType duckdb.duckdb.typing.DuckDBPyType",
+    },
     "alchemy": {"engine": "sqlalchemy.engine.base.Engine", "connection": "sqlalchemy.engine.base.Connection"},
     "plots": {
         "callbacks": "matplotlib.cbook.CallbackRegistry",

@@ -164,6 +164,10 @@ def new_connection(instance: Any, tables: bytes, statements: list[str], settings
     return made
 
 
+def reduce_type(kind: Any, saving: Saving) -> Any:
+    return type(kind), (str(kind),)
+
+
 def closed_connection() -> Any:
     import duckdb
 
