@@ -164,7 +164,7 @@ def reduce_class(kind: Any, saving: Saving) -> Any:
     silent = [base for base in kind.__mro__[1:] if not is_imported(base)]
     made = meta, maker, kind.__name__, kind.__bases__, body, silent
     methods = {name: value for name, value in held.items() if type(value) in (FunctionType, property)}
-    state = Call(rebuild.fill_class, kind, maker, methods), maker, held, _registrations(kind), _told(kind)
+    state = Call(rebuild.fill_class, kind, maker, methods), maker, held, _registrations(kind), _calls_for(kind)
     return rebuild.empty_class, made, state, None, None, rebuild.finish_class
 
 
@@ -196,13 +196,16 @@ def _registrations(kind: type) -> list[tuple[type, type]]:
     return own + [(base, kind) for base in bases if kind in registered(base)]
 
 
-def _told(kind: type) -> Call | None:
-    """What tells a library of a class that it has made for the notebook."""
-    if not (generic := vars(kind).get("__pydantic_generic_metadata__", {})).get("origin"):
-        return None
-    from eg_proxies.in_kernel.libraries.pydantic_models import remember_generic
+def _calls_for(kind: type) -> list[Call]:
+    """What gives it its place among its base's subclasses, and among those that a library has made."""
+    calls = []
+    if not is_imported(base := kind.__bases__[0]):
+        calls.append(Call(rebuild.take_place, kind, type.__subclasses__(base).index(kind)))
+    if (generic := vars(kind).get("__pydantic_generic_metadata__", {})).get("origin"):
+        from eg_proxies.in_kernel.libraries.pydantic_models import remember_generic
 
-    return Call(remember_generic, kind, generic["origin"], generic["args"])
+        calls.append(Call(remember_generic, kind, generic["origin"], generic["args"]))
+    return calls
 
 
 def reduce_type_parameter(parameter: Any, saving: Saving) -> Any:

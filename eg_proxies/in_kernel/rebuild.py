@@ -17,6 +17,8 @@ from typing import Any, Callable, Iterator, Literal
 
 from eg_proxies.in_kernel.reasons import LeftOut
 
+_places: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
 
 def code(magic: bytes, data: bytes) -> Any:
     if magic != MAGIC_NUMBER:
@@ -91,11 +93,20 @@ def fill_class(kind: type, at: int, members: dict[str, Any]) -> None:
         type(kind).__mro__[at].__setattr__(kind, name, value)  # type: ignore[call-arg, arg-type]
 
 
-def finish_class(kind: type, state: tuple[None, int, dict[str, Any], list[tuple[Any, type]], None]) -> None:
+def finish_class(kind: type, state: tuple[None, int, dict[str, Any], list[tuple[Any, type]], list[None]]) -> None:
     _, at, members, registrations, _ = state
     fill_class(kind, at, members)
     for base, subclass in registrations:
         ABCMeta.register(base, subclass)
+
+
+def take_place(kind: type, place: int) -> None:
+    """Keep the order of `__subclasses__()`. Setting a class's bases moves it to the end of that list."""
+    _places[kind] = place
+    later: list[type] = [each for each in type.__subclasses__(kind.__bases__[0]) if _places.get(each, -1) >= place]
+    for each in sorted(later, key=_places.__getitem__) if len(later) > 1 else ():
+        with suppress(TypeError):
+            type.__setattr__(each, "__bases__", each.__bases__)
 
 
 def bare(kind: type, native: Any, arguments: tuple[Any, ...], *early: dict[str, Any]) -> Any:

@@ -46,7 +46,8 @@ def reduce_connection(connection: Any, saving: Saving) -> Any:
         own, lacking = (b"", [], []), [*lacking, "its unfinished result or any temporary table"]
     for words in lacking:
         saving.lacks(words)
-    return new_connection, (instance, *own)
+    is_default = hasattr(duckdb, "set_default_connection") and duckdb.default_connection() is connection
+    return new_connection, (instance, *own), is_default or None, None, None, make_default
 
 
 def _instance(cursor: Any, saving: Saving) -> tuple[Call, list[str]]:
@@ -162,6 +163,11 @@ def new_connection(instance: Any, tables: bytes, statements: list[str], settings
         with suppress(Exception):  # Some can be given only at the start, as `read_only` has been.
             made.execute(statement)
     return made
+
+
+def make_default(connection: Any, _: bool) -> None:
+    """A relation that `duckdb.sql` has made can be used only with the connection that it came from."""
+    sys.modules["duckdb"].set_default_connection(connection)
 
 
 def reduce_type(kind: Any, saving: Saving) -> Any:
