@@ -103,7 +103,8 @@ def finish_class(kind: type, state: tuple[None, int, dict[str, Any], list[tuple[
 def take_place(kind: type, place: int) -> None:
     """Keep the order of `__subclasses__()`. Setting a class's bases moves it to the end of that list."""
     _places[kind] = place
-    later: list[type] = [each for each in type.__subclasses__(kind.__bases__[0]) if _places.get(each, -1) >= place]
+    siblings: list[type] = type.__subclasses__(kind.__bases__[0])
+    later = [each for each in siblings if _places.get(each, -1) >= place]
     for each in sorted(later, key=_places.__getitem__) if len(later) > 1 else ():
         with suppress(TypeError):
             type.__setattr__(each, "__bases__", each.__bases__)
