@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
 from ipykernel.kernelapp import IPKernelApp
 from IPython import get_ipython
+
+OFF_THE_DISK = Path("/dev/shm")  # a new name in /tmp would be a change, which every restart would have to store
 
 
 def main(variables: dict[str, str]) -> None:
@@ -22,4 +23,6 @@ def main(variables: dict[str, str]) -> None:
     app = IPKernelApp.instance()
     file = Path(app.abs_connection_file)
     if waited_as in file.name:
-        app.connection_file = str(shutil.copy(file, file.with_name(file.name.replace(waited_as, kernel_id))))
+        folder = OFF_THE_DISK if os.access(OFF_THE_DISK, os.W_OK) else file.parent
+        (link := folder / file.name.replace(waited_as, kernel_id)).symlink_to(file)
+        app.connection_file = str(link)

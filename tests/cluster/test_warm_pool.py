@@ -105,6 +105,7 @@ def test_a_restart_a_wake_and_each_recovery_claim_a_pod_that_has_served_nobody(p
     with never_two_pods(kernel):
         notebook.run("before = 1")
         moves_to_the_waiting_pod(lambda: gateway.restart(kernel))
+        assert gateway.metrics()['eg_proxies_saves_total{outcome="whole"}'] == 0  # a claim changes no file
         assert notebook.run("import os; x = 1; os.environ['MINE'] = '2'; 'before' in dir()").text == "False"
         moves_to_the_waiting_pod(wake)
         moves_to_the_waiting_pod(lambda: kube.evict(kube.pod(kernel)))
