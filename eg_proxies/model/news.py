@@ -27,7 +27,8 @@ class Loss(IntEnum):
 def loss_of(variables: Variables | None) -> Loss:
     if variables is None or variables.failure or variables.only_files:
         return Loss.ALL
-    return Loss.SOME if variables.left_out or variables.shortfall or variables.cell_was_interrupted else Loss.NONE
+    is_less = variables.left_out or variables.ended or variables.shortfall or variables.cell_was_interrupted
+    return Loss.SOME if is_less else Loss.NONE
 
 
 @dataclass(frozen=True, slots=True)

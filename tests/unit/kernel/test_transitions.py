@@ -46,7 +46,10 @@ async def test_a_pod_that_was_restored_holds_work_though_nobody_has_used_it():
     assert parts.record.news[-1].stops_cell
 
 
-@pytest.mark.parametrize(("variables", "is_stopped"), [(WHOLE, False), (SOCKET, True), (NO_ROOM, True)])
+@pytest.mark.parametrize(
+    ("variables", "is_stopped"),
+    [(WHOLE, False), (SOCKET, True), (NO_ROOM, True), (Variables(1, ended=("thread poll",)), True)],
+)
 async def test_a_job_that_may_lose_nothing_is_stopped_by_any_loss_until_a_restart(variables, is_stopped):
     parts = await asleep(variables, on_state_loss="fail")
     assert bool(parts.record.lost_state) == is_stopped
