@@ -112,7 +112,7 @@ def test_a_restart_keeps_the_claim_and_renews_the_rest(gateway, site, tmp_path):
     )
     notebook = gateway.notebook(kernel)
     assert (variable(notebook, "SITE_USER"), variable(notebook, "SITE_TAG")) == ("Zoë: 'z'", tag)
-    assert not notebook.run("open('/data/kept', 'w').write('thesis'); open('/tmp/lost', 'w').close()").errors
+    assert not notebook.run("open('/data/kept', 'w').write('thesis'); open('/tmp/outside', 'w').close()").errors
     old, [claim] = kube.pod(kernel), kube.items("persistentvolumeclaims", labels=f"kernel_id={kernel}")
 
     assert gateway.restart(kernel).status == 200
@@ -123,7 +123,9 @@ def test_a_restart_keeps_the_claim_and_renews_the_rest(gateway, site, tmp_path):
     assert name != old["metadata"]["name"]
     assert new["metadata"]["labels"]["team"] == "stats"
     assert new["spec"]["containers"][0]["resources"]["limits"]["memory"] == "300Mi"
-    assert notebook.run("import os; open('/data/kept').read(), os.path.exists('/tmp/lost')").text == "('thesis', False)"
+    assert (
+        notebook.run("import os; open('/data/kept').read(), os.path.exists('/tmp/outside')").text == "('thesis', True)"
+    )
     assert [each["metadata"]["uid"] for each in kube.items("persistentvolumeclaims", namespace)] == [
         claim["metadata"]["uid"]
     ]

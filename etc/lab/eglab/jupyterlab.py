@@ -334,7 +334,10 @@ class Console:
     def run(self, code: str) -> str:
         """Run a cell that ends in an expression, and return all its output."""
         cell = self.execute(code)
-        cell.locator(".jp-OutputArea-executeResult").wait_for()
+        # The area is there a moment before its text.
+        expect(cell.locator(".jp-OutputArea-executeResult .jp-OutputArea-output")).not_to_be_empty(
+            timeout=PATIENCE * 1000
+        )
         return _text(cell.locator(".jp-OutputArea-output"))
 
 
