@@ -42,7 +42,7 @@ _R_CODE = """base::invisible(base::eval(base::quote(local({
     NULL
 })), base::baseenv()))"""
 _R_SOURCE = "\n".join(
-    (files(PACKAGE) / "r" / f"{name}.R").read_text("utf-8") for name in ("values", "settings", "commands")
+    (files(PACKAGE) / "r" / f"{name}.R").read_text("utf-8") for name in ("values", "tables", "settings", "commands")
 )
 
 

@@ -1,6 +1,6 @@
 # Serves one request of the gateway's, by starting `helper.py` and carrying out its commands.
 #
-# It runs after values.R and settings.R, in an environment of its own whose parent is the base package. So no name of
+# It runs after the other R files, in an environment of its own whose parent is the base package. So no name of
 # the notebook's can stand in for a function. `kernel` is IRkernel's executor, and `request` is from `kernel_code.py`.
 
 `%||%` <- function(x, otherwise) if (is.null(x)) otherwise else x
@@ -42,8 +42,8 @@ begin_save <- function(path, connections) {
         copy_bindings(globalenv(), names[[1L]], holder, "value")
         holder$names <- names
         holder$is_locked <- vapply(names, bindingIsLocked, NA, globalenv())
-        holder$is_plain <- is_plain[[match(names[[1L]], all)]]
-        add(holder, list(names = names, error = if (holder$is_plain) why_useless(holder$value, connections)))
+        is_readable <- is_plain[[match(names[[1L]], all)]]
+        add(holder, list(names = names, error = if (is_readable) why_useless(holder$value, connections)))
     }
     out <<- open_file(path, "wb")
     commands <<- c(commands, saving(holders, out, connections))
@@ -63,10 +63,6 @@ load_variable <- function(path, is_late) {
     names <- holder$names
     if (is_late && length(taken <- intersect(names, own_names()))) {
         left_out(sprintf("the name %s is in use: rename or delete it", taken[[1L]]))
-    }
-    # Without spare columns, `:=` in a function would change a copy.
-    if (holder$is_plain && inherits(holder$value, "data.table") && isNamespaceLoaded("data.table")) {
-        holder$value <- data.table::setalloccol(holder$value)
     }
     rm(list = names[vapply(names, exists, NA, globalenv(), inherits = FALSE)], envir = globalenv())
     copy_bindings(holder, rep("value", length(names)), globalenv(), names)

@@ -13,6 +13,7 @@ LARGE <- 8192L  # elements
 NODES <- 2000L  # of one item that are searched for large vectors. Each that is found earns more.
 FIXED_ATTRIBUTES <- c("names", "dim", "dimnames", "row.names", "class", "levels", "tsp", "srcref")
 S4_VERSION <- as.character(list(methods:::.newExternalptr()))  # the pointer that each S4 class has
+NULL_POINTER <- serialize(methods:::.newExternalptr(), NULL)  # which loads as a new one each time
 
 address <- function(x) as.character(list(.Internal(address(x))))
 new_table <- function() utils::hashtab("address")
@@ -26,6 +27,12 @@ copy_bindings <- function(from, names, to, as = names) .Internal(importIntoEnv(t
 plain_names <- function(env, all = names(env)) {
     all <- all[!vapply(all, bindingIsActive, NA, env)]
     all[!rlang::env_binding_are_lazy(env, all)]
+}
+
+# The first so many of those, in an environment of any class. `names` would call a method of that.
+readable_names <- function(env, most = Inf) {
+    all <- ls(envir = env, all.names = TRUE, sorted = FALSE)
+    plain_names(env, utils::head(all[all != "..."], most))
 }
 
 is_saved_by_name <- function(env) {
@@ -64,18 +71,16 @@ live_environment <- function(name) {
 
 # Boxes
 
-# Every place of a large vector, by its address. A place is an environment, a name, and a path from that binding.
-large_places <- function(holders, live) {
+# Every place of a large vector or a data.table, by its address.
+# A place is an environment, a name, and a path from that binding.
+find_places <- function(holders, live) {
     places <- new.env(parent = emptyenv())
     seen <- new_table()
     budget <- 0
     search_environment <- function(env, depth) {
         if (!is.null(seen[[env]]) || !is.null(live[[env]]) || is_saved_by_name(env)) return()
         seen[[env]] <- TRUE
-        all <- ls(envir = env, all.names = TRUE, sorted = FALSE)  # `names` would call a method of its class
-        for (name in plain_names(env, utils::head(all[all != "..."], max(budget, 0)))) {
-            search_value(.subset2(env, name), env, name, list(), depth)
-        }
+        for (name in readable_names(env, max(budget, 0))) search_value(.subset2(env, name), env, name, list(), depth)
         search_environment(parent.env(env), depth)
     }
     search_value <- function(x, env, name, path, depth) {
@@ -84,11 +89,11 @@ large_places <- function(holders, live) {
         if (type == "environment") return(search_environment(x, depth + 1L))
         if (type == "closure") return(search_environment(environment(x), depth + 1L))
         size <- if (type == "list") length(unclass(x)) else if (is.atomic(x)) length(x) else 0L
-        if (size >= LARGE) {
+        if (size >= LARGE || (type == "list" && is_table(x))) {
             key <- address(x)
             places[[key]] <- c(places[[key]], list(list(env = env, name = name, path = path)))
             budget <<- budget + 200
-            return()
+            if (size >= LARGE && !is_table(x)) return()
         }
         if (is.atomic(x)) return()
         if (type == "list") for (i in seq_len(size)) {
@@ -114,11 +119,15 @@ with_box <- function(x, path, box) {
     if (!length(path)) return(box)
     step <- path[[1L]]
     inner <- with_box(at_path(x, path[1L]), path[-1L], box)
-    if (is.character(step)) return(`attr<-`(x, step, inner))
+    if (is.character(step)) `attr<-`(x, step, inner) else with_elements(x, step, list(inner))
+}
+
+# As `[<-`, but it calls no method of the list's class.
+with_elements <- function(x, at, elements) {
     class <- attr(x, "class", TRUE)
     was_s4 <- isS4(x)
     attr(x, "class") <- NULL
-    x[[step]] <- inner
+    x[at] <- elements
     attr(x, "class") <- class
     asS4(x, was_s4, FALSE)
 }
@@ -130,12 +139,16 @@ rebind <- function(env, name, from) {
     if (is_locked) lockBinding(name, env)
 }
 
-# Returns the boxes. The bindings that it changes are put back when the request ends.
+# Names the shared tables, and returns the boxes. What it changes is put back when the request ends.
 box_shared_vectors <- function(holders, live, nowhere) {
     boxes <- new_table()
-    for (places in Filter(function(each) length(each) > 1L, as.list(large_places(holders, live)))) {
+    value_in <- function(places) at_path(.subset2(places[[1L]]$env, places[[1L]]$name), places[[1L]]$path)
+    found <- Filter(function(each) length(each) > 1L, as.list(find_places(holders, live)))
+    are_tables <- vapply(found, function(places) is_table(value_in(places)), NA)
+    for (places in found[are_tables]) name_table(value_in(places), live)  # before a box makes copies of them
+    for (places in found[!are_tables]) {
         box <- new_holder()
-        box$value <- at_path(.subset2(places[[1L]]$env, places[[1L]]$name), places[[1L]]$path)
+        box$value <- value_in(places)
         reaches_more <- FALSE  # which could lead back to the box
         note <- function(x) {
             reaches_more <<- TRUE
@@ -273,7 +286,7 @@ saving <- function(holders, out, connections) {
 
     write <- function(content, own_part) {
         serialize(content, out, xdr = FALSE, refhook = function(x) {
-            if (typeof(x) != "environment") return(if (pointer_kind(x, connections) == "mends") "pointer")
+            if (typeof(x) != "environment") return(if (pointer_kind(x, connections) == "mends") c("table", ""))
             name <- names_of[[x]]
             if (is.null(name)) live[[x]] else if (name[[2L]] != own_part) name
         })
@@ -301,12 +314,20 @@ namespace_of <- function(package) {
 read_part <- function(path, shared) {
     input <- file(path, "rb", raw = TRUE)
     on.exit(close(input))
-    resolve <- function(name) {
-        if (name[[1L]] == "pointer") return(methods::new("externalptr"))
+    pointers <- new_table()  # of data.tables
+    foreign <- new_table()
+    look_up <- function(name) {
         if (!name[[1L]] %in% c("shared", "box")) return(live_environment(name))
         part <- shared[[name[[2L]]]]
         if (inherits(part, "condition")) stop(part)
-        env <- part[[as.integer(name[[3L]])]]
+        part[[as.integer(name[[3L]])]]
+    }
+    resolve <- function(name) {
+        if (name[[1L]] == "table") {
+            utils::sethash(pointers, pointer <- unserialize(NULL_POINTER), name[[2L]])
+            return(pointer)
+        }
+        utils::sethash(foreign, env <- look_up(name), TRUE)
         if (name[[1L]] == "box") env$value else env
     }
     # R puts the global environment in the place of a missing package, and an empty vector in the place of its vector.
@@ -323,5 +344,7 @@ read_part <- function(path, shared) {
     before <- Sys.getenv("_R_NO_REPORT_MISSING_NAMESPACES_", NA)
     on.exit(write_environ(list(`_R_NO_REPORT_MISSING_NAMESPACES_` = if (!is.na(before)) before)), add = TRUE)
     Sys.setenv(`_R_NO_REPORT_MISSING_NAMESPACES_` = "false")
-    withCallingHandlers(unserialize(input, resolve), warning = on_condition, message = on_condition)
+    part <- withCallingHandlers(unserialize(input, resolve), warning = on_condition, message = on_condition)
+    if (utils::numhash(pointers) && isNamespaceLoaded("data.table")) mend_tables(part, pointers, foreign)
+    part
 }

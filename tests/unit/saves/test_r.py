@@ -87,6 +87,13 @@ async def test_a_save_shows_nothing_and_leaves_the_kernel_as_it_was(tmp_path):
         assert await kernel.run("invisible(tracemem(big)); big[1] <- 0") == ""
 
 
+async def test_a_save_leaves_a_shared_data_table_changing_in_place(tmp_path):
+    async with r_kernel(tmp_path) as kernel:
+        await kernel.run("one <- data.table::data.table(q = runif(1e4)); both <- list(one, one); options(warn = 2)")
+        await kernel.save()
+        assert await kernel.run("invisible((function(d) d[, new := 1])(one)); cat(names(both[[2]]))") == "q new"
+
+
 async def test_the_execution_count_goes_on_and_on_wake_is_called(tmp_path):
     async with woken(tmp_path, "on_wake <- function() { woke <<- TRUE; message('connected') }") as (kernel, told):
         assert told.remarks == ("on_wake(): connected",)
