@@ -17,6 +17,8 @@ NULL_POINTER <- serialize(methods:::.newExternalptr(), NULL)  # which loads as a
 
 address <- function(x) as.character(list(.Internal(address(x))))
 new_table <- function() utils::hashtab("address")
+gethash <- utils::gethash  # for the hooks, which are called for every reference. `[[` takes several times as long.
+sethash <- utils::sethash
 new_holder <- function() new.env(hash = FALSE, parent = emptyenv())
 empty <- function(env) rm(list = names(env), envir = env)
 
@@ -212,39 +214,47 @@ saving <- function(holders, out, connections) {
     names_of <- new_table()  # of the shared environments
     shared <- list()
 
+    new_set <- function(set, item) {
+        number <- length(added) + 1L
+        smaller[[number]] <<- set
+        added[[number]] <<- item
+        number
+    }
+
     # Write the item, but for what an earlier one has written, and note all that it reaches.
     try_out <- function(item) {
-        has_dead_pointer <- is_cut_short <- FALSE
+        has_dead_pointer <- FALSE
         mending <- list()  # the pointers of fastmaps, which are behind `memoise` and many other caches
+        skipped <- list()  # the environments that an earlier item has written
+        alone <- new_set(0L, item)
         grown <- new.env(parent = emptyenv())
-        note <- function(x, is_counted) {
-            if (typeof(x) != "environment") {
+        note <- function(x) {
+            if ((set <- gethash(set_of, x, 0L)) == alone) return()
+            if (set == 0L && typeof(x) != "environment") {
                 kind <- pointer_kind(x, connections)
                 if (kind == "connection") left_out("holds a connection")
                 if (kind == "dead" && !has_dead_pointer) has_dead_pointer <<- !any(vapply(mending, identical, NA, x))
                 return(if (kind == "mends") "")
             }
-            if (!is.null(live[[x]])) return("")
-            if (exists("ensure_restore_map", envir = x, inherits = FALSE)) {
-                mending <<- c(mending, list(.subset2(x, "key_idx_map")))
-            }
-            set <- set_of[[x]] %||% 0L
+            if (set == 0L && !is.null(gethash(live, x))) return("")
             if (set == 0L || added[[set]] != item) {
-                key <- as.character(set)
-                if (is.null(grown[[key]])) {
-                    grown[[key]] <- number <- length(added) + 1L
-                    smaller[[number]] <<- set
-                    added[[number]] <<- item
+                if (exists("ensure_restore_map", envir = x, inherits = FALSE)) {
+                    mending <<- c(mending, list(.subset2(x, "key_idx_map")))
                 }
-                set <- set_of[[x]] <- grown[[key]]
+                if (set == 0L) {
+                    sethash(set_of, x, alone)
+                    return()
+                }
+                key <- as.character(set)
+                sethash(set_of, x, grown[[key]] <- grown[[key]] %||% new_set(set, item))
+                if (is_counted) skipped[[length(skipped) + 1L]] <<- x
             }
-            if (smaller[[set]] == 0L) return(NULL)
-            if (!is.null(boxes[[x]])) return("")
-            is_cut_short <<- TRUE
-            if (is_counted) ""
+            if (is_counted || !is.null(gethash(boxes, x))) ""
         }
-        serialize(holders[[item]], out, xdr = FALSE, refhook = function(x) note(x, TRUE))
-        if (is_cut_short) serialize(holders[[item]], nowhere, xdr = FALSE, refhook = function(x) note(x, FALSE))
+        is_counted <- TRUE
+        serialize(holders[[item]], out, xdr = FALSE, refhook = note)
+        is_counted <- FALSE
+        serialize(skipped, nowhere, xdr = FALSE, refhook = note)
         if (has_dead_pointer) TRUE
     }
 
@@ -271,7 +281,7 @@ saving <- function(holders, out, connections) {
         keys <- vapply(users, paste, "", collapse = " ")
         which_set <- match(sets, distinct)
         group <- match(keys, keys)[which_set]
-        is_box <- vapply(all, function(env) !is.null(boxes[[env]]), NA)
+        is_box <- vapply(all, function(env) !is.null(gethash(boxes, env)), NA)
         is_shared <- !is_box & lengths(users)[which_set] > 1L
         members <- c(as.list(which(is_box)), unname(split(which(is_shared), group[is_shared])))
         first <- vapply(members, `[[`, 0L, 1L)
@@ -279,16 +289,17 @@ saving <- function(holders, out, connections) {
         shared <<- lapply(members[turns], function(positions) all[positions])
         for (part in seq_along(shared)) for (position in seq_along(shared[[part]])) {
             env <- shared[[part]][[position]]
-            names_of[[env]] <- c(if (is.null(boxes[[env]])) "shared" else "box", as.character(c(part, position)))
+            kind <- if (is.null(gethash(boxes, env))) "shared" else "box"
+            sethash(names_of, env, c(kind, as.character(c(part, position))))
         }
         lapply(users[group[first[turns]]], I)
     }
 
     write <- function(content, own_part) {
         serialize(content, out, xdr = FALSE, refhook = function(x) {
-            if (typeof(x) != "environment") return(if (pointer_kind(x, connections) == "mends") c("table", ""))
-            name <- names_of[[x]]
-            if (is.null(name)) live[[x]] else if (name[[2L]] != own_part) name
+            if (!is.environment(x)) return(if (pointer_kind(x, connections) == "mends") c("table", ""))
+            name <- gethash(names_of, x)
+            if (is.null(name)) gethash(live, x) else if (name[[2L]] != own_part) name
         })
         NULL
     }
@@ -324,10 +335,10 @@ read_part <- function(path, shared) {
     }
     resolve <- function(name) {
         if (name[[1L]] == "table") {
-            utils::sethash(pointers, pointer <- unserialize(NULL_POINTER), name[[2L]])
+            sethash(pointers, pointer <- unserialize(NULL_POINTER), name[[2L]])
             return(pointer)
         }
-        utils::sethash(foreign, env <- look_up(name), TRUE)
+        sethash(foreign, env <- look_up(name), TRUE)
         if (name[[1L]] == "box") env$value else env
     }
     # R puts the global environment in the place of a missing package, and an empty vector in the place of its vector.
