@@ -10,8 +10,8 @@ So a late value shares them still. They outlast a later save if they are variabl
 from __future__ import annotations
 
 import io
+import os
 import pickle
-import time
 from functools import partial
 from itertools import compress, repeat
 from operator import is_
@@ -20,22 +20,17 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 from IPython import get_ipython
 
-from eg_proxies.in_kernel import frames
 from eg_proxies.in_kernel.environment import after_wake, write_setting
-from eg_proxies.in_kernel.frames import Channel, Disconnected, encode
 from eg_proxies.in_kernel.held import held_objects, still_held
 from eg_proxies.in_kernel.module_objects import live_object
 from eg_proxies.in_kernel.parts import FrameReader
-from eg_proxies.in_kernel.reasons import MAX_NAME, LeftOut, Losses, why_not_loaded
-from eg_proxies.in_kernel.session import connected
+from eg_proxies.in_kernel.reasons import MAX_NAME, LeftOut, why_not_loaded
+from eg_proxies.in_kernel.restoration import Restoration, serves
 from eg_proxies.in_kernel.tables import Table
-from eg_proxies.in_kernel.watchdog import Watchdog
 
 if TYPE_CHECKING:  # Saved bytes import these. Naming them here has the gateway send them.
     from eg_proxies.in_kernel import cloudpickle, libraries, rebuild  # noqa: F401
     from eg_proxies.in_kernel.files.unpacking import Unpacker
-
-PATIENCE = 30.0  # a node that has just pulled the image may take long over one large library
 
 _IMPORTABLE = (ModuleType, type, FunctionType, BuiltinFunctionType)
 _ABSENT = object()
@@ -47,68 +42,31 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file)
 
 
-class Restoration:
-    """`only` is None for a first restore. For a late one it has the numbers of the parts to load, or none for all."""
-
-    def __init__(
-        self,
-        shell: Any,
-        channel: Channel,
-        watchdog: Watchdog,
-        save: str,
-        only: list[int] | None,
-        image: str,
-        only_files: bool,
-    ) -> None:
+class _PythonRestoration(Restoration):
+    def __init__(self, shell: Any, save: str, only: list[int] | None, image: str, only_files: bool) -> None:
+        super().__init__(os.getpid(), save, only, image, only_files)
         self._shell = shell
-        self._image, self._only_files = image, only_files
-        self._files: Unpacker | None = None
-        self._channel = channel
-        self._watchdog = watchdog
-        self._save = save
-        self._is_late, self._only = only is not None, set(only or ())
         self._held = still_held(shell, save) if self._is_late else {}
         self._shared: list[Any] = []  # by number
         self._lost: dict[range, BaseException] = {}  # the numbers of each shared part that did not load, and why
         self._shared_parts: list[tuple[dict[str, Any], int]] = []  # each header, and the size that was loaded
         self._sizes: dict[int, int] = {}  # of each variable's part that was loaded
         self._bound: dict[str, Any] = {}
-        self._missing: set[int] = set()
-        self._losses = Losses()
 
-    def run(self) -> dict[str, Any]:
-        """Load what is wanted, and return the report."""
-        position = 0
-        try:
-            while (frame := self._channel.read_json())[0] == frames.BEGIN:
-                self._read_part({"part": position, **frame[1]})
-                position += 1
-        except Disconnected:
-            for name in self._bound:  # or the next attempt would find these names in use
-                self._shell.user_ns.pop(name, None)
-            raise
+    def _undo(self) -> None:
+        for name in self._bound:
+            self._shell.user_ns.pop(name, None)
+
+    def _finish(self) -> tuple[int, int, list[str]]:
         self._hold_shared()
         loaded = set(self._sizes)
-        shared_size = sum(size for header, size in self._shared_parts if _serves(header, loaded))
-        at_save, files = frame[1] or {}, self._files
-        no_files = {"count": 0, "size": 0, "has_packages": False} if at_save.get("files") else None
+        shared_size = sum(size for header, size in self._shared_parts if serves(header, loaded))
         remarks = [] if self._only_files else after_wake(self._shell, self._watchdog, is_late=self._is_late)
-        return {
-            "count": sum(type(value) is not ModuleType for value in self._bound.values()),
-            "size": sum(self._sizes.values()) + shared_size,
-            "missing": sorted(self._missing),
-            "files": files.report() if files else no_files,
-            "ended": [] if self._is_late or self._only_files else at_save.get("ended", []),
-            "remarks": (files.remarks() if files else []) + remarks,
-            **self._with_earlier_losses(at_save.get("files") if self._only_files else at_save),
-        }
+        count = sum(type(value) is not ModuleType for value in self._bound.values())
+        return count, sum(self._sizes.values()) + shared_size, remarks
 
-    def _read_part(self, header: dict[str, Any]) -> None:
-        reader = FrameReader(self._channel, self._watchdog)
+    def _read_part(self, header: dict[str, Any], reader: FrameReader) -> None:
         is_wanted = self._wants(header)
-        if is_wanted and "files" in header:
-            self._restore_files(header, reader)
-            return
         error = self._watchdog.attempt(partial(self._load, header, reader)) if is_wanted else None
         if "shared" in header and (error or not is_wanted):
             self._share(header, repeat(_ABSENT))
@@ -125,28 +83,20 @@ class Restoration:
         elif is_wanted and "names" in header:
             self._sizes[header["part"]] = reader.size
 
-    def _restore_files(self, header: dict[str, Any], reader: FrameReader) -> None:
-        """No code of the user's can hang in this, so it takes as long as the disk needs."""
-        from eg_proxies.in_kernel.files.restoring import restore_files
+    def _unpack(self, reader: FrameReader, is_same_image: bool) -> Unpacker:
+        from eg_proxies.in_kernel.files.imports import refresh_imports
 
-        began = time.monotonic() - self._channel.waited
-        self._files = restore_files(header, reader, self._image, self._losses, self._is_late)
-        reader.skip_rest()
-        self._watchdog.extend(time.monotonic() - self._channel.waited - began)
-        if self._files.is_missing:
-            self._missing.add(header["part"])
+        files = super()._unpack(reader, is_same_image)
+        refresh_imports(files.written, files.removed, None if self._is_late else self._losses)
+        return files
 
     def _wants(self, header: dict[str, Any]) -> bool:
-        if "files" in header:
-            return not self._only or header["part"] in self._only
         if self._only_files:
             return False
         if not self._is_late or "item" in header:
             return not self._is_late
-        if "names" in header:
-            return not self._only or header["part"] in self._only
-        is_held = all(number in self._held for number in range(*header["shared"]))
-        return not is_held and (not self._only or _serves(header, self._only))
+        is_held = "shared" in header and all(number in self._held for number in range(*header["shared"]))
+        return not is_held and self._is_asked_for(header)
 
     def _load(self, header: dict[str, Any], reader: FrameReader) -> None:
         file = io.BufferedReader(reader)
@@ -201,38 +151,14 @@ class Restoration:
         held = held_objects(self._shell)
         held.pop(self._save, None)
         if self._missing:
-            needed = (header["shared"] for header, _ in self._shared_parts if _serves(header, self._missing))
+            needed = (header["shared"] for header, _ in self._shared_parts if serves(header, self._missing))
             numbers = (number for bounds in needed for number in range(*bounds))
             held[self._save] = {
                 number: self._shared[number] for number in numbers if self._shared[number] is not _ABSENT
             }
 
-    def _with_earlier_losses(self, at_save: dict[str, Any] | None) -> dict[str, Any]:
-        at_load = self._losses.summary()
-        if not at_save:
-            return at_load
-        earlier = [pair for pair in at_save["left_out"] if not (self._is_late and self._is_bound(pair[0]))]
-        return {
-            "left_out": earlier + at_load["left_out"],
-            "unnamed": at_save["unnamed"] + at_load["unnamed"],
-            "shortfall": at_load["shortfall"] or at_save["shortfall"],
-        }
-
-
-def _serves(header: dict[str, Any], parts: set[int]) -> bool:
-    """Whether one of those parts needs that shared part. One that does not list its users may serve any."""
-    return not parts.isdisjoint(header.get("users", parts))
-
 
 def main(
     token: str, seconds: float, memory_limit: int, save: str, only: list[int] | None, image: str, only_files: bool
 ) -> None:
-    """`seconds` is for the kernel's own work. The time for which it waits for the bytes does not count."""
-    with connected(token, seconds) as channel:
-        patience = min(PATIENCE, seconds / 4)
-        watchdog = Watchdog(
-            seconds, patience, memory_limit, channel.is_closed, lambda: time.monotonic() - channel.waited
-        )
-        with watchdog.running():
-            report = Restoration(get_ipython(), channel, watchdog, save, only, image, only_files).run()
-        channel.send(encode(frames.REPORT, report))
+    _PythonRestoration(get_ipython(), save, only, image, only_files).run(token, seconds, memory_limit)
