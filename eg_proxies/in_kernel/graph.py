@@ -11,10 +11,11 @@ import sys
 import time
 from functools import partial
 from itertools import compress, count, repeat
-from operator import is_
+from operator import not_
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 from eg_proxies.in_kernel.columns import TEXTS, WIDE, Step, is_atom, steps
+from eg_proxies.in_kernel.numbering import Numbering
 from eg_proxies.in_kernel.pickling import ValuePickler
 from eg_proxies.in_kernel.reasons import is_by_nature
 from eg_proxies.in_kernel.regions import Regions
@@ -101,7 +102,8 @@ class Graph:
         self._live = live
         self._singles = singles
         self._watchdog = watchdog
-        self._units: dict[int, Unit] = {}  # by the id of each node
+        self._units: list[Any] = [None]
+        self._numbers = Numbering()  # of each node's unit
         self._buffers: list[Any] = []  # the nodes that are bytes, since arrays may lie in them
         self._due: list[tuple[int, int, Unit]] = []
         self._turns = count()
@@ -120,7 +122,7 @@ class Graph:
                 self._try(unit, self._link_again)
         self._try_due()
         self._add_regions()
-        del self._units, self._pickler, self._buffers
+        del self._numbers, self._pickler, self._buffers
 
     def close(self) -> None:
         """Break the cycles among the units, which would keep the notebook's objects from being freed by `del`."""
@@ -218,36 +220,37 @@ class Graph:
 
     def _link(self, unit: Unit, nodes: list[Any], is_reduced: bool) -> None:
         kind: Any = type(nodes[0])
-        found = list(map(self._units.get, map(id, nodes)))
+        found = self._numbers.find(nodes)
         needed = dict.fromkeys(found)
-        if needed.pop(None, True) is None:
-            unknown = list(compress(nodes, map(is_, found, repeat(None))))
+        if needed.pop(0, True) is None:
+            unknown = list(compress(nodes, map(not_, found)))
             needed.update(dict.fromkeys(self._add(kind, dict(zip(map(id, unknown), unknown)))))
             if is_reduced and not is_atom(kind):
                 self._stale = len(self._walked)
-        for each in needed:
-            assert each
+        for each in map(self._units.__getitem__, needed):
             _connect(unit, each, is_reduced)
             if not each.is_due:
                 each.is_due = True
                 heapq.heappush(self._due, (_length(each), next(self._turns), each))
 
-    def _add(self, kind: type, nodes: dict[int, Any]) -> list[Unit]:
+    def _add(self, kind: type, nodes: dict[int, Any]) -> range:
+        """Make units of those nodes, and return their numbers."""
         self._buffers += nodes.values() if kind in (bytes, bytearray) else ()
         is_batch = len(nodes) >= WIDE or is_atom(kind)
         alone = self._singles.intersection(nodes) if is_batch else list(nodes)
         units = [Unit([nodes.pop(key)]) for key in alone]
         units += [Unit(list(nodes.values()))] if nodes else []
         for unit in units:
-            self._units.update(zip(map(id, unit.members), repeat(unit)))
-        return units
+            self._units.append(unit)
+            self._numbers.add(unit.members, repeat(len(self._units) - 1))
+        return range(len(self._units) - len(units), len(self._units))
 
     def _add_regions(self) -> None:
         for region, users, size in self.regions.merge(self._buffers):
             if region is None:
                 users[0].size += size
                 continue
-            unit = self._units.get(id(region)) or Unit([region])
+            unit = self._units[self._numbers.get(region)] or Unit([region])
             unit.size = max(unit.size, size)
             for user in users:
                 if user is not unit:

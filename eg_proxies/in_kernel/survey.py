@@ -21,6 +21,7 @@ from eg_proxies.in_kernel.environment import Setting
 from eg_proxies.in_kernel.graph import Counter, Failure, Unit, components, explained, explore
 from eg_proxies.in_kernel.loading_code import has_loading_code, names_read_by, rebuilds_itself
 from eg_proxies.in_kernel.module_objects import live_names
+from eg_proxies.in_kernel.numbering import Numbering
 from eg_proxies.in_kernel.pickling import PROTOCOL, ValuePickler
 from eg_proxies.in_kernel.reasons import Losses, NoRoom, is_closed_file, why_not_saved
 from eg_proxies.in_kernel.regions import Call
@@ -83,14 +84,16 @@ class Survey:
         self.parts = list(_in_order(_by_turn(self._own, self._namespace)))
         self.size = sum(part.size for part in self.parts)
         self._shared = [part for part in self.parts if not part.variable]
-        self._numbers: dict[int, int] = {}  # of each shared object, by `id`
+        self._numbers = Numbering()  # of the shared objects that have been written
         self._starts: list[int] = []  # each shared part's first number
         self._label()
 
     def close(self) -> None:
-        """Break the cycles among the parts, as `Graph.close` does."""
+        """Give the memory back, and break the cycles among the parts, as `Graph.close` does."""
         for part in self.parts:
             part.needs.clear()
+            part.objects.clear()
+        self._numbers.clear()
 
     @property
     def kept(self) -> list[Variable]:
@@ -135,14 +138,16 @@ class Survey:
             if (key := id(value)) in live:
                 return live[key]
             # Pickling can add to an object, as it does to a class. So not all that is met now is sure to come earlier.
-            if key in numbers and shared[bisect(starts, numbers[key]) - 1] in needs:
-                return numbers[key]
+            if (number := numbers.get(value)) and shared[bisect(starts, number) - 1] in needs:
+                return number
             return _in_its_order(value, sets) if type(value) in (set, frozenset) else None
 
         began, buffer = file.size, _Buffer(file)
         pickler = ValuePickler(buffer, self._namespace, reference, self._regions)
 
         def write() -> None:
+            if part.objects:
+                numbers.add(part.objects, count(part.header["shared"][0]))
             if part.steps:
                 self._write_table(part, buffer, pickler)
             else:
@@ -183,20 +188,19 @@ class Survey:
             theirs = [users[each] for each in part.needed_by]
             all_users = None if None in theirs else set().union(*filter(None, theirs))
             users[part] = all_users if all_users and len(all_users) <= MAX_LISTED_USERS else None
+        end = 1
         for part in self._shared:
-            self._starts.append(first := len(self._numbers))
-            self._numbers.update(zip(map(id, part.objects), count(first)))
-            part.header = {"shared": [first, len(self._numbers)], "is_table": bool(part.steps)}
+            self._starts.append(first := end)
+            part.header = {"shared": [first, end := first + len(part.objects)], "is_table": bool(part.steps)}
             if listed := users[part]:
                 part.header["users"] = sorted(listed)
 
     def _write_table(self, part: Part, file: _Buffer, pickler: ValuePickler) -> None:
         assert part.steps
-        write, end = partial(pickle.dump, file=file, protocol=PROTOCOL), part.header["shared"][1]
-        number_of: Callable[[int, int], int] = self._numbers.get
+        write = partial(pickle.dump, file=file, protocol=PROTOCOL)
         for step in part.steps(part.objects, self._live):
             kind, column = step[:2]
-            if kind == "nodes" and max(numbers := list(map(number_of, map(id, column), repeat(end)))) < end:
+            if kind == "nodes" and all(numbers := self._numbers.find(column)):
                 write(("numbers", numbers))
             elif kind in ("nodes", "pickled"):
                 pickler.dump(("column", column))

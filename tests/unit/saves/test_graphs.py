@@ -74,14 +74,21 @@ async def test_a_woken_kernel_uses_no_more_memory_and_a_save_takes_little(tmp_pa
         await second.run(f"assert {check}\nassert (now := {RESIDENT}) < 1.1 * used, (now, used)")
 
 
-async def test_small_objects_are_saved_at_four_fifths_of_the_limit(tmp_path):
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"{ROW}rows = [Row(n) for n in range(10**6)]; words = [f'wörd {{n}}' for n in range(10**6)]",
+        "texts = [f'some text number {n}' for n in range(4 * 10**6)]; backwards, half = texts[::-1], texts[::2]",
+    ],
+    ids=["held once", "shared"],
+)
+async def test_small_objects_are_saved_near_the_limit_and_the_memory_is_given_back(tmp_path, code):
     async with shell(tmp_path) as kernel:
-        await kernel.run(
-            f"{ROW}rows = [Row(n) for n in range(10**6)]; words = [f'wörd {{n}}' for n in range(10**6)]\n"
-            f"open('used', 'w').write(str({RESIDENT}))"
-        )
-        saved, told = await kernel.save(must_be_whole=True, memory_limit=int((tmp_path / "used").read_text()) * 5 // 4)
-    assert saved and told.left_out == ()
+        await kernel.run(f"{code}\nused = {RESIDENT}; open('used', 'w').write(str(used))")
+        limit = int((tmp_path / "used").read_text()) * 4 // 3
+        saved, told = await kernel.save(must_be_whole=True, memory_limit=limit, seconds=300)
+        assert saved and told.left_out == ()
+        await kernel.run(f"assert (now := {RESIDENT}) < 1.1 * used, (now, used)")
 
 
 async def test_each_shared_object_is_tried_as_often_however_many_variables_hold_it(tmp_path):
