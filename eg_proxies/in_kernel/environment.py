@@ -9,11 +9,13 @@ from __future__ import annotations
 import importlib
 import linecache
 import os
+import pkgutil
 import random
 import sys
 import time
 from contextlib import suppress
 from functools import partial
+from importlib.machinery import FileFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable, NamedTuple
@@ -57,6 +59,16 @@ def _write_environ(shell: Any, changes: dict[str, str | None]) -> None:
 def _write_path(shell: Any, path: list[str]) -> None:
     sys.path[:] = path + [entry for entry in sys.path if entry not in path]
     importlib.invalidate_caches()
+
+
+def _read_searched(reading: Reading) -> dict[str, str]:
+    """A relative entry of `sys.path` goes on meaning the folder in which it was first searched."""
+    finders = (each for each in list(sys.path_importer_cache.items()) if not Path(each[0]).is_absolute())
+    return {entry: finder.path for entry, finder in finders if type(finder) is FileFinder}
+
+
+def _write_searched(shell: Any, folders: dict[str, str]) -> None:
+    sys.path_importer_cache.update({entry: pkgutil.get_importer(folder) for entry, folder in folders.items()})
 
 
 def _write_folder(shell: Any, folder: str) -> None:
@@ -148,6 +160,7 @@ BEFORE_VARIABLES = {
     "os.environ": Item(_read_environ, _write_environ),
     "sys.path": Item(lambda reading: list(sys.path), _write_path),
     "the working directory": Item(lambda reading: str(Path.cwd()), _write_folder),
+    "the relative entries of sys.path": Item(_read_searched, _write_searched),
     "matplotlib's backend": Item(_read_backend, _write_backend),
 }
 AFTER_VARIABLES = {
@@ -176,7 +189,6 @@ def _uses_library(reading: Reading) -> bool:
 
 # Each module of `settings`, what a notice calls its subject, and whether the notebook may have touched that.
 SUBJECTS: list[tuple[str, str, Callable[[Reading], object]]] = [
-    ("rewrites", "the files that your modules write", lambda reading: reading.own_sources),
     ("own_modules", "the variables of your modules", lambda reading: reading.own_sources),
     ("ipython", "IPython's settings", lambda reading: reading.mentions("ipython", "IPython", "matplotlib", "sympy")),
     ("results", "the results of earlier cells", lambda reading: reading.shell.history_manager.output_hist),

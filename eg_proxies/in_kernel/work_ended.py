@@ -6,6 +6,7 @@ The kernel's own are not named, nor are the pools that a library starts again wh
 from __future__ import annotations
 
 import os
+import re
 import sys
 import threading
 from collections import Counter
@@ -15,7 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Iterator
 
-from eg_proxies.in_kernel.work import lineage, processes
+from eg_proxies.in_kernel.work import Process, lineage, processes
 
 MAX_NAMED, MAX_NAME = 200, 80
 
@@ -44,21 +45,32 @@ def ending_with_pod() -> list[str]:
 
 
 def child_processes(kernel: int) -> Iterator[str]:
-    """What the process with that number has started, with the orphans that the container's first has adopted."""
+    """What that process has started itself, and the orphans that the container's first has adopted.
+
+    Their own children come and go, and the user may not know them.
+    """
     by_pid = {each.pid: each for each in processes()}
-    own, parents = by_pid[kernel], {each.parent for each in by_pid.values()}
+    own = by_pid[kernel]
     is_in_pod = "KERNEL_ID" in os.environ  # anywhere else, an orphan may be anybody's
     earlier = {each.pid for each in by_pid.values() if each.started < own.started}
     earlier |= {each.pid for each in lineage(own, by_pid) if each is not own}  # which may be of the same tick
     for each in by_pid.values():
-        line = [one for one in lineage(each, by_pid) if one.pid not in earlier]
-        is_orphan = is_in_pod and bool(line) and line[-1].parent == 1
-        if each is own or not each.words[0] or not (own in line or is_orphan):
-            continue
-        is_helper = any(part in word for one in line for word in one.words for part in _HELPERS)
-        is_wrapper = each.pid in parents and each.words[1:2] == ["-c"] and Path(each.words[0]).name in _SHELLS
-        if not (is_helper or is_wrapper):
-            yield "forked process" if each.words == own.words else each.name
+        is_orphan = is_in_pod and each.parent == 1 and each.pid not in earlier
+        is_helper = any(part in word for word in each.words for part in _HELPERS)
+        if each is not own and each.words[0] and (each.parent == kernel or is_orphan) and not is_helper:
+            yield "forked process" if each.words == own.words else _job_name(each)
+
+
+def _job_name(process: Process) -> str:
+    """A shell that runs one command goes by that command. Of a longer script, only a harmless first word is shown."""
+    shell = Path(process.words[0]).name
+    if shell not in _SHELLS or process.words[1:2] != ["-c"] or len(process.words) < 3:
+        return process.name
+    script = process.words[2].strip()
+    first = re.match(r"[\w./+-]+(?=[\s;]|$)", script)
+    if first and not re.search(r"[;|\n]|&&", script):
+        return process._replace(words=script.split()).name
+    return f"process {shell} -c {Path(first[0]).name + ' ' if first else ''}..."
 
 
 def _threads() -> Iterator[str]:

@@ -51,6 +51,7 @@ class Reading:
     def __init__(self, shell: Any, losses: Losses) -> None:
         self.shell = shell
         self.settings: list[Setting] = []
+        self.renewed: set[str] = set()  # the user's modules that will wake with newer code
         self.cells, self.new_cells = _cells(shell)  # what the new ones lose has not been named yet
         self.text = "\n".join(code for cell in dict.fromkeys(self.cells) for code in self.with_scripts(cell))
         self._kernels_own = {*map(id, (shell, shell.user_ns, *shell._orig_sys_module_state.values()))}

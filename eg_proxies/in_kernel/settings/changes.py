@@ -254,7 +254,7 @@ class Changes:
             return None
         module = getattr(function, "__module__", None) or type(getattr(function, "__self__", None)).__module__
         if module in self.reading.own_sources:
-            return self.follow(place, scope, is_users=True)
+            return module in self.reading.renewed or self.follow(place, scope, is_users=True)
         receiver, owner = getattr(function, "__self__", None), place.owner.value
         is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
         if not may_set or (isinstance(owner, type) and receiver is None and not is_static):  # as `Base.update(self)`

@@ -5,14 +5,12 @@ A place is a root, which is saved by its name, and the steps from it. A step is 
 
 from __future__ import annotations
 
-import sys
 from contextlib import suppress
 from operator import getitem
 from types import ModuleType
 from typing import Any, Sequence, Tuple
 
 from eg_proxies.in_kernel.module_objects import name_of, originals
-from eg_proxies.in_kernel.reasons import LeftOut
 
 Steps = Sequence[Tuple[str, Any]]
 
@@ -67,14 +65,3 @@ def add(shell: Any, root: Any, steps: Steps, members: list[tuple[int, Any]]) -> 
 
 def call(shell: Any, root: Any, steps: Steps, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
     follow(root, steps)(*arguments, **keywords)
-
-
-def put_variables(shell: Any, name: str, values: dict[tuple[str, ...], Any]) -> None:
-    """Those of one of the user's modules, and of its classes. Each key is a dotted name, in pieces."""
-    __import__(name)
-    for (*path, last), value in values.items():
-        try:
-            owner = follow(sys.modules[name], [(".", each) for each in path])
-        except AttributeError:
-            raise LeftOut(f"its file no longer defines {path[0]}") from None
-        setattr(owner, last, value)

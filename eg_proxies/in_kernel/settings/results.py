@@ -6,19 +6,22 @@ The small ones are pickled here, and not with the variables, so that none can fa
 from __future__ import annotations
 
 import io
+import math
 import pickle
 from contextlib import suppress
 from typing import Any
 
 from eg_proxies.in_kernel.settings import Reading
 
-MAX_RESULT = 64 * 1024  # bytes
-MAX_RESULTS = 16 * MAX_RESULT
-MAX_CELLS = 5_000  # of an array or a frame
+MAX_RESULT = 256 * 1024  # bytes
+MAX_RESULTS = 8 * MAX_RESULT
+MAX_CELLS = MAX_RESULT // 8  # of an array or a frame, which may be copied before its first byte is written
 LATEST = ("_", "__", "___")
 
-_PLAIN = ("builtins", "datetime", "decimal", "fractions", "collections", "pathlib", "copyreg")
-_DATA = ("numpy", "pandas", "pyarrow")  # which are slow to pickle, so only the latest are
+_PLAIN = (
+    *("builtins", "datetime", "zoneinfo", "decimal", "fractions", "collections", "pathlib", "uuid", "copyreg", "types"),
+    *("__main__", "numpy", "pandas", "pytz", "dateutil", "pyarrow", "polars", "scipy", "sympy", "torch"),
+)
 
 
 class Small(io.BytesIO):
@@ -28,11 +31,19 @@ class Small(io.BytesIO):
         return super().write(data)
 
 
+def _cells(value: Any) -> int:
+    """A tensor's storage has no shape, and may be far larger than the tensor."""
+    if type(value).__module__ == "torch.storage":
+        return int(value.size())
+    shape = getattr(value, "shape", ()) if type(value).__module__ != "__main__" else ()
+    return math.prod(shape) if isinstance(shape, tuple) else 0
+
+
 def _pickled(value: Any, packages: tuple[str, ...]) -> bytes | None:
     class Pickler(pickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
             module = getattr(part, "__module__", None) if callable(part) else type(part).__module__
-            is_large = not callable(part) and getattr(part, "size", 0) > MAX_CELLS
+            is_large = not callable(part) and _cells(part) > MAX_CELLS
             if is_large or str(module).partition(".")[0] not in packages:
                 raise OverflowError
             return NotImplemented
@@ -51,10 +62,13 @@ def read(reading: Reading) -> None:
     latest = {name: getattr(shell.displayhook, name) for name in LATEST}
     kept: dict[int, str | bytes | None] = {}  # each result's name as a variable, or its pickle, by `id`
     results = {**latest, **dict(reversed(list(shell.history_manager.output_hist.items())))}
-    for key, value in results.items():
-        if id(value) not in kept and room > 0:
-            kept[id(value)] = names.get(id(value)) or _pickled(value, _PLAIN + _DATA if key in LATEST else _PLAIN)
-            room -= len(kept[id(value)] or "")
+    packages = (*_PLAIN, *reading.own_sources)
+    for value in results.values():  # the newest first
+        if id(value) in names:
+            kept[id(value)] = names[id(value)]
+        elif id(value) not in kept:
+            kept[id(value)] = data = _pickled(value, packages) if room > 0 else None
+            room -= len(data or b"")
     found = {key: id(value) for key, value in results.items() if kept.get(id(value))}
     reading.keep("the results of earlier cells", put_back, found, kept)
 

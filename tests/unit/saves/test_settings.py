@@ -75,12 +75,62 @@ async def test_a_setting_that_cannot_be_put_back_is_named_and_costs_no_other(tmp
     assert told.left_out == (("the extension gone", "module gone is not in the new pod"),)
 
 
-async def test_an_edit_during_the_sleep_counts_where_the_notebook_has_changed_nothing(tmp_path):
+async def test_an_edit_during_the_sleep_counts_only_from_a_reload(tmp_path):
     text = "RATE, LIMIT, SEEN = 1, {}, []\ndef see(x): SEEN.append(x)"
     (helper := tmp_path / "helper.py").write_text(text.format(1))
     code = "import sys; sys.path.append('.')\nimport helper\nhelper.RATE = 2; helper.see('a')"
     async with woken(tmp_path, code, lambda: helper.write_text(text.format(100))) as (second, _):
-        await second.run("assert (helper.RATE, helper.LIMIT, helper.SEEN) == (2, 100, ['a'])")
+        await second.run("assert (helper.RATE, helper.LIMIT, helper.SEEN) == (2, 1, ['a'])")
+        await second.run("import importlib; importlib.reload(helper); assert helper.LIMIT == 100")
+
+
+async def test_autoreload_takes_an_edit_during_the_sleep_whole(tmp_path):
+    text = "RATE = int('{0}'); COLUMNS = list('{0}')"
+    (helper := tmp_path / "helper.py").write_text(text.format(1))
+    code = "import sys; sys.path.append('.')\n%load_ext autoreload\n%autoreload 2\nimport helper"
+    async with woken(tmp_path, code, lambda: helper.write_text(text.format(22))) as (second, _):
+        await second.run("assert (helper.RATE, helper.COLUMNS) == (22, ['2', '2'])")
+
+
+async def test_an_edited_module_whose_old_code_is_gone_has_only_what_the_notebook_set(tmp_path):
+    text = "RATE, LIMIT, SEEN = {0}, {0}, [{0}]\ndef see(): SEEN.append({0})"
+    (tmp_path / "helper.py").write_text(text.format(1))
+    code = f"""import sys, py_compile; sys.path.append('.')
+import helper
+helper.LIMIT = 5; helper.see()
+with open('helper.py', 'w') as file: file.write({text.format(22)!r})
+py_compile.compile('helper.py')"""
+    async with woken(tmp_path, code) as (second, told):
+        await second.run("helper.see(); assert (helper.RATE, helper.LIMIT, helper.SEEN) == (22, 5, [22, 22])")
+    assert [name for name, _ in told.left_out] == ["the old code of module helper"]
+
+
+async def test_an_edited_module_does_not_clear_its_folder_again(tmp_path):
+    text = "import os, shutil\nshutil.rmtree('ckpt', ignore_errors=True); os.mkdir('ckpt')\nRATE = {}"
+    (tmp_path / "prep.py").write_text(text.format(1))
+    code = f"""import sys, pathlib; sys.path.append('.')
+import prep
+pathlib.Path('ckpt/best.pt').touch(); pathlib.Path('prep.py').write_text({text.format(22)!r})"""
+    async with woken(tmp_path, code) as (second, told):
+        await second.run("assert prep.RATE == 22 and pathlib.Path('ckpt/best.pt').exists()")
+    assert [name for name, _ in told.left_out] == ["the old code of module prep"]
+
+
+async def test_a_module_that_the_new_kernel_imports_by_itself_keeps_what_it_computed(tmp_path):
+    (tmp_path / "site_setup.py").write_text("import os\nWHO = os.getpid() + 0\nKEYS = [os.urandom(8)]")
+    start = "import sys; sys.path.append('.'); import site_setup"
+    async with shell(tmp_path) as first, shell(tmp_path) as second:
+        await first.run(start)
+        await second.run(f"{start}; fresh = repr(site_setup.KEYS)")
+        await second.restore((await first.save())[0])
+        await second.run("assert repr(site_setup.KEYS) == fresh")
+
+
+async def test_the_newest_results_are_kept_when_all_do_not_fit(tmp_path):
+    async with shell(tmp_path) as first, shell(tmp_path) as second:
+        await first.run("rows = [1]; Out[0] = rows; Out.update({n: bytes([n]) * 200_000 for n in range(1, 40)})")
+        await second.restore((await first.save())[0])
+        await second.run("assert list(Out) == [0, *range(29, 40)] and Out[0] is rows")
 
 
 async def test_libraries_that_a_warm_pod_has_imported_are_neither_changed_nor_imported_again(tmp_path):

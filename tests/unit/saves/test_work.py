@@ -127,7 +127,7 @@ pool.submit(fetch); has_begun.wait()
 task = asyncio.ensure_future(listen())
 asyncio.get_running_loop().call_later(999, fetch)
 for _ in 'ab': multiprocessing.Process(target=poll).start()
-for line in 'sleep 998 & exit', 'tail -f /dev/null --pid=1; :':
+for line in 'sleep 998 & exit', 'tail -f /dev/null --pid=1 >log', 'while :; do sleep 1; done', 'KEY=x sleep 997; :':
     subprocess.Popen(line, shell=True)
 while not all(os.popen('ps -eo comm').read().count(each) for each in ('sleep', 'tail')): pass
 ipywidgets.interact(lambda x=2: x * x, x=(0, 10));
@@ -138,6 +138,8 @@ def test_all_that_the_notebook_left_waiting_is_named_and_no_idle_pool_is(evaluat
     assert evaluate(IDLE_POOLS) == []
     assert sorted(evaluate(WAITING)) == [
         "forked process (2 of them)",
+        "process sh -c ...",
+        "process sh -c while ...",
         "process sleep 998",
         "process tail",
         "task listen",
