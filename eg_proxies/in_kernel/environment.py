@@ -190,6 +190,7 @@ def _uses_library(reading: Reading) -> bool:
 # Each module of `settings`, what a notice calls its subject, and whether the notebook may have touched that.
 SUBJECTS: list[tuple[str, str, Callable[[Reading], object]]] = [
     ("own_modules", "the variables of your modules", lambda reading: reading.own_sources),
+    ("upgrades", "the versions of packages", lambda reading: reading.mentions("pip", "install", "conda", "uv ")),
     ("ipython", "IPython's settings", lambda reading: reading.mentions("ipython", "IPython", "matplotlib", "sympy")),
     ("results", "the results of earlier cells", lambda reading: reading.shell.history_manager.output_hist),
     ("changes", "changes to modules", lambda reading: reading.mentions(".", "(")),

@@ -6,6 +6,7 @@ import io
 import re
 from contextlib import suppress
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, Iterable
 
 from eg_proxies.in_kernel.watchdog import Hung, OutOfTime
@@ -81,8 +82,12 @@ def _has_changed(error: BaseException) -> bool:
 
 
 def is_closed_file(value: Any) -> bool:
-    """Whether it is a file with nothing left to lose, as the `f` of a `with` block is."""
+    """Whether it is a file with nothing left to lose, as the `f` of a `with` block is, or a reader of one."""
     with suppress(Exception):  # as when a text file has been detached from its buffer
+        if type(value).__name__ == "TextFileReader":  # pandas'
+            return is_closed_file(value.handles.handle)
+        if type(value).__name__ == "ScandirIterator":  # which tells only by giving up an entry
+            return not any(map(Path.is_dir, list(Path("/proc/self/fd").iterdir())))
         return issubclass(type(value), io.IOBase) and bool(value.closed)
     return False
 

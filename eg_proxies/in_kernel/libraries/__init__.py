@@ -44,6 +44,7 @@ _CLASSES = {
         "process_pool": "concurrent.futures.process.ProcessPoolExecutor",
         "process_context": "multiprocessing.context.BaseContext",
         "closed_pool": "multiprocessing.pool.Pool",
+        "ended_process": "multiprocessing.process.BaseProcess",
         "child": "subprocess.Popen",
         "watched_process": "psutil.Process",
         "event_loop": "asyncio.events.AbstractEventLoop",
@@ -56,6 +57,7 @@ _CLASSES = {
         "in_memory": "_io.StringIO _io.BytesIO",
         "other_stream": "_io._IOBase",
         "temporary_folder": "tempfile.TemporaryDirectory",
+        "folder_entry": "posix.DirEntry",
         "closed_socket": "socket.socket",
         "csv_reader": "_csv.reader",
         "csv_writer": "_csv.writer",
@@ -78,6 +80,7 @@ _CLASSES = {
         "script_module": "torch.jit._script.ScriptModule",
         "script_function": "torch.jit.ScriptFunction torch._C.ScriptFunction",
         "parametrized": "torch.nn.utils.parametrize.*",
+        "data_loader": "torch.utils.data.dataloader.DataLoader",
         "sql_context": "polars.sql.context.SQLContext",
     },
 }

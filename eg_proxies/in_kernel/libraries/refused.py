@@ -68,3 +68,11 @@ def reduce_sql_context(context: Any, saving: Saving) -> Any:
 
 def sql_context(kind: Any, tables: dict[str, Any], is_eager: bool) -> Any:
     return kind(tables, eager=is_eager)
+
+
+def reduce_data_loader(loader: Any, saving: Saving) -> Any:
+    """It starts its persistent workers again at its next epoch."""
+    if getattr(loader, "_iterator", None) is None:
+        return NotImplemented
+    saving.lacks("its workers, which start again")
+    return reduce_bare(loader, {**vars(loader), "_iterator": None})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import errno
 import fcntl
 import functools
 import gc
@@ -13,6 +14,7 @@ import os
 import stat
 import tempfile
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from pickle import PickleBuffer
 from typing import Any, Callable
@@ -268,3 +270,21 @@ def reduce_log_handler(handler: Any, saving: Saving) -> Any:
 def finish_log_handler(handler: Any, attributes: dict[str, Any]) -> None:
     rebuild.update_dict(handler, attributes)
     logging.Handler.set_name(handler, attributes["_name"])
+
+
+def reduce_folder_entry(entry: Any, saving: Saving) -> Any:
+    if not os.path.lexists(entry.path):
+        raise LeftOut("an entry for a file that has gone")
+    return folder_entry, (entry.path[: -len(entry.name)], entry.name)
+
+
+def folder_entry(folder: str, name: str) -> Any:
+    """Only a scan can make one."""
+    if name not in _entries(folder):
+        raise FileNotFoundError(errno.ENOENT, "No such file", folder + name)
+    return _entries(folder)[name]
+
+
+@lru_cache(maxsize=None)
+def _entries(folder: str) -> dict[str, Any]:
+    return {each.name: each for each in os.scandir(folder)}

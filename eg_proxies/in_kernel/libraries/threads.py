@@ -149,6 +149,26 @@ def reduce_closed_pool(pool: Any, saving: Saving) -> Any:
     )
 
 
+def reduce_ended_process(process: Any, saving: Saving) -> Any:
+    if process._closed or process.exitcode is None:
+        return NotImplemented
+    internal = ("_popen", "_config", "_parent_pid", "_sentinel")
+    attributes = {name: value for name, value in vars(process).items() if name not in internal}
+    made = type(process), process.pid, process.exitcode, process.daemon
+    return ended_process, made, attributes, None, None, rebuild.update_dict
+
+
+def ended_process(kind: Any, pid: int, code: int, is_daemon: bool) -> Any:
+    from multiprocessing.popen_fork import Popen
+    from multiprocessing.process import BaseProcess
+
+    process: Any = object.__new__(kind)
+    BaseProcess.__init__(process, daemon=is_daemon)
+    process._popen = object.__new__(Popen)
+    vars(process._popen).update(pid=pid, returncode=code, finalizer=None)
+    return process
+
+
 def reduce_child(child: Any, saving: Saving) -> Any:
     if child.poll() is None:
         raise LeftOut("a running process")

@@ -8,7 +8,8 @@ where it would have gone through it.
 from __future__ import annotations
 
 import copyreg
-from functools import partial
+from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, Callable, Iterator
 
 import torch
@@ -19,6 +20,7 @@ from eg_proxies.in_kernel.regions import Allocation, Call, Regions, first, free,
 from eg_proxies.in_kernel.watchdog import unrefused
 
 _PROTOCOL = 5
+_MAX_NODES = 20  # of a graph, that are looked at
 _HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 _NO_GRAPH = "This tensor's autograd graph was not kept when the kernel moved to a new pod. Compute the tensor again."
 
@@ -31,9 +33,7 @@ def reduce_tensor(tensor: Any, regions: Regions) -> Any:
         extras = {name: value for name, value in extras.items() if value is not None}
         is_irregular = type(tensor) is torch.Tensor and (tensor.layout != torch.strided or tensor.is_nested)
         modes = tensor.is_inference(), tensor.requires_grad, is_cut and not is_view, tensor.retains_grad
-        if (
-            is_cut and not is_view and not tensor.grad_fn.name().endswith("::Error")
-        ):  # which an earlier wake has told of
+        if is_cut and not is_view and not _is_spent(tensor.grad_fn):
             regions.note_change("its autograd graph")
     if is_view:
         layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
@@ -211,3 +211,22 @@ def with_hooks(make: Callable[..., Any], arguments: tuple[Any, ...], next_hook: 
 def _reserve_hook_numbers(next_hook: int) -> None:
     """Hooks are stored by number, so a new one would otherwise replace a restored one."""
     RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook)
+
+
+def _is_spent(node: Any) -> bool:
+    """Whether going back through it fails already: `backward` has freed the graph, or an earlier wake has cut it."""
+    nodes = [node]
+    for each in islice(nodes, _MAX_NODES):
+        for name in _saved_names(each.__class__):
+            try:  # A hook may compute, as a checkpoint's does.
+                if getattr(getattr(each, f"_raw{name}"), "unpack_hook", True) is None:
+                    getattr(each, name)
+            except RuntimeError:
+                return True
+        nodes += (earlier for earlier, _ in each.next_functions if earlier is not None)
+    return bool(node.name().endswith("::Error"))
+
+
+@lru_cache(maxsize=None)
+def _saved_names(kind: type) -> list[str]:
+    return [name[len("_raw") :] for name in dir(kind) if name.startswith("_raw_saved_")]

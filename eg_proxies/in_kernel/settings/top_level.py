@@ -83,7 +83,8 @@ class TopLevel:
             if not (is_reading and all(self._is_data(name, values[name]) for name in touched)):
                 return False
         if not keeps_values:
-            if isinstance(node, ast.Expr) or (isinstance(node, ast.With) and not touched):
+            is_for_effect = isinstance(node, ast.Expr) or (isinstance(node, ast.With) and not touched)
+            if is_for_effect and self.does_work(called) and not any(self._is_data("", values[x]) for x in touched):
                 self.skipped[node.lineno, node.col_offset] = []
             return (node.lineno, node.col_offset) in self.skipped
         data = {name: values[name] for name in touched if self._is_data("", values[name])}

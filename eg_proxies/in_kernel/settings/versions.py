@@ -23,9 +23,9 @@ def running_version(module: Any) -> tuple[bytes | None, bytes | None]:
     cached, current = from_bytecode(bytecode), None
     with suppress(SyntaxError, ValueError):
         current = compile(source, module.__file__, "exec", dont_inherit=True)
-    if cached and cached != current and _has_made(cached, module):
+    if cached and cached != current and has_made(cached, module):
         return None, bytecode
-    return source if current and _has_made(current, module) else None, None
+    return source if current and has_made(current, module) else None, None
 
 
 def from_bytecode(data: bytes | None) -> CodeType | None:
@@ -49,7 +49,7 @@ def _cached(module: Any) -> bytes | None:
     return None
 
 
-def _has_made(code: CodeType, module: Any) -> bool:
+def has_made(code: CodeType, module: Any) -> bool:
     """Whether the module's functions are that code's. Another process may have cached a later text."""
     defined = list(codes_in(code))
     names, shapes = {each.co_name for each in defined}, set(map(_shape, defined))

@@ -106,13 +106,15 @@ py_compile.compile('helper.py')"""
 
 
 async def test_an_edited_module_does_not_clear_its_folder_again(tmp_path):
-    text = "import os, shutil\nshutil.rmtree('ckpt', ignore_errors=True); os.mkdir('ckpt')\nRATE = {}"
+    text = (
+        "import os, shutil\nshutil.rmtree('ckpt', ignore_errors=True); os.mkdir('ckpt')\nRATE = [1, {}]\nRATE.remove(1)"
+    )
     (tmp_path / "prep.py").write_text(text.format(1))
     code = f"""import sys, pathlib; sys.path.append('.')
 import prep
 pathlib.Path('ckpt/best.pt').touch(); pathlib.Path('prep.py').write_text({text.format(22)!r})"""
     async with woken(tmp_path, code) as (second, told):
-        await second.run("assert prep.RATE == 22 and pathlib.Path('ckpt/best.pt').exists()")
+        await second.run("assert prep.RATE == [22] and pathlib.Path('ckpt/best.pt').exists()")
     assert [name for name, _ in told.left_out] == ["the old code of module prep"]
 
 
@@ -124,6 +126,30 @@ async def test_a_module_that_the_new_kernel_imports_by_itself_keeps_what_it_comp
         await second.run(f"{start}; fresh = repr(site_setup.KEYS)")
         await second.restore((await first.save())[0])
         await second.run("assert repr(site_setup.KEYS) == fresh")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("__version__ = '1.0'", "__version__ = '2'", ["version 1.0 of tiny"]),
+        ("class Gone: pass", "class Other: pass", ["the old version of tiny"]),
+        ("def f(): return 1", "def f(): return 22", ["the old version of tiny"]),
+        ("__version__ = '1'", "__version__ = '1'", []),
+        ("class Same: pass", "class Same: pass", []),
+    ],
+)
+async def test_a_package_that_was_upgraded_after_its_import_is_named_beforehand(tmp_path, old, new, named):
+    (tmp_path / "site-packages/tiny-2.dist-info").mkdir(parents=True)
+    (tmp_path / "site-packages/tiny.py").write_text(old)
+    files = {"tiny.py": new, "tiny-2.dist-info/METADATA": "Version: 2", "tiny-2.dist-info/RECORD": "tiny.py,,"}
+    code = f"""import os, sys, pathlib; sys.path.append(os.path.abspath('site-packages'))
+import tiny
+for name, text in {files}.items(): pathlib.Path('site-packages', name).write_text(text)  # as pip does"""
+    async with shell(tmp_path) as first, shell(tmp_path) as second:
+        await first.run(code)
+        assert [name for name, _ in (await first.trial()).left_out] == named
+        await second.restore((await first.save())[0])
+        assert (await second.trial()).left_out == ()
 
 
 async def test_the_newest_results_are_kept_when_all_do_not_fit(tmp_path):
