@@ -51,6 +51,7 @@ class Reading:
     def __init__(self, shell: Any, losses: Losses) -> None:
         self.shell = shell
         self.settings: list[Setting] = []
+        self.skipped: list[tuple[ModuleType, list[Any]]] = []  # modules' statements that the wake will not run
         self.renewed: set[str] = set()  # the user's modules that will wake with newer code
         self.cells, self.new_cells = _cells(shell)  # what the new ones lose has not been named yet
         self.text = "\n".join(code for cell in dict.fromkeys(self.cells) for code in self.with_scripts(cell))

@@ -70,6 +70,9 @@ class Changes:
     def read(self) -> None:
         new = set(self.reading.new_cells)
         imports: dict[str, Place | None] = {}
+        for module, statements in self.reading.skipped:
+            with self.reading.apart(f"what module {module.__name__} has set up"):
+                self._block(statements, Scope(module, {}, True, False))
         for cell in reversed(dict.fromkeys(reversed(self.reading.cells))):  # each at the last time that it ran
             with self.reading.apart("a cell's changes to modules"):
                 for code in self.reading.with_scripts(cell):

@@ -52,8 +52,11 @@ class TopLevel:
             used = (each for each in _run_by(tree, self.skipped) if isinstance(each, (ast.Name, ast.Attribute)))
             missed = self._absent and self._absent.intersection(self._reached(map(_last_name, used)))
             if missed <= self._needed:
-                return
+                break
             self._needed |= missed
+        statements = (each for each in _run_by(tree) if isinstance(each, ast.stmt) and keeps_values)
+        if skipped := [each for each in statements if (each.lineno, each.col_offset) in self.skipped]:
+            self._reading.skipped.append((self._module, skipped))
 
     def does_work(self, names: Iterable[str]) -> bool:
         return any(map(_WORK.match, self._reached(names)))
@@ -72,6 +75,10 @@ class TopLevel:
         called = list(map(_last_name, calls))
         stored = [each for each in _run_by(node) if not isinstance(getattr(each, "ctx", ast.Load()), ast.Load)]
         receivers = [getattr(each.value, "func", None) for each in _run_by(node) if isinstance(each, ast.Expr)]
+        given = (each for call in _run_by(node) if isinstance(call, ast.Call) for each in call.args)
+        hands_on_code = any(_last_name(each) in _functions(self._reading) for each in given if type(each) is ast.Name)
+        if hands_on_code and not any(map(_WORK.match, called)):  # as `register(handler)` does
+            return False
         bound = _names(node, ast.Store)
         touched = {name for name in map(_root, stored + receivers) if not _is_code(values.get(name))}
         touched = {name for name in touched if name in values and not is_closed_file(values[name])}
