@@ -11,6 +11,8 @@
 
 LARGE <- 8192L  # elements
 NODES <- 2000L  # of one item that are searched for large vectors. Each that is found earns more.
+BATCH <- 1000L  # environments. `serialize` takes time by the square of their number.
+SHALLOW <- 2^16  # bytes of stack. A batch follows a deeper value to its end, to learn whether it is too deep to save.
 FIXED_ATTRIBUTES <- c("names", "dim", "dimnames", "row.names", "class", "levels", "tsp", "srcref")
 S4_VERSION <- as.character(list(methods:::.newExternalptr()))  # the pointer that each S4 class has
 NULL_POINTER <- serialize(methods:::.newExternalptr(), NULL)  # which loads as a new one each time
@@ -178,12 +180,14 @@ open_connections <- function() {
     lapply(numbers, function(number) attr(getConnection(number), "conn_id"))
 }
 
-# What a pointer or a weak reference is to a save: "connection", "dead" once loaded, "mends" itself, or "harmless".
+# What a pointer or a weak reference is to a save: "connection", "dead" once loaded, "harmless", a "hashtab",
+# or one that the load "mends".
 pointer_kind <- function(pointer, connections) {
     if (typeof(pointer) == "weakref") return("dead")
     at <- as.character(list(pointer))
     if (at == address(NULL)) return("mends")  # a data.table's reference to itself
-    if (at %in% c(address(pointer), S4_VERSION)) return("harmless")  # the first is a hashtab
+    if (at == address(pointer)) return("hashtab")
+    if (at == S4_VERSION) return("harmless")
     if (at %in% connections) return("connection")
     if (nchar(at) <= nchar("<pointer: 0xfffff>")) "harmless" else "dead"  # null, or the number of a closed connection
 }
@@ -202,6 +206,18 @@ why_useless <- function(x, connections) {
 }
 
 # Saving
+
+# Asks the hook about each reference once, after which R refers back to it. R would file every repeat of a name, which
+# can make it ten times slower. The pointers of tables do repeat, since `mend_tables` counts them.
+write_value <- function(value, connection, hook) {
+    met <- new_table()
+    serialize(value, connection, xdr = FALSE, refhook = function(x) {
+        if (gethash(met, x, FALSE)) return()
+        name <- hook(x)
+        if (is.null(name) || name[[1L]] != "table") sethash(met, x, TRUE)
+        name
+    })
+}
 
 # Takes the items' holders and the connection to write to. Returns the commands of a save.
 saving <- function(holders, out, connections) {
@@ -226,10 +242,17 @@ saving <- function(holders, out, connections) {
         has_dead_pointer <- FALSE
         mending <- list()  # the pointers of fastmaps, which are behind `memoise` and many other caches
         skipped <- list()  # the environments that an earlier item has written
+        pending <- list(holders[[item]])  # and those that are put off for a later batch
+        room <- top <- NULL  # how many more this batch takes, and the stack at its first
         alone <- new_set(0L, item)
+        is_counted <- TRUE
         grown <- new.env(parent = emptyenv())
+        is_put_off <- function() {
+            if (room == BATCH) top <<- Cstack_info()[["current"]]
+            (room <<- room - 1L) < 0L && is_counted && isTRUE(Cstack_info()[["current"]] - top < SHALLOW)
+        }
         note <- function(x) {
-            if ((set <- gethash(set_of, x, 0L)) == alone) return()
+            set <- gethash(set_of, x, 0L)
             if (set == 0L && typeof(x) != "environment") {
                 kind <- pointer_kind(x, connections)
                 if (kind == "connection") left_out("holds a connection")
@@ -237,6 +260,10 @@ saving <- function(holders, out, connections) {
                 return(if (kind == "mends") "")
             }
             if (set == 0L && !is.null(gethash(live, x))) return("")
+            if (set == 0L && is_put_off()) {
+                pending[[length(pending) + 1L]] <<- x
+                return("")
+            }
             if (set == 0L || added[[set]] != item) {
                 if (exists("ensure_restore_map", envir = x, inherits = FALSE)) {
                     mending <<- c(mending, list(.subset2(x, "key_idx_map")))
@@ -251,10 +278,15 @@ saving <- function(holders, out, connections) {
             }
             if (is_counted || !is.null(gethash(boxes, x))) ""
         }
-        is_counted <- TRUE
-        serialize(holders[[item]], out, xdr = FALSE, refhook = note)
+        done <- 0L
+        while (done < length(pending)) {
+            batch <- pending[(done + 1L):min(done + BATCH %/% 4L, length(pending))]
+            done <- done + length(batch)
+            room <- BATCH
+            write_value(batch, out, note)
+        }
         is_counted <- FALSE
-        serialize(skipped, nowhere, xdr = FALSE, refhook = note)
+        write_value(skipped, nowhere, note)
         if (has_dead_pointer) TRUE
     }
 
@@ -295,9 +327,15 @@ saving <- function(holders, out, connections) {
         lapply(users[group[first[turns]]], I)
     }
 
+    # A part is its content, and then the pointers of the hashtabs that were met in that.
     write <- function(content, own_part) {
-        serialize(content, out, xdr = FALSE, refhook = function(x) {
-            if (!is.environment(x)) return(if (pointer_kind(x, connections) == "mends") c("table", ""))
+        hashtabs <- new.env(parent = emptyenv())
+        write_value(list(content, hashtabs), out, function(x) {
+            if (!is.environment(x)) {
+                kind <- pointer_kind(x, connections)
+                if (kind == "hashtab") hashtabs[[address(x)]] <- x
+                return(if (kind == "mends") c("table", ""))
+            }
             name <- gethash(names_of, x)
             if (is.null(name)) gethash(live, x) else if (name[[2L]] != own_part) name
         })
@@ -355,7 +393,10 @@ read_part <- function(path, shared) {
     before <- Sys.getenv("_R_NO_REPORT_MISSING_NAMESPACES_", NA)
     on.exit(write_environ(list(`_R_NO_REPORT_MISSING_NAMESPACES_` = if (!is.na(before)) before)), add = TRUE)
     Sys.setenv(`_R_NO_REPORT_MISSING_NAMESPACES_` = "false")
-    part <- withCallingHandlers(unserialize(input, resolve), warning = on_condition, message = on_condition)
+    both <- withCallingHandlers(unserialize(input, resolve), warning = on_condition, message = on_condition)
+    # The first look into a loaded hashtab puts its keys in order, and in R 4.2 it misses what it looks for.
+    for (pointer in as.list(both[[2L]])) try(gethash(structure(list(pointer), class = "hashtab"), NULL), silent = TRUE)
+    part <- both[[1L]]
     if (utils::numhash(pointers) && isNamespaceLoaded("data.table")) mend_tables(part, pointers, foreign)
     part
 }

@@ -129,6 +129,18 @@ async def test_connections_and_pointers_are_named(tmp_path):
         assert (tmp_path / "log.txt").read_text() == "not flushed\n"
 
 
+async def test_a_trial_sees_to_the_end_of_a_value_with_many_environments(tmp_path):
+    async with r_kernel(tmp_path) as kernel:
+        await kernel.run("""
+            many <- function(last) c(replicate(1500, new.env()), list2env(list(last = last)))
+            link <- NULL; for (i in 1:5e4) link <- list2env(list(rest = link))
+            deep <- many(link); logs <- many(file("log.txt", "w")); fine <- many(runif(1e6)); rm(link)
+        """)
+        told = await kernel.trial()
+        assert dict(told.left_out) == {"deep": "nested too deeply", "logs": "holds a connection"}
+        assert 8e6 < told.size < 9e6
+
+
 def install_package(folder):
     (source := folder / "source/tiny/R").mkdir(parents=True, exist_ok=True)
     (source / "f.R").write_text("triple <- function(x) 3 * x")
