@@ -128,6 +128,7 @@ def main(signal_port: int) -> str:
         return NOT_IPYKERNEL
     app = module.IPKernelApp.instance()
     use_own_packages(app.shell)
+    app.shell.enable_tip = False  # or each kernel_info_request would draw from the notebook's `random`, in IPython 9
     if NAME in app.shell.meta:
         return ""
     on_interrupt, timeout = signal.signal(signal.SIGINT, signal.SIG_IGN), socket.getdefaulttimeout()

@@ -7,15 +7,32 @@ So this sends the kernel a request with a known id. The kernel repeats that id i
 import hmac
 import json
 import os
+import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import zmq
 
 STOPPING_ID = "eg-proxies-probe-pod-is-stopping"
+KEEPER = b"eg-proxies-keeper"  # this file runs by itself, so it cannot import that name
+NOTHING_TO_SAVE = 3  # the exit status in a pod that is still starting, which no gateway would let go
+
+
+def _has_keeper() -> bool:
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            if KEEPER in file.read_bytes().split(b"\0"):
+                return True
+    return False
 
 
 def main() -> None:
+    if not _has_keeper():
+        time.sleep(0.5)  # in which the kernel replaces one that was killed
+        if not _has_keeper():
+            sys.exit(NOTHING_TO_SAVE)
     # R has its file in a folder of its own, and IRkernel sends no status for a request on the control channel.
     folder, port = ("Rtmp*/", "shell_port") if os.environ["KERNEL_LANGUAGE"].lower() == "r" else ("", "control_port")
     files = Path(tempfile.gettempdir()).glob(f"{folder}kernel-{os.environ['KERNEL_ID']}_*.json")

@@ -64,9 +64,10 @@ def _save(
             for part in survey.parts:
                 _write_part(writer, survey, part)
             writer.mark(frames.END, {**losses.summary(), "files": files.closing(), "ended": ended})
+        size = survey.size_of_variables
     count = sum(len(each.names) for each in survey.kept if not (each.is_import or each.setting))
     remarks = _about_untried(survey.untried) if is_trial else []
-    return {"count": count, "size": survey.size, "files": files.report(), "ended": ended, "remarks": remarks}
+    return {"count": count, "size": size, "files": files.report(), "ended": ended, "remarks": remarks}
 
 
 def _about_untried(names: list[str]) -> list[str]:

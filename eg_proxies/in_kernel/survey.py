@@ -100,6 +100,12 @@ class Survey:
         return [each for each in self.variables if each.is_kept]
 
     @property
+    def size_of_variables(self) -> int:
+        """Without what only the settings take."""
+        own = (self._own[each] for each in self.kept if not each.setting)
+        return sum(part.size for part in _in_order(own))
+
+    @property
     def kept_in_part(self) -> Iterator[tuple[list[str], str]]:
         """The names of each variable that comes back without something, and the words for that."""
         for variable in self.kept:

@@ -13,6 +13,7 @@ from eg_proxies.config.parsing.structures import parse_objects
 from eg_proxies.config.parsing.user_patterns import with_user
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import literal, read
+from eg_proxies.in_kernel.pre_stop import NOTHING_TO_SAVE
 from eg_proxies.manifests.autoscalers import DO_NOT_DISRUPT, SAFE_TO_EVICT, for_cluster_autoscaler, for_karpenter
 from eg_proxies.manifests.names import CLAIMED_ANNOTATION, LAUNCH_ANNOTATION, POOL_LABEL, slug, user_slug
 from eg_proxies.manifests.strategic_merge import merged
@@ -32,7 +33,12 @@ MAX_HOLD = 120  # seconds for the save of a pod that is taken away, which is the
 _SOURCE = (files("eg_proxies.in_kernel") / "pre_stop.py").read_text("utf-8")
 # The gateway's own stops kill the kernel within the pause, so they do not pay for starting Python. It is short, since
 # a kubelet's hard eviction gives the hook one second in all.
-_COMMAND = ["sh", "-c", f'sleep 0.1; cd /; python -c "$0"; exec sleep {MAX_HOLD}', _SOURCE]
+_COMMAND = [
+    "sh",
+    "-c",
+    f'sleep 0.1; cd /; python -c "$0"; [ $? = {NOTHING_TO_SAVE} ] || exec sleep {MAX_HOLD}',
+    _SOURCE,
+]
 
 
 @dataclass(frozen=True)

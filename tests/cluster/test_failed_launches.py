@@ -231,3 +231,14 @@ def test_a_launch_replaces_only_one_pod_for_its_ports(gateway):
     assert gateway.model(kernel)["reason"].startswith("Kernel exited with code 0 at start")
     ends = [("end", cause) for cause in ("restarted", "port_clash", "launch_failed")]
     assert history(gateway, kernel) == [*ends, ("restart_failed", "exit")]
+
+
+def test_a_pod_that_is_deleted_while_it_starts_is_not_held_for_a_save(gateway):
+    spec = running(gateway, "slow", "trap exit TERM; sleep 600 & wait")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(gateway.launch, spec, KERNEL_ID=(kernel := str(uuid.uuid4())), KERNEL_LAUNCH_TIMEOUT="100")
+        [pod] = until(lambda: [each for each in kube.pods(kernel) if each["status"]["phase"] == "Running"], 60)
+        assert "preStop" in pod["spec"]["containers"][0]["lifecycle"]
+        kube.delete("pods", name_of(pod), pod["metadata"]["namespace"])
+        until(lambda: not kube.get("pods", name_of(pod), pod["metadata"]["namespace"]), 60)
+        gateway.delete(kernel)

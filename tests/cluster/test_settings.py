@@ -54,3 +54,10 @@ print(*sorted(get_ipython().display_formatter.format(plt.figure().add_subplot().
 open('helper.py', 'w').write('RATE = 1\\ndef fee(): return "edited"'); plt.close()""")
     assert (cell.errors, cell.text) == ([], "2 raise [0.2] 50%\npandas True\nimage/svg+xml text/plain")
     assert ("Not kept" in cell.stderr, notebook.run("print(helper.fee())").text) == (False, "edited")
+
+
+def test_the_gateways_requests_draw_nothing_from_the_notebooks_generator(gateway):
+    kernel = gateway.start_kernel()
+    notebook = gateway.notebook(kernel)
+    notebook.run("import random; random.seed(1); get_ipython().kernel.kernel_info")
+    assert notebook.run("random.random() == random.Random(1).random()").text == "True"

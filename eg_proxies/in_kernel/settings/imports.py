@@ -1,7 +1,7 @@
 """Imports the user's own modules at a wake as they were once imported: the same code, file, folder and constants.
 
 An import must not undo what has happened since. So it leaves out the statements that `top_level.py` has found, and
-any file that it still empties, such as a log, gets its contents back.
+any file that it still empties, such as a log, gets its contents back. If it would still remove one, it is stopped.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from collections import ChainMap
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -19,14 +20,19 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any, Iterator
+from typing import IO, Any, Container, Iterator
 
+from eg_proxies.in_kernel.reasons import MAX_NAME, LeftOut
 from eg_proxies.in_kernel.settings import places
 from eg_proxies.in_kernel.settings.versions import RAN, from_bytecode
+
+CLOCK_GRAIN = 0.02  # by which the time of a new file may lag
 
 _GIVEN = "__eg_proxies_given__"
 _PODS_OWN: set[str] = set()  # the modules that the new kernel had imported by itself
 _RENEWED: set[str] = set()  # those that run other code than was saved
+_REFUSED: dict[str, str] = {}  # those that were stopped, and why
+_REMOVALS = ("os.remove", "os.rename", "os.truncate", "shutil.rmtree", "shutil.move")  # as audit events are called
 
 
 def import_all(shell: Any, origins: dict[str, dict[str, Any]]) -> None:
@@ -35,7 +41,7 @@ def import_all(shell: Any, origins: dict[str, dict[str, Any]]) -> None:
     folder, path, environ = Path.cwd(), list(sys.path), dict(os.environ)
     sys.meta_path.insert(0, importer := _Importer(origins))
     try:
-        with shell.builtin_trap, _sparing_files():
+        with shell.builtin_trap, _sparing_files(origins):
             for name in origins:
                 with suppress(Exception):  # the variables that need it are named when they fail to load
                     importer.load(name)
@@ -94,6 +100,8 @@ class _Importer:
 
     def exec_module(self, module: ModuleType) -> None:
         name, names = module.__name__, vars(module)
+        if name in _REFUSED:
+            raise LeftOut(_REFUSED[name])
         origin, spec = self.eg_proxies_origins[name], names["__spec__"]
         file, source, constants = origin["file"], origin["source"], origin["constants"]
         loader = names["__loader__"] = spec.loader = SourceFileLoader(name, file)
@@ -140,13 +148,17 @@ class _Pinned(ChainMap):  # type: ignore[type-arg]
 
 
 @contextmanager
-def _sparing_files() -> Iterator[None]:
+def _sparing_files(own: Container[str]) -> Iterator[None]:
     """Each file that is truncated inside gets its contents back, and whoever has it open writes on at its end."""
     copies: dict[Path, IO[bytes]] = {}
-    watched = ["open"]
+    watched, began = ["open", *_REMOVALS], time.time()
 
     def copy_first(event: str, arguments: Any) -> None:  # an audit hook cannot be removed, only left idle
-        if event in watched and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
+        if event not in watched:
+            return
+        if event in _REMOVALS:
+            _refuse_removal(arguments[0], own, began)
+        elif arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
             file = Path(os.fsdecode(arguments[0])).resolve()
             if file not in copies and file.is_file():
                 with file.open("rb") as source:
@@ -159,6 +171,18 @@ def _sparing_files() -> Iterator[None]:
         watched.clear()
         while copies:
             _put_back(*copies.popitem())
+
+
+def _refuse_removal(path: Any, own: Container[str], began: float) -> None:
+    """Stop an own module's top level from removing what was there before. A library's import is left alone."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    name = frame.f_globals.get("__name__", "") if frame else ""
+    with suppress(OSError, TypeError):
+        if name in own and (status := os.lstat(path)).st_mtime < began - CLOCK_GRAIN and status.st_size:
+            _REFUSED[name] = f"importing {name} again would remove {Path(os.fsdecode(path)).name[:MAX_NAME]}"
+            raise LeftOut(_REFUSED[name])
 
 
 def _put_back(file: Path, copy: IO[bytes]) -> None:

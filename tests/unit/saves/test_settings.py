@@ -236,3 +236,15 @@ assert shell.magics_manager.registry['AutoreloadMagics']._reloader.enabled"""
         assert (told.left_out, again.left_out) == ((), ())
         for line in check.splitlines():
             await third.run(line)
+
+
+async def test_an_import_that_would_remove_results_in_a_way_that_nobody_foresaw_is_stopped(tmp_path):
+    (tmp_path / "prep.py").write_text("import shutil\nclass Run:\n vars(shutil)['rm' + 'tree']('results', True)")
+    code = (
+        "import os, sys; sys.path.append(os.getcwd()); import prep\nrun, other = prep.Run(), 1\n"
+        "os.mkdir('results'); open('results/best', 'w').write('kept'); os.utime('results', (1, 1))"
+    )
+    async with woken(tmp_path, code) as (kernel, told):
+        await kernel.run("assert other == 1")
+    assert (tmp_path / "results/best").read_text() == "kept"
+    assert dict(told.left_out)["run"] == "importing prep again would remove results"
