@@ -54,6 +54,12 @@ begin_save <- function(path, connections) {
     lapply(c(columns, list(names = as.character(unlist(names)), counts = lengths(names))), I)
 }
 
+# The file of each graphics device, by its number. It is "" for one that writes none, as IRkernel's own.
+device_files <- function() {
+    paths <- vapply(as.list(.Devices), function(device) attr(device, "filepath")[1L] %||% "", "")
+    replace(paths, paths == "/dev/null", "")
+}
+
 shared <- new.env(parent = emptyenv())
 bound <- character()
 
@@ -80,6 +86,8 @@ commands <- list(
     flush = function() {
         for (number in setdiff(getAllConnections(), 0:2)) try(.Internal(flush(getConnection(number))), silent = TRUE)
     },
+    devices = function() I(Filter(nzchar, device_files())),
+    close_devices = function() for (number in which(nzchar(device_files()))) try(grDevices::dev.off(number), TRUE),
     catch_up_with_files = function() I(catch_up_with_files()),
     # Returns the shared parts that an earlier restore of that save has kept.
     begin_restore = function(save) I(names(list2env(as.list(state$held[[save]]), shared))),

@@ -182,8 +182,12 @@ def _save(
 ) -> dict[str, Any]:
     if not is_trial:
         link.ask("flush")
-    files = SavedFiles(None if image is None else disk_of(link.kernel), image or "", watchdog, losses)
-    survey, ended = Survey(link, watchdog, losses), sorted(set(child_processes(link.kernel)))
+    find_files = partial(SavedFiles, None if image is None else disk_of(link.kernel), image or "", watchdog, losses)
+    files, survey, devices = find_files(), Survey(link, watchdog, losses), link.ask("devices")
+    ended = sorted({*child_processes(link.kernel), *(f"graphics device {Path(each).name}" for each in devices)})
+    if devices and not is_trial:  # A plot's file is whole only once closed. It cannot be undone, so it comes late.
+        link.ask("close_devices")
+        files = find_files()
     expected = files.stored_size + survey.size + survey.overhead
     writer = FrameWriter(channel, watchdog, expected, earns_time=losses.must_be_whole)
     for_variables = kept_for_variables((item.size for item in survey.kept), writer.room)

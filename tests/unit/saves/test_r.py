@@ -141,6 +141,18 @@ async def test_a_trial_sees_to_the_end_of_a_value_with_many_environments(tmp_pat
         assert 8e6 < told.size < 9e6
 
 
+async def test_an_open_graphics_device_is_named_and_its_file_is_finished(tmp_path):
+    async with r_kernel(tmp_path) as kernel:
+        await kernel.run("plot(1)")
+        assert (await kernel.trial()).ended == ()
+        await kernel.run("pdf('p.pdf'); plot(1:3)")
+        assert (await kernel.trial()).ended == ("graphics device p.pdf",)
+        assert not (tmp_path / "p.pdf").read_bytes().endswith(b"%%EOF\n")
+        save, _ = await kernel.save()
+        assert (tmp_path / "p.pdf").read_bytes().endswith(b"%%EOF\n")
+        assert (await kernel.restore(save)).ended == ("graphics device p.pdf",)
+
+
 def install_package(folder):
     (source := folder / "source/tiny/R").mkdir(parents=True, exist_ok=True)
     (source / "f.R").write_text("triple <- function(x) 3 * x")
