@@ -1,6 +1,6 @@
 # Keeps data.tables changing in place, wherever they lie.
 #
-# `:=` adds a column in spare room that `serialize` does not save. Without that room it changes a copy, and says nothing.
+# `:=` adds a column in spare room that `serialize` does not save. Without that room it silently changes a copy.
 # So each table that is loaded is replaced by one with room, and a table that lay in several places becomes one again.
 # A hook cannot see a table, but it does see the table's pointer to itself, which is the attribute `SELF`.
 
