@@ -66,7 +66,7 @@ def test_a_new_user_starts_three_kernels_at_once_through_two_replicas(make_gatew
 
 
 def test_a_home_outlasts_a_failed_start_a_death_a_sleep_a_cull_and_a_delete(gateway, storage):
-    broken = gateway.spec("broken", env={"KERNEL_LANGUAGE": "cobol"}, **storage.settings)
+    broken = gateway.spec("cobol", env={"KERNEL_LANGUAGE": "cobol"}, **storage.settings)
     assert "exited" in gateway.launch(broken).json["message"]
     [claim] = storage.claims()
     assert_home_stands(storage, claim)
@@ -85,7 +85,7 @@ def test_a_home_outlasts_a_failed_start_a_death_a_sleep_a_cull_and_a_delete(gate
     await_nothing_left(culled)
     await_state(gateway, asleep, "suspended")
     woken = gateway.notebook(asleep).run(FILES)
-    assert (woken.text.splitlines()[0], KEPT in woken.stderr) == ("thesis.txt", True)
+    assert (woken.text.splitlines()[0], "lost" in woken.stderr) == ("thesis.txt", False)
     assert gateway.delete(asleep).status == 204
     assert_home_stands(storage, claim)
 

@@ -122,7 +122,7 @@ def test_after_a_loss_no_cell_runs_and_no_pod_starts_until_a_restart(gateway, ho
 
 def test_a_variable_that_does_not_load_is_a_loss_too(gateway):
     assert "continue, fail" in gateway.launch(KERNEL_ON_STATE_LOSS="stop").json["message"]
-    kernel = gateway.start_kernel(KERNEL_ON_STATE_LOSS=" Fail ")
+    kernel = gateway.start_kernel(gateway.spec("no-files", save_files=False), KERNEL_ON_STATE_LOSS=" Fail ")
     notebook = gateway.notebook(kernel)
     notebook.run("open('helper.py', 'w').close(); import helper")
     assert "helper" not in sleep(gateway, kernel, notebook)

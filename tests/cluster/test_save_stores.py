@@ -20,11 +20,11 @@ from eg_proxies.saves.store import STORE_FAILED
 DATA = "import os, zlib; data = os.urandom(30 * 2**20); check = zlib.crc32(data)"
 IS_WHOLE = "zlib.crc32(data) == check"
 # The trial passes. The save itself stops after its first bytes, until a file exists.
-STOPS_HALFWAY = """import os, time
+STOPS_HALFWAY = """import os, time, traceback
 class Halts:
     def __reduce__(self):
-        os.tries = getattr(os, 'tries', 0) + 1
-        while os.tries == 2 and not os.path.exists('/tmp/go'): time.sleep(0.01)
+        is_written = any(frame.name == '_write_part' for frame in traceback.extract_stack())
+        while is_written and not os.path.exists('/tmp/go'): time.sleep(0.01)
         return int, (1,)
 data = [b'x' * 2**23, Halts()]"""
 

@@ -123,7 +123,7 @@ import helper; model = helper.Model(); model.auc = 0.9
 class Row:
     def __init__(self, i): self.i = i
 rows = [Row(i) for i in range(20000)]"""
-    kernel, notebook = opened(gateway, code)
+    kernel, notebook = opened(gateway, code, save_files=False)
     sleep(gateway, kernel, notebook)
     cell = notebook.run("print(len(rows), rows[-1].i, 'model' in dir()); rows = 'newer'")
     assert (cell.text, "state_left_over" in cell.notices, "model" in cell.stderr) == ("20000 19999 False", True, True)
