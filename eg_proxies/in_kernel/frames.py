@@ -41,6 +41,10 @@ class Channel:
         self._connection = connection
         self.waited = 0.0  # seconds spent reading
 
+    def own_time(self) -> float:
+        """A clock that stands still while this waits for bytes."""
+        return time.monotonic() - self.waited
+
     def is_closed(self) -> bool:
         """The watchdog's signal may call this from within itself, which a shared poll object would refuse."""
         poller = select.poll()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
@@ -56,13 +55,10 @@ class Restoration(ABC):
         """`seconds` is for the kernel's own work. The time for which it waits for the bytes does not count."""
         with connected(token, seconds) as self._channel:
             patience = min(PATIENCE, seconds / 4)
-            self._watchdog = Watchdog(seconds, patience, memory_limit, self._channel.is_closed, self._clock)
+            self._watchdog = Watchdog(seconds, patience, memory_limit, self._channel.is_closed, self._channel.own_time)
             with self._watchdog.running():
                 report = self._report(self._read_parts())
             self._channel.send(encode(frames.REPORT, report))
-
-    def _clock(self) -> float:
-        return time.monotonic() - self._channel.waited
 
     def _is_asked_for(self, header: dict[str, Any]) -> bool:
         return not self._only or (serves(header, self._only) if "shared" in header else header["part"] in self._only)
@@ -82,13 +78,13 @@ class Restoration(ABC):
 
     def _read_files(self, header: dict[str, Any], reader: FrameReader) -> None:
         """No code of the user's can hang in this, so it takes as long as the disk needs."""
-        began = self._clock()
+        began = self._channel.own_time()
         if self._is_asked_for(header):
             self._files = self._unpack(reader, bool(self._image) and header["image"] == self._image)
             if self._files.is_missing:
                 self._missing.add(header["part"])
         reader.skip_rest()
-        self._watchdog.extend(self._clock() - began)
+        self._watchdog.extend(self._channel.own_time() - began)
 
     def _unpack(self, reader: FrameReader, is_same_image: bool) -> Unpacker:
         from eg_proxies.in_kernel.files.disk import disk_of

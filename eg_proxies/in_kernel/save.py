@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from contextlib import closing
 from typing import Any
@@ -38,6 +39,8 @@ def main(token: str, seconds: float, memory_limit: int, is_trial: bool, must_be_
 
         with watchdog.running():
             save_and_report(channel, losses, is_trial, save)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what the survey has freed
+        trim(0)
 
 
 def _save(

@@ -9,7 +9,7 @@ from .random_run import OPERATIONS, SITES, WEIGHTS, RandomRun
 from .world import run
 
 FIRST_SEED = int(os.environ.get("SIMULATION_SEED", 0))
-RUNS = max(1, int(os.environ.get("SIMULATION_OPERATIONS", 15_000)) // OPERATIONS)
+RUNS = max(1, int(os.environ.get("SIMULATION_OPERATIONS", 17_000)) // OPERATIONS)
 SHARES = min(2, RUNS)  # so that two processes can share a long simulation
 
 
