@@ -10,7 +10,7 @@ BEGAN := $(shell date +%s)
 ROUND := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations=20
 FIRST_ROUND := $(ROUND) -n 5 -m "not alone and not off_cluster" --ignore=tests/unit --ignore=tests/simulation
 SECOND_ROUND := $(ROUND) -n 3 -m "alone or off_cluster"
-TOTAL := took=$$(($$(date +%s) - $(BEGAN))); echo "make test took $$((took / 60)) min $$((took % 60)) s. Its budget is 20 min."
+TOTAL := took=$$(($$(date +%s) - $(BEGAN))); echo "make test took $$((took / 60)) min $$((took % 60)) s. Its budget is 30 min."
 EVERY_TEST := failed=0; $(FIRST_ROUND) || failed=1; $(SECOND_ROUND) || failed=1; $(TOTAL); exit $$failed
 
 .PHONY: help demo lab test test-cgroup2 check unit simulate bench soak prepare

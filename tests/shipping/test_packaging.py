@@ -64,7 +64,11 @@ def test_the_oldest_environment_is_what_the_package_declares():
 
 @pytest.mark.off_cluster
 def test_unit_tests_pass_on_the_oldest_versions():
-    assert " passed" in run(OLDEST / "bin/pytest", "-q", "-p", "no:cacheprovider", "tests/unit", cwd=REPO)
+    """Without the long ones that test what runs in a pod, where the gateway's versions make no difference."""
+    in_pods = [
+        f"--ignore=tests/unit/saves/test_{name}.py" for name in ("differential", "graphs", "memory", "r", "work")
+    ]
+    assert " passed" in run(OLDEST / "bin/pytest", "-q", "-p", "no:cacheprovider", "tests/unit", *in_pods, cwd=REPO)
 
 
 def test_a_restart_on_the_oldest_versions(make_gateway, check_restart):

@@ -33,7 +33,7 @@ async def test_all_that_the_last_release_could_keep_comes_back(tmp_path):
         LAST_RELEASE / "bin/python", "-Bc", SAVE, tmp_path, cwd=SOURCE, stdout=asyncio.subprocess.PIPE
     )
     name, size, checks = json.loads((await saving.communicate())[0])
-    async with shell(tmp_path) as kernel:
+    async with shell(tmp_path, LAST_RELEASE / "bin/python") as kernel:
         assert (await kernel.restore(Save(str(tmp_path / "saves"), name, size, 1, ""))).left_out == ()
         for check in checks:
             await kernel.run(check)

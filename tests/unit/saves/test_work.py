@@ -9,7 +9,9 @@ import pytest
 from eglab.paths import OLDEST_IPYTHON, REPO, SCIENCE
 from jupyter_client import BlockingKernelClient, write_connection_file
 
-AS_IN_A_POD = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
+# Inside the lab, parts of /proc are covered, and then only the real root may mount another.
+AS_ROOT = ["--map-root-user"] if os.geteuid() else []
+AS_IN_A_POD = ["unshare", *AS_ROOT, "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 # It makes `in_kernel` importable without the rest of the package, which needs a gateway's libraries.
 PACKAGE = f"""import sys
