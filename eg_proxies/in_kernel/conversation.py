@@ -7,10 +7,9 @@ from itertools import accumulate
 from typing import Any, Callable, Iterable
 
 from eg_proxies.in_kernel import frames
-from eg_proxies.in_kernel.frames import Channel, encode
+from eg_proxies.in_kernel.frames import KILL_WAIT, Channel, encode
 from eg_proxies.in_kernel.reasons import Losses, NotWhole
 
-KILL_WAIT = 30.0  # after which the kernel carries on, since its gateway must have died
 PART_OVERHEAD = 96  # bytes for a part's frames
 
 

@@ -13,6 +13,8 @@ HEAD = struct.Struct("!cI")
 MAX_PAYLOAD = 2**20
 MIN_RATE = 20e6  # bytes a second. A save that must be whole, and is at least this quick, never runs out of time.
 CLOSING_ROOM = 2**15  # what the frames that end a part and the save may take beyond the room
+COMMIT_WAIT = 60.0  # for the gateway to put a complete save's name in the session
+KILL_WAIT = 30.0  # after which the kernel carries on, since its gateway must have died
 
 # A save is a sequence of parts, and then END. A part is BEGIN, the DATA of one pickle, and DONE or ABORT.
 # END says what the save left out, or is null.

@@ -18,10 +18,9 @@ from eg_proxies.in_kernel import frames
 from eg_proxies.in_kernel.files.changes import Changes
 from eg_proxies.in_kernel.files.disk import disk_of
 from eg_proxies.in_kernel.files.open_files import open_for_writing
-from eg_proxies.in_kernel.frames import Channel, Disconnected
+from eg_proxies.in_kernel.frames import COMMIT_WAIT, KILL_WAIT, Channel, Disconnected
 from eg_proxies.in_kernel.keeper import FLUSH, FLUSH_BEGUN, FLUSH_ENDED, JOB_CONNECTION
 
-COMMIT_WAIT, KILL_WAIT = 60.0, 30.0  # as in a save of the variables
 OTHER_JOB_WAIT = 2.0  # for one that has been called off
 # A kernel whose interpreter is held in C never begins to flush. One that has begun may have many objects to search.
 FLUSH_BEGINS_IN, FLUSH_ENDS_IN = 0.5, 15.0

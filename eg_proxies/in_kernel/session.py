@@ -5,11 +5,10 @@ from __future__ import annotations
 from contextlib import contextmanager, suppress
 from typing import Iterator
 
-from eg_proxies.in_kernel.frames import Channel, Disconnected
+from eg_proxies.in_kernel.frames import COMMIT_WAIT, Channel, Disconnected
 from eg_proxies.in_kernel.listen import open_servers
 
 ACCEPT_WAIT = 10.0
-COMMIT_WAIT = 60.0  # for the gateway to put a complete save's name in the session
 
 
 @contextmanager
