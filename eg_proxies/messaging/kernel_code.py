@@ -73,7 +73,7 @@ def _packed(entry: str) -> bytes:
             pending += [name.rpartition(".")[0], *(each for each in _SOURCES if each.startswith(f"{name}."))]
             for module, names in _IMPORT.findall(needed[name]):
                 pending += [module, *(f"{module}.{each}" for each in re.findall(r"\w+", names))]
-    return b64encode(zlib.compress(json.dumps(needed).encode(), 9))  # each request copies it several times
+    return b64encode(zlib.compress(json.dumps(needed).encode()))  # each request copies it several times
 
 
 def _expression(entry: str) -> str:
