@@ -161,7 +161,7 @@ def test_the_breaker_opens_for_one_image_and_closes_by_itself(gateway, registry)
     refused = gateway.launch(spec, KERNEL_USERNAME="grace")
     assert refused.status == 503
     assert "cannot be pulled" in refused.json["message"]
-    assert not [call for call in audit.calls() if call["verb"] == "create"]
+    assert audit.created() == []
     assert gateway.metrics()["eg_proxies_open_breakers"] == 1
 
     registry.image(0, name)

@@ -13,7 +13,7 @@ def test_the_node_shows_a_kernels_processes_until_they_end(gateway):
     assert len(before) == 4  # tini, the bootstrap script, the kernel and its listener
     assert notebook.run("import subprocess; child = subprocess.Popen(['sleep', '600']); 6 * 7").text == "42"
     assert len(node.live_pids(pod) - before) == 1
-    assert ("create", "pods") in {(call["verb"], call.get("objectRef", {}).get("resource")) for call in audit.calls()}
+    assert "pods" in audit.created()
 
     assert gateway.delete(kernel).status == 204
     until(lambda: not node.live_pids(pod))

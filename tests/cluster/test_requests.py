@@ -97,7 +97,7 @@ def test_bad_input_is_refused_before_anything_is_created(gateway, env, status, w
     reply = gateway.launch(**env)
     assert reply.status == status
     assert all(word in reply.json["message"] for word in words), reply.json
-    assert not [call for call in audit.calls() if call["verb"] == "create"]
+    assert audit.created() == []
 
 
 def test_the_requests_launch_timeout_beats_the_kernelspecs(gateway):

@@ -97,7 +97,7 @@ def test_options_above_the_ceiling_are_refused_before_spark_runs(gateway, option
     assert reply.status == 400
     assert reply.json["message"].startswith("Above max_memory_limit=3Gi")
     assert need in reply.json["message"]
-    assert not [call for call in audit.calls() if call["verb"] == "create"]
+    assert audit.created() == []
 
 
 @pytest.mark.parametrize(

@@ -217,7 +217,7 @@ def test_a_broken_template_is_named_before_anything_is_made(gateway, site, templ
     reply = gateway.launch(spec)
     assert reply.status == 400
     assert reply.json["message"].startswith(cause)
-    assert [call["requestURI"] for call in audit.calls() if call["verb"] == "create"] == []
+    assert audit.created() == []
 
 
 def test_enterprise_gateways_own_template_gives_the_pod_that_its_script_does(gateway):

@@ -139,3 +139,11 @@ class Audit:
             log.seek(self._start)
             whole = (line for line in log if line.startswith('{"kind":"Event"') and line.endswith("\n"))
             return [event for event in map(json.loads, whole) if event["user"]["username"] == self._user]
+
+    def created(self) -> list[str]:
+        """The kinds of object that the account has asked to create.
+
+        A review of its own rights is sent as a create too. It makes nothing, and a launch repeats it once a minute.
+        """
+        kinds = (call["objectRef"]["resource"] for call in self.calls() if call["verb"] == "create")
+        return [kind for kind in kinds if kind != "selfsubjectaccessreviews"]
