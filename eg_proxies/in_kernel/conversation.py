@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable
 
 from eg_proxies.in_kernel import frames
 from eg_proxies.in_kernel.frames import KILL_WAIT, Channel, encode
-from eg_proxies.in_kernel.reasons import Losses, NotWhole
+from eg_proxies.in_kernel.reasons import Losses, NotWhole, why_not_saved
 
 PART_OVERHEAD = 96  # bytes for a part's frames
 
@@ -16,7 +16,11 @@ PART_OVERHEAD = 96  # bytes for a part's frames
 def save_and_report(channel: Channel, losses: Losses, is_trial: bool, save: Callable[[], dict[str, Any]]) -> None:
     """`save` returns what was kept. Once that is stored, this waits for the kernel to be killed."""
     try:
-        kept = save()
+        try:
+            kept = save()
+        except MemoryError as error:  # between two values. A higher limit may mend that too.
+            losses.add(["the variables"], why_not_saved(error, None, None), error)
+            raise
     except NotWhole:
         channel.send(encode(frames.REPORT, {"count": 0, "size": 0, **losses.summary()}))
         return

@@ -90,7 +90,8 @@ class Restoration(ABC):
         from eg_proxies.in_kernel.files.disk import disk_of
         from eg_proxies.in_kernel.files.unpacking import Unpacker
 
-        files = Unpacker(disk_of(self._kernel), self._losses, is_same_image=is_same_image, is_late=self._is_late)
+        disk = disk_of(self._kernel, with_memory=not self._only_files)
+        files = Unpacker(disk, self._losses, is_same_image=is_same_image, is_late=self._is_late)
         files.unpack(reader)
         return files
 

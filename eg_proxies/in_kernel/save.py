@@ -50,7 +50,8 @@ def _save(
     ended = ending_with_pod()
     if not is_trial and (error := watchdog.attempt(flush_open_files)):  # those on volumes too
         losses.add(["the open files"], why_not_saved(error, None, None), error)
-    files = SavedFiles(None if image is None else disk_of(os.getpid()), image or "", watchdog, losses)
+    disk = None if image is None else disk_of(os.getpid(), with_memory=True)
+    files = SavedFiles(disk, image or "", watchdog, losses)
     with closing(Survey(shell, read_settings(shell, watchdog, losses), watchdog, losses)) as survey:
         if is_trial:
             survey.rehearse()

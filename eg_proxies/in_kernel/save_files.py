@@ -2,7 +2,6 @@
 
 The kernel and its children are paused meanwhile. The keeper lets them go on when this process ends, however it does.
 """
-# ruff: noqa: PTH123, PTH208
 
 from __future__ import annotations
 
@@ -14,7 +13,7 @@ import sys
 import time
 from contextlib import suppress
 
-from eg_proxies.in_kernel import frames
+from eg_proxies.in_kernel import frames, proc
 from eg_proxies.in_kernel.files.changes import Changes
 from eg_proxies.in_kernel.files.disk import disk_of
 from eg_proxies.in_kernel.files.open_files import open_for_writing
@@ -74,13 +73,13 @@ def _has_changes(kernel: int) -> bool:
 
     with suppress(_Found):
         changes.find(stop_at_first)
-    return bool(changes.records or changes.unreadable)
+    return bool(changes.records or changes.unreadable or changes.used_scratch)
 
 
 def _await_other_job(kernel: int) -> None:
     """Its end would let the kernel go on while the files are read."""
     ends = time.monotonic() + OTHER_JOB_WAIT
-    while _status(kernel)[0] == b"T" and time.monotonic() < ends:
+    while _status(kernel)[0] == "T" and time.monotonic() < ends:
         time.sleep(0.01)
 
 
@@ -98,18 +97,17 @@ def _pause(kernel: int) -> None:
     keeper, family, generation = os.getppid(), {kernel}, [kernel]
     while generation:
         for process in generation:
-            if _status(process)[0] != b"T":  # what its user has stopped stays so
+            if _status(process)[0] != "T":  # what its user has stopped stays so
                 os.write(0, b"%d " % process)
             with suppress(OSError):
                 os.kill(process, signal.SIGSTOP)
-        others = {int(name) for name in os.listdir("/proc") if name.isdigit()} - family - {keeper}
+        others = set(proc.numbers_in()) - family - {keeper}
         generation = [process for process in others if _status(process)[1] in family]
         family.update(generation)
 
 
-def _status(process: int) -> tuple[bytes, int]:
+def _status(process: int) -> tuple[str, int]:
     """Its state and its parent."""
-    with suppress(OSError, ValueError), open(f"/proc/{process}/stat", "rb") as file:
-        state, parent = file.read().rpartition(b")")[2].split()[:2]
-        return state, int(parent)
-    return b"", 0
+    with suppress(OSError):
+        return (found := proc.Stat(process)).state, found.parent
+    return "", 0

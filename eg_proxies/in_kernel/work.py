@@ -10,7 +10,6 @@ each time that they wake. So each wake has an allowance, and only what a thread 
 from __future__ import annotations
 
 import json
-import os
 import re
 import sys
 import time
@@ -18,6 +17,8 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple
+
+from eg_proxies.in_kernel import proc
 
 KEEPER = "eg-proxies-keeper"  # in the command line of our own process, whose descendants are ours too
 WAKE_ALLOWANCE = 0.002  # seconds
@@ -28,7 +29,7 @@ DATA_RATE, LEAST_DATA = 100_000, 500_000  # bytes a second, and bytes
 MAX_COUNTERS = 300  # of each kind in a reading, which keeps the largest
 MAX_WORDS, MAX_COMMAND = 3, 50
 
-_TICK = 1 / os.sysconf("SC_CLK_TCK")
+_TICK = proc.TICK / proc.SECOND
 _PLAIN_WORD = re.compile(r"-m|[\w./][\w./+-]*")
 
 
@@ -54,12 +55,12 @@ class Process(NamedTuple):
 def processes() -> list[Process]:
     """The container's living processes, without ours. A pod's other containers may show in the same /proc."""
     group, found = _read("self/cgroup"), {}
-    for pid in _numbers(""):
-        with suppress(OSError, ValueError, IndexError):
-            stat, words = _stat(str(pid)), _read(f"{pid}/cmdline").split("\0")
+    for pid in proc.numbers_in():
+        with suppress(OSError):
+            stat, words = proc.Stat(pid), _read(f"{pid}/cmdline").split("\0")
             if _read(f"{pid}/cgroup") == group:
-                cpu = sum(map(int, stat[11:15]))
-                found[pid] = Process(pid, int(stat[1]), int(stat[19]), cpu, words if stat[0] != "Z" else [""])
+                cpu = stat.cpu + stat.cpu_of_ended_children
+                found[pid] = Process(pid, stat.parent, stat.started, cpu, words if stat.state != "Z" else [""])
     return [each for each in found.values() if not any(KEEPER in one.words for one in lineage(each, found))]
 
 
@@ -83,14 +84,12 @@ def main(before: str) -> dict[str, str]:
 def _reading(found: list[Process]) -> dict[str, Any]:
     threads, moved = {}, {}
     for each in found:
-        for thread in _numbers(f"{each.pid}/task"):
-            with suppress(OSError, ValueError, IndexError):
-                stat = _stat(path := f"{each.pid}/task/{thread}")
-                if cpu := int(stat[11]) + int(stat[12]):
+        for thread in proc.numbers_in(f"{each.pid}/task"):
+            with suppress(OSError):
+                if (stat := proc.Stat(path := f"{each.pid}/task/{thread}")).cpu:
                     wakes = _field(f"{path}/status", "voluntary_ctxt_switches")
-                    threads[f"{each.pid} {thread} {stat[19]}"] = [cpu, wakes]
-        with suppress(OSError):
-            moved[str(each.pid)] = _field(f"{each.pid}/io", "rchar", "wchar")
+                    threads[f"{each.pid} {thread} {stat.started}"] = [stat.cpu, wakes]
+        moved[str(each.pid)] = _field(f"{each.pid}/io", "rchar", "wchar")
     return {
         "time": time.monotonic(),
         "cpu": sum(each.cpu for each in found),
@@ -131,15 +130,10 @@ def _who(amounts: Counter[int], by_pid: dict[int, Process]) -> str:
 
 def _network_bytes() -> int:
     """What sockets have moved, which no process's own counters include. The pod's own traffic does not count."""
-    with suppress(OSError, ValueError, IndexError):
+    with suppress(ValueError, IndexError):
         rows = (line.replace(":", " ").split() for line in _read("net/dev").splitlines()[2:])
         return sum(int(row[1]) + int(row[9]) for row in rows if row[0] != "lo")
     return 0
-
-
-def _stat(path: str) -> list[str]:
-    """The fields after the name, which may hold anything. The first is the state."""
-    return _read(f"{path}/stat").rpartition(")")[2].split()
 
 
 def _field(path: str, *names: str) -> int:
@@ -147,11 +141,5 @@ def _field(path: str, *names: str) -> int:
     return sum(map(int, re.findall(rf"^(?:{'|'.join(names)}):\s*(\d+)", _read(path), re.MULTILINE)))
 
 
-def _numbers(path: str) -> list[int]:
-    with suppress(OSError):
-        return [int(each.name) for each in Path("/proc", path).iterdir() if each.name.isdigit()]
-    return []
-
-
 def _read(path: str) -> str:
-    return Path("/proc", path).read_text("utf-8", "replace")
+    return proc.read(path).decode(errors="replace")

@@ -13,12 +13,13 @@ from eg_proxies.config.parsing.structures import parse_objects
 from eg_proxies.config.parsing.user_patterns import with_user
 from eg_proxies.config.settings import KernelSettings
 from eg_proxies.config.variables import literal, read
+from eg_proxies.in_kernel.files.disk import SCRATCH_VARIABLE
 from eg_proxies.in_kernel.pre_stop import NOTHING_TO_SAVE
 from eg_proxies.manifests.autoscalers import DO_NOT_DISRUPT, SAFE_TO_EVICT, for_cluster_autoscaler, for_karpenter
 from eg_proxies.manifests.names import CLAIMED_ANNOTATION, LAUNCH_ANNOTATION, POOL_LABEL, slug, user_slug
 from eg_proxies.manifests.strategic_merge import merged
 from eg_proxies.manifests.templates import check_pod, render
-from eg_proxies.manifests.volumes import Volumes
+from eg_proxies.manifests.volumes import Volumes, scratch_mounts
 from eg_proxies.model.errors import Refusal
 from eg_proxies.model.types import Json
 
@@ -132,6 +133,8 @@ def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner
     container = spec["containers"][0]
     # The last log lines then show in the pod's status, and no right to read logs is needed.
     container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    if settings.save_files and env.get("KERNEL_LANGUAGE", "").lower() in SAVING_LANGUAGES:
+        env = {**env, SCRATCH_VARIABLE: ":".join(scratch_mounts(spec))}
     container["env"] = env_entries(env) + [entry for entry in container.get("env") or [] if entry["name"] not in env]
     if _saves(env, settings):
         if "preStop" not in (container.get("lifecycle") or {}):  # a site's own hook keeps the time that it had

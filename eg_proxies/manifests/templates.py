@@ -164,15 +164,17 @@ def check_pod(pod: Json, source: str) -> None:
     spec = pod.get("spec")
     if not isinstance(spec, dict) or not spec.get("containers"):
         raise Refusal(f"{source} declares no Pod with a container.")
-    for field in ("containers", "volumes", "tolerations", "imagePullSecrets"):
+    for field in ("containers", "initContainers", "volumes", "tolerations", "imagePullSecrets"):
         _check_list(source, spec.get(field), f"spec.{field}")
     for field in ("nodeSelector", "securityContext"):
         _check_mapping(source, spec.get(field), f"Pod's spec.{field}")
     _check_mapping(source, spec.get("affinity"), "Pod's spec.affinity", "podAffinity")
     container = spec["containers"][0]
     _check_list(source, container.get("env"), "spec.containers[0].env", named=True)
-    for field in ("volumeMounts", "envFrom"):
-        _check_list(source, container.get(field), f"spec.containers[0].{field}")
+    _check_list(source, container.get("envFrom"), "spec.containers[0].envFrom")
+    for field in ("containers", "initContainers"):
+        for number, each in enumerate(spec.get(field) or []):
+            _check_list(source, each.get("volumeMounts"), f"spec.{field}[{number}].volumeMounts")
     _check_mapping(source, container.get("resources"), "Pod's spec.containers[0].resources", "requests", "limits")
     _check_mapping(source, container.get("securityContext"), "Pod's spec.containers[0].securityContext")
     _check_mapping(source, container.get("lifecycle"), "Pod's spec.containers[0].lifecycle")

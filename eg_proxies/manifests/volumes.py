@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from posixpath import normpath
 
 from eg_proxies.config.parsing.quantities import memory_quantity
 from eg_proxies.config.parsing.structures import parse_objects
@@ -16,7 +17,7 @@ from eg_proxies.manifests.names import user_slug
 from eg_proxies.model.errors import Refusal, quoted
 from eg_proxies.model.types import Json
 
-_SHM = "eg-proxies-shm"
+_SHM, _SHM_PATH = "eg-proxies-shm", "/dev/shm"
 _UNFILLED = re.compile(r"\{\{\s*kernel_\w+[^{}]*\}\}|(?<!\$)\{user(?:name)?\}", re.IGNORECASE)
 
 
@@ -40,7 +41,7 @@ class Volumes:
         if settings.shm_size:
             memory = {"medium": "Memory", "sizeLimit": memory_quantity(settings.shm_size)}
             volumes.append({"name": _SHM, "emptyDir": memory})
-            mounts.append({"name": _SHM, "mountPath": "/dev/shm"})
+            mounts.append({"name": _SHM, "mountPath": _SHM_PATH})
         for variable, key, ours in zip(VOLUME_LISTS, ("name", "mountPath"), (volumes, mounts), strict=True):
             _check_distinct(variable, key, ours, read(env, variable, parse_objects) or [])
         return cls(volumes, mounts, home)
@@ -61,6 +62,21 @@ class Volumes:
         ):
             if taken := [item[key] for item in ours]:
                 owner[field] = [item for item in owner.get(field) or [] if item.get(key) not in taken] + ours
+
+
+def scratch_mounts(spec: Json) -> list[str]:
+    """Where the kernel's container has storage that ends with its pod.
+
+    A volume that another container mounts is left out, since what changes there may not be the kernel's work.
+    """
+    own, *others = spec["containers"]
+    others += [each for each in spec.get("initContainers") or [] if each.get("restartPolicy") == "Always"]
+    shared = [mount.get("name") for each in others for mount in each.get("volumeMounts") or []]
+    volumes = [each for each in spec.get("volumes") or [] if each.get("name") not in shared]
+    names = [each.get("name") for each in volumes if each.keys() == {"name"} or each.keys() & {"emptyDir", "ephemeral"}]
+    mounts = {normpath(f"/{each.get('mountPath')}".replace("//", "/")): each for each in own.get("volumeMounts") or []}
+    runtimes = [] if _SHM_PATH in mounts or spec.get("hostIPC") else [_SHM_PATH]
+    return runtimes + [path for path, mount in mounts.items() if mount.get("name") in names]
 
 
 def check_filled(kernelspec_env: Mapping[str, str]) -> None:

@@ -36,6 +36,7 @@ GROWTH = 2  # how many times its kernel's memory a save may well take
 MAX_SMALL_FRAMES, SMALL_FRAME = 500_000, 2**14  # a variable takes three frames
 MAX_NAMED = 400  # of those left out at a save and at its restore together
 MAX_WORDS = 200
+CAUSE_WAIT = 2.0  # for the reply that says why the kernel's side has hung up
 
 _FILES_HEADER = b'{"files":'  # how the header of their part begins
 UNREACHABLE = "the kernel could not be reached"
@@ -60,6 +61,10 @@ class Unreachable(SaveError):
     """No connection could be made, so there was nothing that the save lacked."""
 
     shortfall = None
+
+
+class HungUp(SaveError):
+    """The connection has ended, as it does when the kernel dies, and also when its side raises an error."""
 
 
 class Transfer:
@@ -189,6 +194,13 @@ class Transfer:
         prefix: str = PROBE_PREFIX,
         share: float = KERNEL_SHARE,
     ) -> T:
+        async def talk_and_await_cause() -> T:
+            try:
+                return await talk()
+            except HungUp:
+                await asyncio.sleep(CAUSE_WAIT)
+                raise
+
         async def converse() -> T:
             port = await run_in_kernel(self._connection, "listen", {"token": self._token, "is_wanted": True}, prefix)
             if not isinstance(port, int) or not 0 < port < 2**16:
@@ -198,7 +210,7 @@ class Transfer:
             await self._send(self._token.encode())
             seconds = share * (self._deadline - self._clock())
             given = {"token": self._token, "seconds": seconds, "memory_limit": self._memory_limit or 0, **arguments}
-            return await unless(talk(), run_in_kernel(self._connection, entry, given, prefix))
+            return await unless(talk_and_await_cause(), run_in_kernel(self._connection, entry, given, prefix))
 
         self._may_listen = True
         try:
@@ -338,7 +350,7 @@ def _kernels_fault() -> Iterator[None]:
     except PodUnreachable as error:
         raise Unreachable(UNREACHABLE, str(error)) from None
     except (OSError, asyncio.TimeoutError) as error:
-        raise SaveError(NO_ANSWER, repr(error)) from None
+        raise HungUp(NO_ANSWER, repr(error)) from None
 
 
 def _variables(report: object) -> Variables:

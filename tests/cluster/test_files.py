@@ -77,6 +77,31 @@ def test_untidy_and_open_files_are_the_same_after_two_sleeps(gateway):
         assert (cell.errors, cell.text) == ([], r"unflushed a,b b'\xff\xfe' '/tmp/scratch' 4294967299 True")
 
 
+@pytest.mark.parametrize("size", [{}, {"shm_size": "128Mi"}], ids=["default", "shm_size"])
+def test_shared_memory_outlasts_a_sleep_and_is_freed_and_named_by_a_restart(gateway, size):
+    code = (
+        "import mmap, os; file = open('/dev/shm/data', 'w+b'); file.truncate(4); mapped = mmap.mmap(file.fileno(), 4)"
+    )
+    kernel, notebook = opened(gateway, f"{code}; mapped[:2] = b'ab'", **size)
+    sleep(gateway, kernel, notebook)
+    cell = notebook.run("mapped[2:] = b'cd'; print(open('/dev/shm/data').read())")
+    assert (cell.text, "Not kept" in cell.stderr) == ("abcd", False)
+    gateway.restart(kernel)
+    cell = notebook.run("import os; print(os.listdir('/dev/shm'))")
+    assert (cell.text, "the files in /dev/shm (that volume ends with its pod)" in cell.stderr) == ("[]", True)
+
+
+def test_an_empty_dir_is_named_once_the_kernel_has_written_there(gateway):
+    volume = {"volumes": [{"name": "s", "emptyDir": {}}], "volume_mounts": [{"name": "s", "mountPath": "/scratch/"}]}
+    kernel, notebook = opened(gateway, "x = 1", **volume)
+    assert "/scratch" not in notebook.run("%kernel").text
+    notebook.run("open('/scratch/spill', 'w').close()")
+    named = "the files in /scratch (that volume ends with its pod)"
+    assert named in notebook.run("%kernel").text
+    sleep(gateway, kernel, notebook)
+    assert named in notebook.run("x").stderr
+
+
 def test_a_notebooks_own_module_is_back_before_its_instances(gateway):
     kernel, notebook = opened(gateway, "%%writefile helper.py\nRATE = 1\nclass Model:\n    def fee(self): return RATE")
     notebook.run("import helper; results = {'model': helper.Model()}; helper.RATE = 2")

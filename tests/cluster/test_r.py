@@ -94,6 +94,15 @@ def test_an_idle_kernel_wakes_with_its_variables_settings_and_files(gateway, sta
     assert not [each for each in notebook.messages if "current_request" in str(each["content"])]
 
 
+def test_a_child_that_computes_keeps_the_kernel_awake(gateway, start):
+    kernel = start(cull_idle_timeout=4)
+    notebook = gateway.notebook(kernel)
+    assert not notebook.run("""system("sh -c 'until [ -e /tmp/stop ]; do :; done'", wait = FALSE)""").errors
+    until(lambda: row(gateway, kernel)["kept_by"] == "background work", what="the child to keep the kernel", every=0.3)
+    notebook.run("file.create('/tmp/stop')")
+    await_state(gateway, kernel, "suspended")
+
+
 def test_a_restart_keeps_files_and_packages_even_if_the_kernel_hangs(gateway, start):
     notebook = gateway.notebook(kernel := start())
     assert not notebook.run(INSTALL).errors

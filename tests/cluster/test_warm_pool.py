@@ -13,6 +13,7 @@ from eglab.api_proxy import Fault
 from eglab.gateway import MANAGER
 from eglab.gateway_pods import gateway_pod
 from eglab.kernelspecs import BARE_IMAGE, IPYKERNEL_7_IMAGE, MANAGED, PYTHON_IMAGE, SCIENCE_IMAGE
+from eglab.layers import add_layer, own_tag
 from eglab.pools import await_pool, outcomes, waiting_pods
 from eglab.scenes import EAT_MEMORY, await_state, has_keeper, name_of, never_two_pods, place_of, quota, saves, sleep
 from eglab.session_stores import FileStore
@@ -118,6 +119,18 @@ def test_a_restart_a_wake_and_each_recovery_claim_a_pod_that_has_served_nobody(p
         for pod, cause in zip(used, ["restarted", "culled", "evicted", "oom_killed"], strict=False)
     ]
     assert (len(set(used)), outcomes(gateway)) == (5, {"hit": 5})
+
+
+def test_a_removal_is_repeated_in_a_claimed_pod(pooled):
+    with own_tag() as tag:
+        add_layer(tag, {"home/jovyan/sample.txt": ""})
+        gateway = pooled(image_name=tag)
+        notebook = gateway.notebook(kernel := gateway.start_kernel("pooled"))
+        assert not notebook.run("import os; os.remove('sample.txt')").errors
+        await_pool(gateway, 1)
+        gateway.restart(kernel)
+        assert notebook.run("import os; os.path.exists('sample.txt')").text == "False"
+        assert outcomes(gateway) == {"hit": 2}
 
 
 def test_a_claimed_kernels_age_counts_from_the_claim(pooled):

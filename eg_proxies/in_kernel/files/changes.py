@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import Callable
+from collections import deque
+from contextlib import suppress
+from typing import Callable, Iterator
 
 from eg_proxies.in_kernel.files import archive
-from eg_proxies.in_kernel.files.disk import BYTECODE, Disk, is_scaffolding
+from eg_proxies.in_kernel.files.disk import BYTECODE, DEVICES, SHARED_MEMORY, Disk, is_scaffolding
 
 
 class _Folder:
@@ -27,12 +29,27 @@ class Changes:
         self.second_names: set[bytes] = set()  # hard links to an earlier one of those
         self.specials = 0  # how many symlinks and FIFOs there are
         self.unreadable: dict[bytes, OSError] = {}
-        self.package_folders: list[
-            bytes
-        ] = []  # the changed ones in which pip, conda and R describe what they installed
+        self.package_folders: list[bytes] = []  # the changed ones in which pip, conda and R list what they installed
+        self.used_scratch: list[bytes] = []  # the mounts that end with the pod, and in which the kernel has a file
 
     def find(self, on_progress: Callable[[], object]) -> None:
-        pending = [_Folder(b"", os.stat(self._disk.root + b"/"), None)]
+        disk = self._disk
+        starts = [root := self._folder(b"", None)]
+        if DEVICES in disk.mounts and SHARED_MEMORY not in disk.mounts:
+            with suppress(FileNotFoundError):
+                starts.append(self._folder(SHARED_MEMORY, root))
+        deque(self._walk(starts, on_progress), 0)
+        for mount in sorted(disk.scratch):
+            within = Changes(disk._replace(is_overlay=False))
+            with suppress(OSError):  # it lies where the kernel's user cannot go
+                if any(within.files for _ in within._walk([within._folder(mount, None)], on_progress)):
+                    self.used_scratch.append(mount)
+
+    def _folder(self, path: bytes, parent: _Folder | None) -> _Folder:
+        return _Folder(path, os.stat(self._disk.root + (path or b"/")), parent)
+
+    def _walk(self, pending: list[_Folder], on_progress: Callable[[], object]) -> Iterator[None]:
+        """Yield after each folder."""
         while pending:
             folder = pending.pop()
             try:
@@ -42,6 +59,7 @@ class Changes:
             except OSError as error:
                 if folder.status.st_ctime_ns >= self._disk.kernel_began:
                     self.unreadable[folder.path] = error
+            yield
 
     def _look_into(self, folder: _Folder, on_progress: Callable[[], object]) -> list[_Folder]:
         """Return the folders in it that may hold a change."""

@@ -12,10 +12,10 @@ from typing import Any, Iterable, Iterator
 from eg_proxies.in_kernel import frames
 from eg_proxies.in_kernel.files import archive
 from eg_proxies.in_kernel.files.changes import Changes
-from eg_proxies.in_kernel.files.disk import BYTECODE, Disk, disk_of, shown
+from eg_proxies.in_kernel.files.disk import BYTECODE, ENDS_WITH_POD, Disk, disk_of, shown
 from eg_proxies.in_kernel.frames import Channel, Disconnected, encode
 from eg_proxies.in_kernel.parts import FrameWriter
-from eg_proxies.in_kernel.reasons import Losses, NoRoom, NotWhole, why_not_saved
+from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, NotWhole, why_not_saved
 from eg_proxies.in_kernel.watchdog import Watchdog
 
 BATCH = 2**18  # bytes of small files that are sent together. A larger file goes in extents.
@@ -40,6 +40,9 @@ class SavedFiles:
             self._changes = Changes(self._disk)
             self.leave_out([archive.ALL], why_not_saved(error, None, None), error)
         self._name_unreadable(self._changes.unreadable)
+        self.leave_out(
+            [f"the files in {shown(each, 40)}" for each in self._changes.used_scratch], ENDS_WITH_POD, LeftOut()
+        )
         self._files = self._changes.files
         self._files.sort(key=lambda each: each[0] if each[0] > BATCH else 0)
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
 from eg_proxies.in_kernel.files import archive
-from eg_proxies.in_kernel.files.disk import BYTECODE, Disk, shown
+from eg_proxies.in_kernel.files.disk import BYTECODE, DEVICES, ENDS_WITH_POD, SHARED_MEMORY, Disk, shown
 from eg_proxies.in_kernel.reasons import LeftOut, Losses, why_not_loaded
 
 MAX_LISTED = 3
@@ -45,7 +45,7 @@ class Unpacker:
         self._is_same_image, self._is_late = is_same_image, is_late
         self._owner = os.geteuid(), os.getegid()
         self._spare_name = b"/.restoring-" + os.urandom(8).hex().encode()
-        self._real: set[bytes] = set()  # the folders that may be written into
+        self._real = {DEVICES} & disk.mounts  # the folders that may be written into. This one leads to /dev/shm.
         self._refused: dict[bytes, BaseException] = {}  # the paths that were not restored, and why
         self._skipped: set[bytes] = set()  # of packages that have been named
         self._to_finish: list[_Entry] = []  # folders, whose mode and time are set once they are full
@@ -110,7 +110,7 @@ class Unpacker:
             elif path and folder not in self._real:
                 raise self._refused.get(folder) or LeftOut("its folder could not be read")
             elif path in self._disk.mounts:
-                raise LeftOut(MOUNTED)
+                raise LeftOut(ENDS_WITH_POD if path in self._disk.scratch else MOUNTED)
             elif is_folder:
                 self._restore_folder(entry)
             else:
@@ -240,6 +240,8 @@ class Unpacker:
             if not status or self._is_newer_work(status):
                 self._skipped.add(entry.path)
                 return
+            if entry.path.startswith(SHARED_MEMORY + b"/"):  # where it may be another container's
+                raise LeftOut(IN_THE_WAY) from None
             size = self._replace(full, self._disk.root + folder + self._spare_name, entry, status)
         if size != archive.UNREADABLE:
             self.written.add(entry.path)

@@ -182,19 +182,25 @@ def _save(
 ) -> dict[str, Any]:
     if not is_trial:
         link.ask("flush")
-    find_files = partial(SavedFiles, None if image is None else disk_of(link.kernel), image or "", watchdog, losses)
+    disk = None if image is None else disk_of(link.kernel, with_memory=True)
+    find_files = partial(SavedFiles, disk, image or "", watchdog, losses)
     files, survey, devices = find_files(), Survey(link, watchdog, losses), link.ask("devices")
     ended = sorted({*child_processes(link.kernel), *(f"graphics device {Path(each).name}" for each in devices)})
-    if devices and not is_trial:  # A plot's file is whole only once closed. It cannot be undone, so it comes late.
-        link.ask("close_devices")
-        files = find_files()
     expected = files.stored_size + survey.size + survey.overhead
     writer = FrameWriter(channel, watchdog, expected, earns_time=losses.must_be_whole)
-    for_variables = kept_for_variables((item.size for item in survey.kept), writer.room)
-    files.fit(writer.room - survey.overhead - for_variables, writer.why_full)
-    survey.fit(writer.room - survey.overhead - files.stored_size, writer.why_full)
+    _fit(files, survey, writer)
+    if devices and not is_trial:
+        # A plot's file is whole only once closed. That cannot be undone, so it waits until the store has given room.
+        link.ask("close_devices")
+        _fit(files := find_files(), survey, writer)
     if not is_trial:
         files.write(writer, rest=survey.size)
         survey.write(writer)
         writer.mark(frames.END, {**losses.summary(), "files": files.closing(), "ended": ended})
     return {"count": survey.count, "size": survey.size, "files": files.report(), "ended": ended}
+
+
+def _fit(files: SavedFiles, survey: Survey, writer: FrameWriter) -> None:
+    for_variables = kept_for_variables((item.size for item in survey.kept), writer.room)
+    files.fit(writer.room - survey.overhead - for_variables, writer.why_full)
+    survey.fit(writer.room - survey.overhead - files.stored_size, writer.why_full)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 import time
@@ -12,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from eg_proxies.in_kernel.proc import SECOND, TICK, Stat
 from eg_proxies.in_kernel.settings import Reading
 from eg_proxies.in_kernel.settings.versions import has_made
 
@@ -19,8 +19,7 @@ MAX_COMPARED = 20  # modules of a package that states no version
 
 
 def read(reading: Reading) -> None:
-    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-    began = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    began = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + Stat("self").started * TICK / SECOND
     for record in (each for folder in dict.fromkeys(sys.path) for each in Path(folder).glob("*.dist-info/RECORD")):
         with suppress(OSError):
             if record.stat().st_mtime > began:

@@ -76,13 +76,14 @@ class Wire(frames.Channel):
 class Pod:
     """`image` and `entrypoint` are files, or a function that makes them."""
 
-    def __init__(self, folder, image=None, entrypoint=None, mounts=()):
+    def __init__(self, folder, image=None, entrypoint=None, mounts=(), scratch=()):
         self.root, self._clock = Path(tempfile.mkdtemp(dir=folder)), folder / "clock"
         times = []
         for step in (image or {}, entrypoint or {}):
             step(self.root) if callable(step) else write(self.root, step)
             times.append(self._next_tick())
-        self.disk = Disk(bytes(self.root), frozenset(map(os.fsencode, mounts)), *times, is_overlay=False)
+        mounts, scratch = (frozenset(map(os.fsencode, each)) for each in ([*mounts, *scratch], scratch))
+        self.disk = Disk(bytes(self.root), mounts, *times, is_overlay=False, scratch=scratch)
 
     def _next_tick(self):
         self._clock.touch()

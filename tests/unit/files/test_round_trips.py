@@ -120,6 +120,28 @@ def test_volumes_are_neither_read_nor_written_nor_emptied(pod):
     assert (woken.texts(), woken.lost) == (image, {"/home/notes": "a volume is mounted there now"})
 
 
+def test_a_volume_that_ends_with_its_pod_is_named_if_the_kernel_has_a_file_in_it(pod):
+    prepared = {"used/deep/given": "", "unused/given": "", "unused/inner/given": "", "tmp/given": ""}
+    first = pod({}, prepared, mounts=["/unused/inner"], scratch=["/used", "/unused", "/tmp", "/out/of/reach"])
+    write(first.root, {"used/deep/mine": "", "unused/inner/mine": "", "tmp/ipykernel_7/cell.py": ""})
+    assert (first.save(), first.lost) == (b"", {"the files in /used": "that volume ends with its pod"})
+
+
+def test_shared_memory_comes_back_without_what_belongs_to_a_process_and_replaces_nothing(pod):
+    def fresh(**options):
+        return pod({}, {"dev/null": "", "dev/shm/given": "new"}, mounts=["/dev"], **options)
+
+    write((first := fresh()).root, {"dev/shm/sem.loky-7-abc": "", "dev/shm/__KMP_REGISTERED_LIB_7_1000": ""})
+    assert first.save() == b""
+    write(first.root, {"dev/shm/cache/x.npy": "mine", "dev/shm/given": "old", "dev/null": "no file"})
+    woken = fresh().restore(saved := first.save())
+    assert woken.texts() == {"dev/null": "", "dev/shm/given": "new", "dev/shm/cache/x.npy": "mine"}
+    assert woken.lost == {"/dev/shm/given": "the new pod has something else there"}
+    restarted = fresh(scratch=["/dev/shm"]).restore(saved)
+    assert restarted.texts() == {"dev/null": "", "dev/shm/given": "new"}
+    assert restarted.lost["/dev/shm/cache/x.npy"] == "that volume ends with its pod"
+
+
 @pytest.mark.parametrize("is_same_image", [True, False])
 def test_nothing_is_written_through_a_link(pod, is_same_image):
     def image(root):

@@ -4,6 +4,7 @@ import pytest
 
 from eg_proxies.manifests.ownership import GatewayIdentity, read_owner, read_user_and_kernelspec
 from eg_proxies.manifests.pod import completed, standard_pod
+from eg_proxies.manifests.volumes import scratch_mounts
 
 from ..builders import IMAGE, LAUNCH, refusal
 from ..builders import settings as settings_of
@@ -138,3 +139,32 @@ def test_only_a_kernel_that_saves_gets_the_hook_and_a_sites_own_is_kept():
     own = {"spec": {"containers": [{"lifecycle": {"preStop": {"sleep": {"seconds": 1}}}}]}}
     pod = completed(own, LAUNCH | {"KERNEL_LANGUAGE": "python"}, settings_of(save_variables=True), STAMP)
     assert at(pod, "spec containers 0 lifecycle") == at(own, "spec containers 0 lifecycle")
+
+
+def mounted(path, **source):
+    return {"volumes": [{"name": "v", **source}], "containers": [{"volumeMounts": [{"name": "v", "mountPath": path}]}]}
+
+
+SIDECAR = {"restartPolicy": "Always", "volumeMounts": [{"name": "v", "mountPath": "/out"}]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "paths"),
+    [
+        ({"containers": [{}]}, ["/dev/shm"]),
+        ({"containers": [{}], "hostIPC": True}, []),
+        (mounted("/dev/shm", hostPath={"path": "/dev/shm"}), []),
+        (mounted("/dev/shm/", emptyDir={"medium": "Memory"}), ["/dev/shm"]),
+        (mounted("/home", persistentVolumeClaim={"claimName": "home"}), ["/dev/shm"]),
+        (mounted("tmp/", emptyDir=None), ["/dev/shm", "/tmp"]),
+        (mounted("/a b"), ["/dev/shm", "/a b"]),
+        (mounted("/spill", ephemeral={}), ["/dev/shm", "/spill"]),
+        (
+            mounted("/given", emptyDir={}) | {"initContainers": [SIDECAR | {"restartPolicy": None}]},
+            ["/dev/shm", "/given"],
+        ),
+        (mounted("/tokens", emptyDir={}) | {"initContainers": [SIDECAR]}, ["/dev/shm"]),
+    ],
+)
+def test_which_mounts_end_with_the_pod_and_are_the_kernels_alone(spec, paths):
+    assert scratch_mounts(spec) == paths

@@ -77,6 +77,15 @@ async def test_a_save_that_must_be_whole_stores_nothing_at_a_shortfall(tmp_path,
     assert (save, told.shortfall, names(told), files(tmp_path)) == (None, shortfall, ["value"], [])
 
 
+async def test_an_error_between_two_values_is_named_and_a_lack_of_memory_is_a_shortfall(tmp_path):
+    async with shell(tmp_path) as kernel:
+        await kernel.run("import contextlib\ndef fail(_): raise MemoryError\ncontextlib.closing = fail")
+        with pytest.raises(SaveError, match="the kernel raised MemoryError"):
+            await kernel.trial()
+        save, told = await kernel.save(must_be_whole=True)
+    assert (save, told.shortfall, files(tmp_path)) == (None, Shortfall.MEMORY, [])
+
+
 async def test_what_no_save_could_hold_is_no_shortfall(tmp_path):
     code = "import socket\nclass Raises:\n def __reduce__(self): 1 / 0\nconn, raises = socket.socket(), Raises()"
     async with woken(tmp_path, code, must_be_whole=True, memory_limit=256 * MIB) as (_, told):

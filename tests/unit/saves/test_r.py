@@ -148,6 +148,9 @@ async def test_an_open_graphics_device_is_named_and_its_file_is_finished(tmp_pat
         await kernel.run("pdf('p.pdf'); plot(1:3)")
         assert (await kernel.trial()).ended == ("graphics device p.pdf",)
         assert not (tmp_path / "p.pdf").read_bytes().endswith(b"%%EOF\n")
+        await kernel.run("large <- runif(1e6)")
+        assert (await kernel.save(must_be_whole=True, max_save_size="1Mi"))[0] is None
+        assert (await kernel.trial()).ended == ("graphics device p.pdf",)
         save, _ = await kernel.save()
         assert (tmp_path / "p.pdf").read_bytes().endswith(b"%%EOF\n")
         assert (await kernel.restore(save)).ended == ("graphics device p.pdf",)
