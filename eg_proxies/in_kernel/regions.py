@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import tempfile
 import weakref
 from bisect import bisect_left, bisect_right
@@ -25,6 +26,7 @@ from pickle import PickleBuffer
 from typing import Any, Callable, Hashable, Iterable, Iterator, NamedTuple
 
 from eg_proxies.in_kernel import pages
+from eg_proxies.in_kernel.files.disk import is_saved_memory
 from eg_proxies.in_kernel.pages import PAGE, Mapping, address_of, at
 from eg_proxies.in_kernel.reasons import LeftOut
 
@@ -33,6 +35,7 @@ PIECE = 2**20  # which is all the extra memory that loading takes
 LARGE = 2**20  # an allocation that is worth trimming to the part in use, or a file that is worth mapping again
 ALIGNMENT = 64  # the most that a library asks for
 
+_MEMORY = ("/dev/", "/memfd:", "/SYSV")  # how the paths of mappings begin that have no file on a disk
 _ACCESS = {"ws": mmap.ACCESS_WRITE, "wp": mmap.ACCESS_COPY}
 
 
@@ -278,7 +281,7 @@ def _with_files(regions: list[Region]) -> list[Region]:
     mapped = pages.mappings() if unknown else []
     programs = {each.path for each in mapped if "x" in each.rights}
     files = [each for each in mapped if each.path and each.path not in programs]
-    files = [each for each in files if not each.path.startswith(("/dev/", "/memfd:", "/SYSV"))]  # which are memory
+    files = [each for each in files if not each.path.startswith(_MEMORY) or is_saved_memory(os.fsencode(each.path))]
     starts = [each.start for each in files]
     for region in unknown:
         if (number := bisect_right(starts, region.start)) and region.end <= files[number - 1].end:

@@ -20,6 +20,11 @@ def described():
 before = described()
 log = open('/tmp/log', 'w'); log.write('unflushed')
 packed = gzip.open('/tmp/rows.gz', 'wt'); packed.write('a,b')"""
+MAPS = """import mmap, os
+def map_of(path, content):
+    with open(path, 'w+b') as file:
+        file.truncate(4); made = mmap.mmap(file.fileno(), 4); made.write(content); return made
+mapped, nameless = map_of('/dev/shm/data', b'ab'), map_of('/dev/shm/gone', b'efgh'); os.remove('/dev/shm/gone')"""
 DEMO_1 = distribution("demo", "1", {"demo/__init__.py": "V = 1", "demo/old/__init__.py": ""})
 DEMO_2 = distribution("demo", "2", {"demo/__init__.py": "V = 2"})
 DEMO_3 = distribution("demo", "3", {"demo/__init__.py": "V = 3", "demo/later/__init__.py": ""})
@@ -79,13 +84,10 @@ def test_untidy_and_open_files_are_the_same_after_two_sleeps(gateway):
 
 @pytest.mark.parametrize("size", [{}, {"shm_size": "128Mi"}], ids=["default", "shm_size"])
 def test_shared_memory_outlasts_a_sleep_and_is_freed_and_named_by_a_restart(gateway, size):
-    code = (
-        "import mmap, os; file = open('/dev/shm/data', 'w+b'); file.truncate(4); mapped = mmap.mmap(file.fileno(), 4)"
-    )
-    kernel, notebook = opened(gateway, f"{code}; mapped[:2] = b'ab'", **size)
+    kernel, notebook = opened(gateway, MAPS, **size)
     sleep(gateway, kernel, notebook)
-    cell = notebook.run("mapped[2:] = b'cd'; print(open('/dev/shm/data').read())")
-    assert (cell.text, "Not kept" in cell.stderr) == ("abcd", False)
+    cell = notebook.run("mapped[2:] = b'cd'; print(open('/dev/shm/data').read(), nameless[:])")
+    assert (cell.text, "Not kept" in cell.stderr) == ("abcd b'efgh'", False)
     gateway.restart(kernel)
     cell = notebook.run("import os; print(os.listdir('/dev/shm'))")
     assert (cell.text, "the files in /dev/shm (that volume ends with its pod)" in cell.stderr) == ("[]", True)

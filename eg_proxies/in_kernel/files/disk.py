@@ -30,7 +30,7 @@ _NEVER_SAVED = (
     (rb"/jupyter", rb"runtime"),
     (rb"/profile_[^/]+", rb"history\.sqlite(-\w+)?"),
 )
-_MAY_BE_IGNORED = re.compile(b"|".join([b"pkgs", *(name for _, name in _NEVER_SAVED)])).fullmatch
+_MAY_BE_IGNORED = re.compile(b"|".join(name for _, name in _NEVER_SAVED)).fullmatch
 _IS_SCAFFOLDING = re.compile(rb"/(\.ipython/profile_[^/]+(/db)?|__pycache__)\Z|\A/dev/shm\Z").search
 
 
@@ -51,11 +51,22 @@ class Disk(NamedTuple):
 
     def is_ignored(self, folder: bytes, name: bytes) -> bool:
         """Whether it belongs to one process, or is a cache that rebuilds itself."""
-        if not _MAY_BE_IGNORED(name):
-            return False
         if name == b"pkgs":  # conda's downloads
             return os.path.exists(self.root + folder + b"/pkgs/urls.txt")
-        return any(re.search(end + rb"\Z", folder) and re.fullmatch(names, name) for end, names in _NEVER_SAVED)
+        return _is_never_saved(folder, name)
+
+
+def _is_never_saved(folder: bytes, name: bytes) -> bool:
+    if not _MAY_BE_IGNORED(name):
+        return False
+    return any(re.search(end + rb"\Z", folder) and re.fullmatch(names, name) for end, names in _NEVER_SAVED)
+
+
+def is_saved_memory(path: bytes) -> bool:
+    """Whether that is a file in /dev/shm which a save of this process's variables holds."""
+    if not (path.startswith(SHARED_MEMORY + b"/") and SHARED_MEMORY in _scratch_of(os.getpid())):
+        return False
+    return not _is_never_saved(SHARED_MEMORY, path.split(b"/")[3]) and os.path.exists(path)
 
 
 def is_scaffolding(folder: bytes) -> bool:
