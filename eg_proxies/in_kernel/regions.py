@@ -88,7 +88,11 @@ class Region:
 
     def __reduce__(self) -> tuple[Any, ...]:
         start, size, whole = self.start, self.end - self.start, self.allocation
-        made = whole[2:] if whole and whole[:2] == (start, size) else (allocate, (size, start % PAGE))
+        made: tuple[Callable[..., Any], tuple[Any, ...]]
+        if not (whole and whole[:2] == (start, size)):
+            made = allocate, (size, start % PAGE, _sharing_at(start))
+        else:
+            made = (mmap.mmap, (-1, size, _sharing_at(start))) if whole.make is mmap.mmap else whole[2:]
         if size <= SMALL and not self.is_file:
             return filled, (*made, PickleBuffer(at(start, size)))
         runs = self.runs()
@@ -326,10 +330,22 @@ def _joined(regions: list[Region]) -> list[Region]:
     return joined
 
 
-def allocate(size: int, skew: int) -> memoryview:
+def _sharing_at(address: int) -> int:
+    """MAP_SHARED if what a forked worker writes there shows in the kernel, as with `multiprocessing.Array`."""
+    shared = _shared_mappings()
+    number = bisect_left(shared, (address + 1,))
+    return mmap.MAP_SHARED if number and address < shared[number - 1].end else mmap.MAP_PRIVATE
+
+
+@lru_cache(maxsize=None)
+def _shared_mappings() -> list[Mapping]:
+    return [each for each in pages.mappings() if each.rights[1::2] == "ws"]
+
+
+def allocate(size: int, skew: int, sharing: int = mmap.MAP_PRIVATE) -> memoryview:
     """Memory that no value owns. It is aligned as before, when it began `skew` bytes into a page."""
-    if size > SMALL:
-        return memoryview(mmap.mmap(-1, skew + size, mmap.MAP_PRIVATE))[skew:]
+    if size > SMALL or sharing == mmap.MAP_SHARED:
+        return memoryview(mmap.mmap(-1, skew + max(size, 1), sharing))[skew : skew + size]
     memory = bytearray(size + ALIGNMENT)
     skew = (skew - address_of(memory)) % ALIGNMENT
     return memoryview(memory)[skew : skew + size]

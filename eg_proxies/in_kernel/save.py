@@ -70,7 +70,7 @@ def _save(
             writer.mark(frames.END, {**losses.summary(), "files": files.closing(), "ended": ended})
         size = survey.size_of_variables
     count = sum(len(each.names) for each in survey.kept if not (each.is_import or each.setting))
-    remarks = _about_untried(survey.untried) if is_trial else []
+    remarks = [*_about_untried(survey.untried), *files.remarks()] if is_trial and count else []
     return {"count": count, "size": size, "files": files.report(), "ended": ended, "remarks": remarks}
 
 

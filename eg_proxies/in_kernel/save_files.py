@@ -73,7 +73,7 @@ def _has_changes(kernel: int) -> bool:
 
     with suppress(_Found):
         changes.find(stop_at_first)
-    return bool(changes.records or changes.unreadable or changes.used_scratch)
+    return not changes.are_none
 
 
 def _await_other_job(kernel: int) -> None:

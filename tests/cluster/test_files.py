@@ -24,7 +24,9 @@ MAPS = """import mmap, os
 def map_of(path, content):
     with open(path, 'w+b') as file:
         file.truncate(4); made = mmap.mmap(file.fileno(), 4); made.write(content); return made
-mapped, nameless = map_of('/dev/shm/data', b'ab'), map_of('/dev/shm/gone', b'efgh'); os.remove('/dev/shm/gone')"""
+mapped, nameless = map_of('/dev/shm/data', b'ab'), map_of('/dev/shm/gone', b'efgh'); os.remove('/dev/shm/gone')
+from multiprocessing.shared_memory import ShareableList, SharedMemory
+numbers, done = ShareableList([1, 2]), SharedMemory(create=True, size=1); done.close(); done.unlink()"""
 DEMO_1 = distribution("demo", "1", {"demo/__init__.py": "V = 1", "demo/old/__init__.py": ""})
 DEMO_2 = distribution("demo", "2", {"demo/__init__.py": "V = 2"})
 DEMO_3 = distribution("demo", "3", {"demo/__init__.py": "V = 3", "demo/later/__init__.py": ""})
@@ -86,8 +88,8 @@ def test_untidy_and_open_files_are_the_same_after_two_sleeps(gateway):
 def test_shared_memory_outlasts_a_sleep_and_is_freed_and_named_by_a_restart(gateway, size):
     kernel, notebook = opened(gateway, MAPS, **size)
     sleep(gateway, kernel, notebook)
-    cell = notebook.run("mapped[2:] = b'cd'; print(open('/dev/shm/data').read(), nameless[:])")
-    assert (cell.text, "Not kept" in cell.stderr) == ("abcd b'efgh'", False)
+    cell = notebook.run("mapped[2:] = b'cd'; print(open('/dev/shm/data').read(), nameless[:], numbers[1], done.buf)")
+    assert (cell.text, "Not kept" in cell.stderr) == ("abcd b'efgh' 2 None", False)
     gateway.restart(kernel)
     cell = notebook.run("import os; print(os.listdir('/dev/shm'))")
     assert (cell.text, "the files in /dev/shm (that volume ends with its pod)" in cell.stderr) == ("[]", True)
@@ -99,9 +101,13 @@ def test_an_empty_dir_is_named_once_the_kernel_has_written_there(gateway):
     assert "/scratch" not in notebook.run("%kernel").text
     notebook.run("open('/scratch/spill', 'w').close()")
     named = "the files in /scratch (that volume ends with its pod)"
-    assert named in notebook.run("%kernel").text
+    status = notebook.run("%kernel").text
+    assert named in status and "needs a file of yours in /scratch will not load" in status
     sleep(gateway, kernel, notebook)
-    assert named in notebook.run("x").stderr
+    assert named in notebook.run("open('/scratch/spill', 'w').close()").stderr
+    sleep(gateway, kernel, notebook)
+    gateway.restart(kernel)
+    assert named in notebook.run("pass").stderr
 
 
 def test_a_notebooks_own_module_is_back_before_its_instances(gateway):

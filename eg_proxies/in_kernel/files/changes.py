@@ -30,7 +30,12 @@ class Changes:
         self.specials = 0  # how many symlinks and FIFOs there are
         self.unreadable: dict[bytes, OSError] = {}
         self.package_folders: list[bytes] = []  # the changed ones in which pip, conda and R list what they installed
-        self.used_scratch: list[bytes] = []  # the mounts that end with the pod, and in which the kernel has a file
+        self.used_scratch: list[bytes] = []  # the mounts that end with the pod, and in which the kernel has made a file
+
+    @property
+    def are_none(self) -> bool:
+        """Whether there is nothing to save, and nothing to name as lost."""
+        return not (self.records or self.unreadable or self.used_scratch)
 
     def find(self, on_progress: Callable[[], object]) -> None:
         disk = self._disk
@@ -39,11 +44,13 @@ class Changes:
             with suppress(FileNotFoundError):
                 starts.append(self._folder(SHARED_MEMORY, root))
         deque(self._walk(starts, on_progress), 0)
-        for mount in sorted(disk.scratch):
-            within = Changes(disk._replace(is_overlay=False))
-            with suppress(OSError):  # it lies where the kernel's user cannot go
-                if any(within.files for _ in within._walk([within._folder(mount, None)], on_progress)):
-                    self.used_scratch.append(mount)
+        self.used_scratch = [mount for mount in sorted(disk.scratch) if self._has_file_in(mount, on_progress)]
+
+    def _has_file_in(self, mount: bytes, on_progress: Callable[[], object]) -> bool:
+        within = Changes(self._disk._replace(is_overlay=False))
+        with suppress(OSError):  # it lies where the kernel's user cannot go
+            return any(within.files or within.specials for _ in within._walk([self._folder(mount, None)], on_progress))
+        return False
 
     def _folder(self, path: bytes, parent: _Folder | None) -> _Folder:
         return _Folder(path, os.stat(self._disk.root + (path or b"/")), parent)

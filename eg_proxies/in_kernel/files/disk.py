@@ -28,7 +28,7 @@ _NEVER_SAVED = (
     (rb"/\.cache", rb"pip|uv|conda|matplotlib|fontconfig|jedi|parso"),
     (rb"/\.nv", rb"ComputeCache"),
     (rb"/jupyter", rb"runtime"),
-    (rb"/profile_[^/]+", rb"history\.sqlite(-\w+)?"),
+    (rb"/profile_[^/]+(/db)?", rb"history\.sqlite(-\w+)?|dhist"),
 )
 _MAY_BE_IGNORED = re.compile(b"|".join(name for _, name in _NEVER_SAVED)).fullmatch
 _IS_SCAFFOLDING = re.compile(rb"/(\.ipython/profile_[^/]+(/db)?|__pycache__)\Z|\A/dev/shm\Z").search
@@ -78,6 +78,10 @@ def shown(path: bytes, longest: int = 60) -> str:
     """Word a path for a notice. Its end says most."""
     text = path.decode(errors="replace")
     return text if len(text) <= longest else "..." + text[3 - longest :]
+
+
+def files_in(mount: bytes) -> str:
+    return f"the files in {shown(mount, 40)}"
 
 
 def disk_of(kernel: int, *, with_memory: bool = False) -> Disk:

@@ -7,12 +7,12 @@ import os
 import stat
 from contextlib import suppress
 from functools import partial
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterator
 
 from eg_proxies.in_kernel import frames
 from eg_proxies.in_kernel.files import archive
 from eg_proxies.in_kernel.files.changes import Changes
-from eg_proxies.in_kernel.files.disk import BYTECODE, ENDS_WITH_POD, Disk, disk_of, shown
+from eg_proxies.in_kernel.files.disk import BYTECODE, ENDS_WITH_POD, Disk, disk_of, files_in, shown
 from eg_proxies.in_kernel.frames import Channel, Disconnected, encode
 from eg_proxies.in_kernel.parts import FrameWriter
 from eg_proxies.in_kernel.reasons import LeftOut, Losses, NoRoom, NotWhole, why_not_saved
@@ -40,9 +40,7 @@ class SavedFiles:
             self._changes = Changes(self._disk)
             self.leave_out([archive.ALL], why_not_saved(error, None, None), error)
         self._name_unreadable(self._changes.unreadable)
-        self.leave_out(
-            [f"the files in {shown(each, 40)}" for each in self._changes.used_scratch], ENDS_WITH_POD, LeftOut()
-        )
+        self.leave_out(list(map(files_in, self._changes.used_scratch)), ENDS_WITH_POD, LeftOut())
         self._files = self._changes.files
         self._files.sort(key=lambda each: each[0] if each[0] > BATCH else 0)
 
@@ -53,7 +51,7 @@ class SavedFiles:
     @property
     def stored_size(self) -> int:
         """An estimate of the part's bytes."""
-        if self.is_empty:
+        if self._changes.are_none:
             return 0
         records = sum(map(len, self._changes.records))
         return PART_OVERHEAD + records + sum(map(self._room_for, self._files))
@@ -68,11 +66,16 @@ class SavedFiles:
             "has_packages": bool(self._changes.package_folders),
         }
 
+    def remarks(self) -> list[str]:
+        """For a trial, which loads nothing and so cannot tell which variables need a file."""
+        where = " or ".join(shown(each, 40) for each in self._changes.used_scratch)
+        return [f"A variable that needs a file of yours in {where} will not load at a wake."] if where else []
+
     def closing(self) -> dict[str, Any] | None:
         """For the save's END. A restore of only the files reports these losses, and not the variables'."""
         return self._own_losses.summary() if self._is_on else None
 
-    def leave_out(self, names: Iterable[str], why: str, error: BaseException) -> None:
+    def leave_out(self, names: list[str], why: str, error: BaseException) -> None:
         for losses in (self._own_losses, self._losses):
             losses.add(names, why, error)
 
@@ -87,8 +90,11 @@ class SavedFiles:
             self._give_up(keep, excess <= 0, why, NoRoom())
 
     def write(self, writer: FrameWriter, rest: int | None = None) -> None:
-        """Leave time for the `rest` bytes that follow in a save that may fall short. What has been sent is kept."""
-        if self.is_empty:
+        """Leave time for the `rest` bytes that follow in a save that may fall short. What has been sent is kept.
+
+        The part may be empty. It is by that part that a restart of the sleeping kernel learns of the files' losses.
+        """
+        if self._changes.are_none:
             return
         try:
             writer.begin({"files": 1, "image": self._image, "part": archive.PART})

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
 from eg_proxies.in_kernel.files import archive
-from eg_proxies.in_kernel.files.disk import BYTECODE, DEVICES, ENDS_WITH_POD, SHARED_MEMORY, Disk, shown
+from eg_proxies.in_kernel.files.disk import BYTECODE, DEVICES, ENDS_WITH_POD, SHARED_MEMORY, Disk, files_in, shown
 from eg_proxies.in_kernel.reasons import LeftOut, Losses, why_not_loaded
 
 MAX_LISTED = 3
@@ -47,7 +47,7 @@ class Unpacker:
         self._spare_name = b"/.restoring-" + os.urandom(8).hex().encode()
         self._real = {DEVICES} & disk.mounts  # the folders that may be written into. This one leads to /dev/shm.
         self._refused: dict[bytes, BaseException] = {}  # the paths that were not restored, and why
-        self._skipped: set[bytes] = set()  # of packages that have been named
+        self._skipped: set[bytes] = set()  # of packages and volumes that have been named
         self._to_finish: list[_Entry] = []  # folders, whose mode and time are set once they are full
         self._expected: list[bytes] = []  # what the save took for the image's own, in folders that the image lacks
         self._extra: list[bytes] = []  # what another image has, and the kernel had not
@@ -109,8 +109,11 @@ class Unpacker:
                 self._skipped.add(path)
             elif path and folder not in self._real:
                 raise self._refused.get(folder) or LeftOut("its folder could not be read")
+            elif path == SHARED_MEMORY and path in self._disk.scratch:  # as at a restart
+                self._skipped.add(path)
+                self._losses.add([files_in(path)], ENDS_WITH_POD, LeftOut())
             elif path in self._disk.mounts:
-                raise LeftOut(ENDS_WITH_POD if path in self._disk.scratch else MOUNTED)
+                raise LeftOut(MOUNTED)
             elif is_folder:
                 self._restore_folder(entry)
             else:

@@ -45,6 +45,7 @@ _CLASSES = {
         "process_context": "multiprocessing.context.BaseContext",
         "closed_pool": "multiprocessing.pool.Pool",
         "ended_process": "multiprocessing.process.BaseProcess",
+        "shared_memory": "multiprocessing.shared_memory.SharedMemory multiprocessing.shared_memory.ShareableList",
         "child": "subprocess.Popen",
         "watched_process": "psutil.Process",
         "event_loop": "asyncio.events.AbstractEventLoop",

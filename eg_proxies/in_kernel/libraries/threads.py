@@ -12,6 +12,7 @@ from collections import deque
 from typing import Any
 
 from eg_proxies.in_kernel import rebuild
+from eg_proxies.in_kernel.files.disk import SHARED_MEMORY, is_saved_memory
 from eg_proxies.in_kernel.instances import Call, Saving, reduce_bare
 from eg_proxies.in_kernel.reasons import LeftOut
 
@@ -167,6 +168,14 @@ def ended_process(kind: Any, pid: int, code: int, is_daemon: bool) -> Any:
     process._popen = object.__new__(Popen)
     vars(process._popen).update(pid=pid, returncode=code, finalizer=None)
     return process
+
+
+def reduce_shared_memory(memory: Any, saving: Saving) -> Any:
+    """A `SharedMemory` or a `ShareableList` attaches again to its segment, which is among the saved files."""
+    segment = getattr(memory, "shm", memory)
+    if segment.buf is None:
+        return reduce_bare(memory)
+    return memory.__reduce__() if is_saved_memory(b"%b/%b" % (SHARED_MEMORY, segment.name.encode())) else NotImplemented
 
 
 def reduce_child(child: Any, saving: Saving) -> Any:

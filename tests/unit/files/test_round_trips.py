@@ -121,10 +121,12 @@ def test_volumes_are_neither_read_nor_written_nor_emptied(pod):
 
 
 def test_a_volume_that_ends_with_its_pod_is_named_if_the_kernel_has_a_file_in_it(pod):
-    prepared = {"used/deep/given": "", "unused/given": "", "unused/inner/given": "", "tmp/given": ""}
-    first = pod({}, prepared, mounts=["/unused/inner"], scratch=["/used", "/unused", "/tmp", "/out/of/reach"])
+    prepared = {"used/deep/given": "", "unused/given": "", "unused/inner/given": "", "tmp/given": "", "links/a": ""}
+    first = pod({}, prepared, mounts=["/unused/inner"], scratch=["/used", "/links", "/unused", "/tmp", "/out/of/reach"])
     write(first.root, {"used/deep/mine": "", "unused/inner/mine": "", "tmp/ipykernel_7/cell.py": ""})
-    assert (first.save(), first.lost) == (b"", {"the files in /used": "that volume ends with its pod"})
+    (first.root / "links/data").symlink_to("/data")
+    assert pod({}).restore(first.save()).texts() == {}
+    assert first.lost == dict.fromkeys(["the files in /links", "the files in /used"], "that volume ends with its pod")
 
 
 def test_shared_memory_comes_back_without_what_belongs_to_a_process_and_replaces_nothing(pod):
@@ -139,7 +141,7 @@ def test_shared_memory_comes_back_without_what_belongs_to_a_process_and_replaces
     assert woken.lost == {"/dev/shm/given": "the new pod has something else there"}
     restarted = fresh(scratch=["/dev/shm"]).restore(saved)
     assert restarted.texts() == {"dev/null": "", "dev/shm/given": "new"}
-    assert restarted.lost["/dev/shm/cache/x.npy"] == "that volume ends with its pod"
+    assert restarted.lost == {"the files in /dev/shm": "that volume ends with its pod"}
 
 
 @pytest.mark.parametrize("is_same_image", [True, False])
