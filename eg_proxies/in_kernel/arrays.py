@@ -14,7 +14,12 @@ if TYPE_CHECKING:  # Naming it here has the gateway send it.
 
 # Each adapter's module in `libraries`, and its functions for the subclasses of these. The first that fits is used.
 _ADAPTERS = {
-    "buffers": {"builtins:memoryview": "reduce_view", "array:array": "reduce_array", "mmap:mmap": "reduce_map"},
+    "buffers": {
+        "builtins:memoryview": "reduce_view",
+        "array:array": "reduce_array",
+        "mmap:mmap": "reduce_map",
+        **{f"_ctypes:{name}": "reduce_c_value" for name in ("Array", "Structure", "Union", "_SimpleCData")},
+    },
     "numpy_arrays": {"numpy:ndarray": "reduce_array", "numpy:void": "reduce_record"},
     "pandas_frames": {
         "pandas.core.generic:NDFrame": "reduce_frame",

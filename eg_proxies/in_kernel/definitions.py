@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import abc
+import ctypes
 import gc
 import importlib
 import marshal
+import operator
 import sys
 import typing
 from enum import Enum
@@ -149,6 +151,8 @@ def reduce_class(kind: Any, saving: Saving) -> Any:
         return getattr, (module, "_TypedDict")
     if kind in (type(None), type(...), type(NotImplemented), *_BUILTIN_TYPE_NAMES):
         return _class_reduce(kind)
+    if kind.__bases__ == (ctypes.Array,) and kind._type_ * kind._length_ is kind:
+        return operator.mul, (kind._type_, kind._length_)
     if (reduced := _by_name(kind)) is not None:
         return reduced
     if is_compiled(kind):

@@ -11,6 +11,7 @@ import linecache
 import os
 import pkgutil
 import random
+import re
 import sys
 import time
 from contextlib import suppress
@@ -29,6 +30,8 @@ from eg_proxies.in_kernel.settings import BEFORE_WAKE, Reading, Setting, first_e
 from eg_proxies.in_kernel.watchdog import Watchdog
 
 __all__ = ["Setting", "after_wake", "read_settings", "write_setting"]
+
+_IMPORT = re.compile(r"""\b(?:import +|from +(?=[\w.]+ +import)|import_module\(['"])([\w.]+)(?: +import +(\w+))?""")
 
 
 class Item(NamedTuple):
@@ -89,9 +92,15 @@ def _write_backend(shell: Any, backend: str | None) -> None:
 
 
 def _read_submodules(reading: Reading) -> list[str]:
-    """`import xml.dom` binds only `xml`, and importing that again does not bring `xml.dom` back."""
+    """The modules that no variable brings back, although importing one may have registered or enabled something.
+
+    `import xml.dom` binds only `xml`, and an import within a function binds no variable at all.
+    """
     bound = tuple(f"{each.__name__}." for each in list(reading.shell.user_ns.values()) if type(each) is ModuleType)
-    return [name for name in list(sys.modules) if name.startswith(bound) and not name.endswith(".__main__")]
+    named = {each for module, name in _IMPORT.findall(reading.text) for each in (module, f"{module}.{name}")}
+    named -= reading.own_sources.keys()  # which `settings/imports.py` imports with more care
+    found = (name for name in list(sys.modules) if name.startswith(bound) or name in named)
+    return [name for name in found if name.rpartition(".")[2] != "__main__"]
 
 
 def _write_submodules(shell: Any, names: list[str]) -> None:
@@ -175,6 +184,7 @@ AFTER_ALL_IMPORTS = {  # any of which may add a filter or draw a number
 }
 ITEMS = {**BEFORE_VARIABLES, **AFTER_VARIABLES, **AFTER_ALL_IMPORTS}
 
+_IPYTHON_WORDS = ("ipython", "IPython", "matplotlib", "sympy", "__future__")
 _PROCESS_WORDS = (
     *("umask", "recursionlimit", "rlimit", "nice(", "setpriority", "setaffinity", "setlocale", "gc.", "from gc"),
     *("signal(", "set_start_method", "register_dialect", "field_size_limit", "hash(", "tracemalloc", "mock"),
@@ -191,7 +201,7 @@ def _uses_library(reading: Reading) -> bool:
 SUBJECTS: list[tuple[str, str, Callable[[Reading], object]]] = [
     ("own_modules", "the variables of your modules", lambda reading: reading.own_sources),
     ("upgrades", "the versions of packages", lambda reading: reading.mentions("pip", "install", "conda", "uv ")),
-    ("ipython", "IPython's settings", lambda reading: reading.mentions("ipython", "IPython", "matplotlib", "sympy")),
+    ("ipython", "IPython's settings", lambda reading: reading.mentions(*_IPYTHON_WORDS)),
     ("results", "the results of earlier cells", lambda reading: reading.shell.history_manager.output_hist),
     ("changes", "changes to modules", lambda reading: reading.mentions(".", "(")),
     ("options", "the options of libraries", _uses_library),

@@ -33,6 +33,16 @@ MAX_LISTED_USERS = 64  # in a shared part's header
 SMALL_WRITE = 2**16
 TEXT_AT_ONCE = 2**20  # characters
 
+# What Python, IPython and ipykernel keep among the variables. A notebook's own `__version__` or `__file__` is saved.
+_OF_THE_MODULE = {
+    f"__{name}__"
+    for names in (
+        "name doc package loader spec cached builtin builtins warningregistry nonzero session",
+        "annotations annotate conditional_annotations",
+    )
+    for name in names.split()
+}
+
 
 @dataclass(eq=False)
 class Variable:
@@ -357,7 +367,7 @@ def _variables(shell: Any) -> list[Variable]:
     hidden = shell.user_ns_hidden
     found: dict[int, Variable] = {}
     for name, value in list(shell.user_ns.items()):
-        is_special = not isinstance(name, str) or (name.startswith("__") and name.endswith("__"))
+        is_special = not isinstance(name, str) or name in _OF_THE_MODULE
         if not (is_special or (name in hidden and hidden[name] is value) or is_closed_file(value)):
             found.setdefault(id(value), Variable(value)).names.append(name)
     return list(found.values())

@@ -1,4 +1,4 @@
-"""One kernel's limit, restart and out-of-memory deaths on cgroup v2. Only `make test-cgroup2` runs this.
+"""One kernel's limit, sleep, restart and out-of-memory deaths on cgroup v2. Only `make test-cgroup2` runs this.
 
 It is one scenario because every start of a kernel is slow on the emulated machine.
 """
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from eglab import kube, node
 from eglab.ledger import Ledger
-from eglab.scenes import EAT_MEMORY, history, name_of
+from eglab.scenes import EAT_MEMORY, history, name_of, sleep
 from eglab.waiting import until
 
 LIMIT_MIB = 300
@@ -21,6 +21,13 @@ CHILD_EATS_MEMORY = f"""
 import subprocess, sys, time
 subprocess.run([sys.executable, "-c", {EAT_MEMORY!r}])
 time.sleep(30)
+"""
+# Its copy fits beside the kernel's process, but not beside the file too.
+CROWDED = """
+with open('/dev/shm/block', 'wb') as file: file.writelines(b'x' * 2**20 for _ in range(60))
+class Greedy:
+    def __reduce__(self): return int, (len(b'x' * 165 * 2**20),)
+greedy = Greedy()
 """
 
 
@@ -76,6 +83,13 @@ def test_limit_restart_and_out_of_memory(make_gateway):
         notebook = gateway.notebook(kernel)
         assert_limited(notebook)
 
+        print("Saving it, which must count shared memory")
+        value(notebook, CROWDED)
+        assert "greedy (saving it needs more memory)" in notebook.run("%kernel").text
+        value(notebook, "import os; os.remove('/dev/shm/block'); open('note', 'w').write('kept')")
+        sleep(gateway, kernel, notebook)
+        assert value(notebook, "print(greedy, open('note').read())") == f"{165 * 2**20} kept"
+
         print("Restarting it")
         value(notebook, "x = 1" + STUBBORN)
         old = kube.pod(kernel)
@@ -95,4 +109,10 @@ def test_limit_restart_and_out_of_memory(make_gateway):
         assert_out_of_memory(CHILD_EATS_MEMORY, kernel, notebook, ledger)
 
         assert not ledger.overlaps(kernel)
-    assert [cause for _, cause in history(gateway, kernel)] == ["restarted", "oom_killed", "oom_killed"]
+    assert [cause for _, cause in history(gateway, kernel)] == [
+        "culled",
+        "woken",
+        "restarted",
+        "oom_killed",
+        "oom_killed",
+    ]

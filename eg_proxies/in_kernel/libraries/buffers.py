@@ -1,11 +1,13 @@
-"""The standard library's holders of raw memory: `memoryview`, `array.array` and `mmap.mmap`."""
+"""The standard library's holders of raw memory: `memoryview`, `array.array`, `mmap.mmap` and ctypes' values."""
 
 from __future__ import annotations
 
 import array
+import ctypes
 import mmap
 from typing import Any
 
+from eg_proxies.in_kernel import rebuild
 from eg_proxies.in_kernel.arrays import pickles_like
 from eg_proxies.in_kernel.pages import address_of, bounds
 from eg_proxies.in_kernel.reasons import LeftOut
@@ -95,3 +97,25 @@ def moved_map(memory: mmap.mmap, position: int) -> mmap.mmap:
 def closed_map() -> mmap.mmap:
     with mmap.mmap(-1, 1) as made:
         return made
+
+
+def reduce_c_value(value: Any, regions: Regions) -> Any:
+    """That includes a `multiprocessing.RawArray`, whose `_wrapper` only keeps its memory from being used again."""
+    kind, size = type(value), ctypes.sizeof(value)
+    if not (size and pickles_like(value, ctypes.Array) and _is_without_pointers(kind)):
+        return NotImplemented
+    attributes = {name: each for name, each in getattr(value, "__dict__", {}).items() if name != "_wrapper"}
+    made = kind, *regions.locate(value, ctypes.addressof(value), size), size
+    return c_value, made, attributes or None, None, None, rebuild.update_dict
+
+
+def _is_without_pointers(kind: Any) -> bool:
+    if issubclass(kind, ctypes.Array):
+        return _is_without_pointers(kind._type_)
+    if issubclass(kind, (ctypes.Structure, ctypes.Union)):
+        return all(_is_without_pointers(each[1]) for base in kind.__mro__ for each in vars(base).get("_fields_", ()))
+    return issubclass(kind, ctypes._SimpleCData) and kind._type_ not in "PzZO"
+
+
+def c_value(kind: Any, memory: Any, offset: int, size: int) -> Any:
+    return kind.from_buffer(window(memory, offset, size, True))

@@ -1,6 +1,7 @@
 """IPython's own settings: extensions, magics, aliases, `%config`, events and formatters."""
 
 from __future__ import annotations
+import __future__
 
 import re
 import sys
@@ -54,6 +55,8 @@ def read(reading: Reading) -> None:
         reading.keep("set_custom_exc()", set_error_handler, shell.custom_exceptions, handler)
     if "logstart" in used and shell.logger.log_active:
         reading.lose("%logstart", "it is not started again")
+    if flag := shell.compile.flags & __future__.annotations.compiler_flag:  # which holds for all later cells
+        reading.keep("from __future__ import annotations", add_compiler_flag, flag)
     _read_magics(reading, used)
     for event, callbacks in shell.events.callbacks.items():
         for callback in filter(reading.wraps_notebooks, callbacks):
@@ -122,6 +125,10 @@ def configure(shell: Any, kind: str, trait: str, value: Any) -> None:
     """As `%config` does. A class that has no instance yet takes it from the shell's `config` later."""
     for each in shell.configurables:
         each.update_config(type(shell.config)({kind: {trait: value}}))
+
+
+def add_compiler_flag(shell: Any, flag: int) -> None:
+    shell.compile.flags |= flag
 
 
 def set_folders(shell: Any, visited: list[Any], stack: list[str]) -> None:
