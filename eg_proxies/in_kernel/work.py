@@ -87,7 +87,7 @@ def _reading(found: list[Process]) -> dict[str, Any]:
         for thread in proc.numbers_in(f"{each.pid}/task"):
             with suppress(OSError):
                 if (stat := proc.Stat(path := f"{each.pid}/task/{thread}")).cpu:
-                    wakes = _field(f"{path}/status", "voluntary_ctxt_switches")
+                    wakes = _field(f"{path}/status", "voluntary_ctxt_switches")  # 0 if it has just ended
                     threads[f"{each.pid} {thread} {stat.started}"] = [stat.cpu, wakes]
         moved[str(each.pid)] = _field(f"{each.pid}/io", "rchar", "wchar")
     return {
@@ -108,7 +108,7 @@ def _work(before: dict[str, Any], now: dict[str, Any], by_pid: dict[int, Process
         ticks_before, wakes_before = before["threads"].get(key, (0, 0))
         used[int(key.split()[0])] += ticks - ticks_before
         living += (spent := (ticks - ticks_before) * _TICK)
-        allowed += min(spent, (wakes - wakes_before) * WAKE_ALLOWANCE)
+        allowed += min(spent, max(wakes - wakes_before, 0) * WAKE_ALLOWANCE)
     cpu = max(cpu, living)  # a child that nobody waits for takes its count with it
     if cpu - allowed >= max(LEAST_CPU, WORK_SHARE * seconds) or cpu >= max(LEAST_CPU, BUSY_SHARE * seconds):
         return f"{_who(used if 2 * living >= cpu else Counter(), by_pid)} was computing"
