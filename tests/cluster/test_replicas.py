@@ -132,15 +132,16 @@ def test_a_replica_that_could_have_no_lock_starts_no_kernel(make_gateway, make_n
     assert [each["status"] for each in findings if each["subject"] == "locks"] == ["problem"]
 
 
-def test_a_restart_or_an_interrupt_loads_the_kernel_off_the_event_loop(make_gateway, namespace):
+def test_a_restart_or_an_interrupt_loads_the_kernel_off_the_event_loop(make_gateway, namespace, first_pod):
     with WebhookStore() as store, ThreadPoolExecutor() as pool:
         env, options = store.env | {"EG_NAMESPACE": namespace}, [MANAGER, *store.options]
-        first, second = side_by_side(*[lambda: make_gateway(env, options)] * 2)
+        first, second = side_by_side(
+            lambda: make_gateway(env | {"HOSTNAME": first_pod}, options), lambda: make_gateway(env, options)
+        )
         restarted, interrupted = side_by_side(*[first.start_kernel] * 2)
         old_pod = name_of(kube.pod(restarted))
-        # It has no pod that could prove it gone, so a lock that it left would hold until it expired.
-        until(lambda: not kube.items("configmaps", namespace, "eg-proxies/lease"), what="every lock to be given back")
         first.kill()
+        kube.delete("pods", first_pod, kube.GATEWAY_NAMESPACE)  # which ends any lock that it held for a write
 
         store.failing = {"GET"}
         reply = second.interrupt(interrupted)
