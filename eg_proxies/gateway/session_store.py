@@ -32,13 +32,20 @@ THREADS = 8
 STRIPES = 64  # the sessions share this many locks, whose files are never deleted
 
 
+def _made_folder(store: Any) -> Path:
+    """EG looks for the folder and then makes it, which fails if another replica has done so in between."""
+    with suppress(FileExistsError):
+        return Path(store._get_sessions_loc())
+    return Path(store._get_sessions_loc())
+
+
 class GatewaySessionStore:
     def __init__(self, app: Any) -> None:
         self._shared = app.kernel_manager
         self._store = store = app.kernel_session_manager
         self._app = app
         # EG makes the folder. Its absence later is a store that fails, and not an empty one.
-        self._lock_folder = Path(store._get_sessions_loc()) if isinstance(store, FileKernelSessionManager) else None
+        self._lock_folder = _made_folder(store) if isinstance(store, FileKernelSessionManager) else None
         # A subclass's sessions pass through its own methods, which may change or move them.
         self._folder = self._lock_folder if type(store) is FileKernelSessionManager else None
         if self._lock_folder:

@@ -51,6 +51,14 @@ async def test_only_the_gateways_user_can_read_the_sessions(tmp_path, kind):
 
 
 @FILES
+async def test_another_replica_may_make_the_folder_at_the_same_moment(tmp_path, kind, monkeypatch):
+    make = os.makedirs
+    monkeypatch.setattr(os, "makedirs", lambda *arguments: make(*arguments) or make(*arguments))
+    await create(store := replica(tmp_path, kind), "k")
+    assert await store.read("k")
+
+
+@FILES
 async def test_replicas_lose_none_of_each_others_updates(tmp_path, kind):
     stores = [replica(tmp_path, kind) for _ in range(3)]
     await create(stores[0], "k")
