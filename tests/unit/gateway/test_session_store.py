@@ -22,7 +22,8 @@ FILES = pytest.mark.parametrize("kind", [FileKernelSessionManager, SitesFiles])
 
 
 def replica(root, kind=FileKernelSessionManager):
-    sessions = kind(None, enable_persistence=True, persistence_root=str(root))
+    sessions = kind(None, persistence_root=str(root))
+    sessions.enable_persistence = True  # as an availability mode does, so that no folder is made yet
     return GatewaySessionStore(SimpleNamespace(kernel_manager=None, kernel_session_manager=sessions))
 
 
