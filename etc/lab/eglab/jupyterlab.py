@@ -36,6 +36,9 @@ SETTINGS = {
     # Otherwise cells that are scrolled out of sight are not in the page.
     "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
 }
+# JupyterLab asks each new kernel for its widgets. ipykernel logs that it has none, and if a cell has begun by the time
+# that it reads its own stderr, the lines show under that cell.
+_NO_WIDGETS = re.compile(r"(\[[EW] .*\] No such comm(: [-\w]+| target registered: jupyter\.widget\.control)\s*)+")
 _NOTEBOOK = "jupyterapp.shell.currentWidget"
 
 
@@ -342,4 +345,5 @@ class Console:
 
 
 def _text(parts: Locator) -> str:
-    return "\n".join(text.strip() for text in parts.all_inner_texts())
+    texts = (text.strip() for text in parts.all_inner_texts())
+    return "\n".join(text for text in texts if not _NO_WIDGETS.fullmatch(text))
