@@ -39,6 +39,12 @@ SETTINGS = {
 # JupyterLab asks each new kernel for its widgets. ipykernel logs that it has none, and if a cell has begun by the time
 # that it reads its own stderr, the lines show under that cell.
 _NO_WIDGETS = re.compile(r"(\[[EW] .*\] No such comm(: [-\w]+| target registered: jupyter\.widget\.control)\s*)+")
+# JupyterLab draws a stream's text in a later frame than the area that holds it.
+_DRAWN = """new Promise(done => {
+    const after = frames => frames ? requestAnimationFrame(() => after(frames - 1)) : done();
+    after(3);
+    setTimeout(done, 2000);
+})"""
 _NOTEBOOK = "jupyterapp.shell.currentWidget"
 
 
@@ -345,5 +351,6 @@ class Console:
 
 
 def _text(parts: Locator) -> str:
+    parts.page.evaluate(_DRAWN)
     texts = (text.strip() for text in parts.all_inner_texts())
     return "\n".join(text for text in texts if not _NO_WIDGETS.fullmatch(text))
