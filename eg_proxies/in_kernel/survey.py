@@ -35,12 +35,9 @@ TEXT_AT_ONCE = 2**20  # characters
 
 # What Python, IPython and ipykernel keep among the variables. A notebook's own `__version__` or `__file__` is saved.
 _OF_THE_MODULE = {
-    f"__{name}__"
-    for names in (
-        "name doc package loader spec cached builtin builtins warningregistry nonzero session",
-        "annotations annotate conditional_annotations",
-    )
-    for name in names.split()
+    *("__name__", "__doc__", "__package__", "__loader__", "__spec__", "__cached__", "__builtin__", "__builtins__"),
+    *("__annotations__", "__annotate__", "__conditional_annotations__"),
+    *("__warningregistry__", "__nonzero__", "__session__"),
 }
 
 

@@ -133,7 +133,7 @@ def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner
     container = spec["containers"][0]
     # The last log lines then show in the pod's status, and no right to read logs is needed.
     container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
-    if settings.save_files and env.get("KERNEL_LANGUAGE", "").lower() in SAVING_LANGUAGES:
+    if settings.save_files and _can_save(env):
         env = {**env, SCRATCH_VARIABLE: ":".join(scratch_mounts(spec))}
     container["env"] = env_entries(env) + [entry for entry in container.get("env") or [] if entry["name"] not in env]
     if _saves(env, settings):
@@ -147,7 +147,11 @@ def completed(pod: Json, env: Mapping[str, str], settings: KernelSettings, owner
 
 
 def _saves(env: Mapping[str, str], settings: KernelSettings) -> bool:
-    return settings.save_variables and env.get("KERNEL_LANGUAGE", "").lower() in SAVING_LANGUAGES
+    return settings.save_variables and _can_save(env)
+
+
+def _can_save(env: Mapping[str, str]) -> bool:
+    return env.get("KERNEL_LANGUAGE", "").lower() in SAVING_LANGUAGES
 
 
 def placement(settings: KernelSettings, spec: Json) -> Json:
